@@ -1,6 +1,6 @@
 """Small additions to anyio that every layer uses."""
 
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from functools import partial
@@ -52,6 +52,23 @@ async def open_tasks() -> AsyncIterator[TaskGroup]:
     else:
         return
     raise first
+
+
+@asynccontextmanager
+async def shielded(work: Callable[[], Awaitable[object]]) -> AsyncIterator[None]:
+    """Run `work` until the block has ended, so that a cancelled block can still say goodbye."""
+    shield = anyio.CancelScope(shield=True)
+
+    async def run() -> None:
+        with shield:
+            await work()
+
+    async with open_tasks() as tasks:
+        tasks.start_soon(run)
+        try:
+            yield
+        finally:
+            shield.cancel()
 
 
 class OwnThread:

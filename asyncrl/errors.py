@@ -29,6 +29,11 @@ def suggest(name: str, choices: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names[:24])}{', ...' if len(names) > 24 else '.'}"
 
 
+def one_line(text: object, limit: int = 1000) -> str:
+    """Return what a peer said, in a form that can't forge a line of a log or steer a terminal."""
+    return "".join(c if c.isprintable() else " " for c in str(text)[:limit])
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import a module that needs one of the package's extras, or say how to get that."""
     try:

@@ -24,10 +24,13 @@ def sync_folder(path: Path) -> None:
         os.close(descriptor)
 
 
-def replace_file(path: Path, data: bytes, *, durably: bool = True) -> None:
+def replace_file(path: Path, data: bytes, *, durably: bool = True, private: bool = False) -> None:
     """Change a file so that a reader sees all of the old or all of the new."""
     draft = path.with_name(f".{path.name}.draft")
     try:
+        if private:
+            draft.unlink(missing_ok=True)
+            draft.touch(0o600, exist_ok=False)
         (write_durably if durably else Path.write_bytes)(draft, data)
         draft.replace(path)
     finally:

@@ -1,7 +1,7 @@
 """Messages between actors: a msgpack codec, frames, and links with flow control."""
 
 from asyncrl.wire.codec import WireError, decode, encode, message
-from asyncrl.wire.links import Link, LinkBroken, LinkClosed, Outbox, channel_pair
+from asyncrl.wire.links import Link, LinkBroken, LinkClosed, Outbox, channel_pair, splice
 from asyncrl.wire.sockets import socket_link
 from asyncrl.wire.switchboard import Switchboard, bind_service, open_switchboard
 
@@ -19,4 +19,5 @@ __all__ = [
     "message",
     "open_switchboard",
     "socket_link",
+    "splice",
 ]

@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
 
 import anyio.lowlevel
 
-from asyncrl.concurrency import Bell
+from asyncrl.concurrency import Bell, open_tasks
 
 WINDOW = 16
 """How many messages a sender may be ahead of its receiver."""
@@ -139,6 +140,25 @@ class Outbox:
                 await self._bell.until(lambda: self._messages)
                 self._idle_link = None
                 await link.send(self._messages.popleft())
+
+
+async def splice(near: Link, far: Link, vet: Callable[[Any], None] = lambda message: None) -> None:
+    """Pass messages both ways until either link ends. `vet` sees those from `far` first."""
+
+    async def carry(source: Link, target: Link, check: Callable[[Any], None]) -> None:
+        with suppress(LinkBroken):
+            while True:
+                check(message := await source.receive())
+                try:
+                    await target.send(message)
+                except LinkBroken:
+                    return  # The other direction ends it all, once it has passed the last words.
+                del message
+        tasks.cancel_scope.cancel()
+
+    async with open_tasks() as tasks:
+        tasks.start_soon(carry, near, far, lambda message: None)
+        tasks.start_soon(carry, far, near, vet)
 
 
 class _ChannelLink(Link):
