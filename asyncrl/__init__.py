@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from asyncrl.envs.context import RestartEnv, env_context
     from asyncrl.envs.wrappers import DiscretizeHeads, SplitHead, TimeLimit
     from asyncrl.errors import CallFailed, RunFailed, UsageError
+    from asyncrl.joining.guest import join
     from asyncrl.nets.uniform import RandomPolicy
     from asyncrl.run.evaluation import evaluate, open_evaluator
     from asyncrl.run.evaluator import Scores
@@ -47,6 +48,7 @@ __all__ = [
     "evaluate",
     "export",
     "from_minari",
+    "join",
     "load_policy",
     "open_blocking_deployment",
     "open_deployment",
@@ -74,6 +76,7 @@ _HOMES = {
     "envs.context": ("RestartEnv", "env_context"),
     "envs.wrappers": ("DiscretizeHeads", "SplitHead", "TimeLimit"),
     "errors": ("CallFailed", "RunFailed", "UsageError"),
+    "joining.guest": ("join",),
     "nets.uniform": ("RandomPolicy",),
     "run.evaluation": ("evaluate", "open_evaluator"),
     "run.evaluator": ("Scores",),

@@ -7,8 +7,10 @@ from tests.runs import ROOT
 LAYERS = [
     ["__init__", "__main__"],
     ["cli"],
+    ["joining"],
     ["sampling", "deploy"],
     ["run"],
+    ["cluster"],
     ["roles"],
     ["algorithms"],
     ["nets"],
@@ -23,9 +25,9 @@ LAYERS = [
 def test_the_exported_names():
     types = """CallFailed DiscretizeHeads Episode EpisodeDataset Pool RandomPolicy Recording
         RestartEnv Result Run RunFailed Sampler Scores SplitHead TimeLimit UsageError"""
-    calls = """emit env_context evaluate export from_minari load_policy open_blocking_deployment
-        open_deployment open_evaluator open_pool open_run open_sampler open_server read_episodes
-        to_columns to_minari train watch"""
+    calls = """emit env_context evaluate export from_minari join load_policy
+        open_blocking_deployment open_deployment open_evaluator open_pool open_run open_sampler
+        open_server read_episodes to_columns to_minari train watch"""
     assert asyncrl.__all__ == [*types.split(), *calls.split()]
     assert [getattr(asyncrl, name).__name__ for name in asyncrl.__all__] == asyncrl.__all__
 

@@ -55,7 +55,7 @@ class DQN(OffPolicyLearner):
 
     def learn(self, batch: Transitions) -> Iterator[dict[str, Any]]:
         settings, target = self.settings, self.targets["q"]
-        now, later, reward, discount, weight = self.unpack(batch)
+        now, later, reward, discount, weight = self.unpack(batch := self.share(batch))
         with torch.no_grad():
             encoder = self.targets.get("encoder")
             trailing = self.encode(later, batch.next_observation, encoder) if encoder else later
@@ -86,7 +86,7 @@ class DQN(OffPolicyLearner):
             "grad_norm": norm,
             "epsilon": value_at(settings.epsilon, self.env_steps),
             "lr": lr,
-            "priorities": (value.detach() - goal).abs(),
+            "priorities": self.crew.gather((value.detach() - goal).abs()),
         }
 
     def values(self, outputs: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
+import numpy as np
 from pydantic import Field, PositiveFloat
 
 from asyncrl.algorithms.on_policy import GradientSettings, OnPolicyLearner
@@ -23,6 +24,7 @@ class IMPALA(OnPolicyLearner):
         max_rho: PositiveFloat = 1.0
         max_c: PositiveFloat = 1.0
 
+    shares_batches = True
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = load_presets("impala")
     metrics: ClassVar[tuple[str, ...]] = (
         "loss", "policy_loss", "value_loss", "entropy", "rho", "grad_norm", "lr",
@@ -32,20 +34,26 @@ class IMPALA(OnPolicyLearner):
         if not batch.valid.any():
             return
         settings, self.env_steps = self.settings, batch.env_steps
-        outputs = self.forward(batch)
+        only = None
+        own: Any = slice(None)
+        if self.crew.size > 1:
+            useful = np.flatnonzero(batch.valid.any(0))
+            only = own = useful[self.crew.share(len(useful))]
+        outputs, valid = self.forward(batch, only), batch.valid[:, own]
+        self.crew.weigh(valid.sum())
         target, advantage, rho = vtrace(
-            self.rewards(batch),
+            self.rewards(batch)[:, own],
             to_numpy(outputs.value),
-            batch.is_terminal[1:],
-            batch.stepped,
-            to_numpy(outputs.log_prob) - batch.extras["log_prob"],
+            batch.is_terminal[1:, own],
+            batch.stepped[:, own],
+            to_numpy(outputs.log_prob) - batch.extras["log_prob"][:, own],
             settings.gamma,
             settings.gae_lambda,
             settings.max_rho,
             settings.max_c,
         )
-        loss, metrics = self.actor_critic_loss(outputs, rho * advantage, target, batch.valid)
+        loss, metrics = self.actor_critic_loss(outputs, rho * advantage, target, valid)
         lr = value_at(settings.lr, self.env_steps)
         norm = self.optimizer.step(loss, lr, settings.max_grad_norm)
-        metrics |= {"rho": rho[batch.valid].mean(), "grad_norm": norm, "lr": lr}
+        metrics |= {"rho": rho[valid].mean(), "grad_norm": norm, "lr": lr}
         yield metrics if math.isfinite(norm) else {"loss": math.nan}

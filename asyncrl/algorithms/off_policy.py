@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.data import AgentSpec, Transitions
-from asyncrl.data.trees import Array, Tree
+from asyncrl.data.trees import Array, Tree, tree_get
 from asyncrl.errors import UsageError
+from asyncrl.nets.crew import Crew
 from asyncrl.nets.encoders import Encoder
 from asyncrl.nets.ensemble import Target
 from asyncrl.nets.inputs import Inputs
@@ -23,6 +24,7 @@ class OffPolicyLearner:
     An encoder is trained by the values' loss alone, as in Yarats et al. (2021).
     """
 
+    shares_batches = True
     weight_keys: ClassVar[tuple[str, ...]] = ("network", "observations")
 
     def __init__(self, spec: AgentSpec) -> None:
@@ -36,6 +38,7 @@ class OffPolicyLearner:
         self.generator = torch.Generator().manual_seed(spec.seed)
         self.rng = np.random.default_rng(spec.seed)
         self.inputs = Inputs(spec)
+        self.crew = Crew(spec)
         self.env_steps = self.updates = 0
         self.networks = nn.ModuleDict()
         self.optimizers: dict[str, FlatAdam] = {}
@@ -54,12 +57,21 @@ class OffPolicyLearner:
         if with_target:
             self.targets[name] = Target(network)
         encoder = self.encoder.parameters() if encodes and self.encoder else ()
-        self.optimizers[name] = FlatAdam([*network.parameters(), *encoder], eps=1e-8)
+        self.optimizers[name] = FlatAdam([*network.parameters(), *encoder], 1e-8, self.crew)
+
+    def share(self, batch: Transitions) -> Transitions:
+        """Add the whole batch to the statistics, and return this learner's part of it."""
+        self.env_steps = batch.env_steps
+        self.inputs.measure(batch.observation, len(batch.keys))
+        if self.crew.size == 1:
+            return batch
+        columns = {name: x for name, x in vars(batch).items() if name != "env_steps"}
+        return Transitions(**tree_get(columns, self.crew.share(len(batch.keys))))
 
     def unpack(self, batch: Transitions) -> tuple[Tensor, ...]:
         """Return the features, the next features, and the rewards, discounts and weights."""
-        count, self.env_steps = len(batch.keys), batch.env_steps
-        now = self.tensor(self.inputs(batch.observation, count, measure=slice(None)))
+        count = len(batch.keys)
+        now = self.tensor(self.inputs(batch.observation, count))
         later = self.tensor(self.inputs(batch.next_observation, count))
         if self.encoder:
             now = self.encode(now, batch.observation, self.encoder)

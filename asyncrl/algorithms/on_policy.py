@@ -13,10 +13,11 @@ from asyncrl.algorithms.settings import Fraction, Schedule, Section, value_at
 from asyncrl.data import AgentSpec, Unrolls
 from asyncrl.data.trees import Array, tree_map
 from asyncrl.nets.actor_critic import ActorCritic
+from asyncrl.nets.crew import Crew
 from asyncrl.nets.heads import ActionHeads
 from asyncrl.nets.inputs import Inputs
 from asyncrl.nets.moments import RewardScaler
-from asyncrl.nets.observed import Observed
+from asyncrl.nets.observed import Observed, take
 from asyncrl.nets.optimizer import FlatAdam
 from asyncrl.nets.policy import DensePolicy
 from asyncrl.nets.tensors import choose_device, to_numpy, to_tensor
@@ -58,7 +59,8 @@ class OnPolicyLearner:
             spec.observation_space, spec.action_space, spec.model["distributions"]
         )
         self.network = ActorCritic(spec, self.inputs.features, self.heads)
-        self.optimizer = FlatAdam(self.network.parameters())
+        self.crew = Crew(spec)
+        self.optimizer = FlatAdam(self.network.parameters(), crew=self.crew)
         self.scale_rewards = RewardScaler()
 
     def observe(self, unrolls: Unrolls) -> tuple[Observed, Tensor]:
@@ -89,8 +91,12 @@ class OnPolicyLearner:
             reward = self.scale_rewards(unrolls.streams, reward, unrolls.stepped, settings.gamma)
         return reward
 
-    def forward(self, unrolls: Unrolls) -> Outputs:
+    def forward(self, unrolls: Unrolls, only: Array | None = None) -> Outputs:
+        """Run the network on every unroll, or `only` on those at these places in the batch."""
         (observed, sample), shape = self.observe(unrolls), unrolls.reward.shape
+        if only is not None:
+            rows = np.arange(len(sample)).reshape(shape)[:, only]
+            observed, sample, shape = observed[rows.ravel()], take(sample, rows.ravel()), rows.shape
         parameters, value = self.network(observed)
         log_prob, entropy = self.heads.log_prob(parameters, sample), self.heads.entropy(parameters)
         return Outputs(log_prob.view(shape)[:-1], entropy.view(shape)[:-1], value.view(shape))

@@ -54,6 +54,7 @@ class PPO(OnPolicyLearner):
         clip: Schedule = 0.2
         normalize_advantages: bool = True
 
+    shares_batches = True
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = load_presets("ppo")
     metrics: ClassVar[tuple[str, ...]] = (
         "loss", "policy_loss", "value_loss", "entropy", "kl", "clipped", "grad_norm", "lr",
@@ -66,7 +67,7 @@ class PPO(OnPolicyLearner):
         rows, lr = self.prepare(batch), value_at(settings.lr, self.env_steps)
         for _ in range(settings.epochs):
             for chosen in self.split(batch.valid, settings.minibatch, shuffle=True):
-                loss, metrics = self.loss(rows[chosen])
+                loss, metrics = self.loss(rows[chosen[self.crew.share(len(chosen))]])
                 norm = self.optimizer.step(loss, lr, settings.max_grad_norm)
                 yield {name: torch.as_tensor(x).item() for name, x in metrics.items()} | {
                     "loss": loss.item() if math.isfinite(norm) else math.nan,

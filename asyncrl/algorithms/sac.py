@@ -59,7 +59,7 @@ class SAC(OffPolicyLearner):
 
     def learn(self, batch: Transitions) -> Iterator[dict[str, Any]]:
         settings, optimizers, target = self.settings, self.optimizers, self.targets["critics"]
-        now, later, reward, discount, weight = self.unpack(batch)
+        now, later, reward, discount, weight = self.unpack(batch := self.share(batch))
         lr, alpha = value_at(settings.lr, self.env_steps), math.exp(self.log_alpha.item())
 
         with torch.no_grad():
@@ -89,7 +89,7 @@ class SAC(OffPolicyLearner):
             "entropy": entropy.item(),
             "alpha": alpha,
             "lr": lr,
-            "priorities": errors.detach().abs().mean(0),
+            "priorities": self.crew.gather(errors.detach().abs().mean(0)),
         }
 
     def draw(self, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -97,7 +97,7 @@ class SAC(OffPolicyLearner):
         distribution = self.controls.distribution
         mean, log_std = self.actor(features).squeeze(0).chunk(2, 1)
         parameters = mean, log_std.clamp(*LOG_STD_RANGE)
-        sample = distribution.sample(parameters, self.rng)
+        sample = distribution.sample(parameters, self.crew.noise(self.rng))
         return sample.tanh(), distribution.log_prob(parameters, sample)
 
     def weights(self) -> dict[str, Array]:

@@ -55,10 +55,10 @@ class TD3(OffPolicyLearner):
     def learn(self, batch: Transitions) -> Iterator[dict[str, Any]]:
         settings, targets = self.settings, self.targets
         limit = settings.target_noise_clip
-        now, later, reward, discount, weight = self.unpack(batch)
+        now, later, reward, discount, weight = self.unpack(batch := self.share(batch))
         lr, action = value_at(settings.lr, self.env_steps), self.tensor(batch.extras["unit"])
 
-        noise = self.tensor(self.rng.standard_normal(action.shape, np.float32))
+        noise = self.tensor(self.crew.noise(self.rng).standard_normal(action.shape, np.float32))
         noise = (noise * settings.target_noise).clamp(-limit, limit)
         next_action = (targets["actor"](later)[0].tanh() + noise).clamp(-1, 1)
         next_value = targets["critics"](torch.cat([later, next_action], 1)).amin(0)[:, 0]
@@ -81,7 +81,7 @@ class TD3(OffPolicyLearner):
         yield metrics | {
             "noise": value_at(settings.noise, self.env_steps),
             "lr": lr,
-            "priorities": errors.detach().abs().mean(0),
+            "priorities": self.crew.gather(errors.detach().abs().mean(0)),
         }
 
     def weights(self) -> dict[str, Array]:

@@ -67,6 +67,12 @@ def train(
     restore: Annotated[
         Path | None, typer.Option(metavar="CHECKPOINT", help="Go on from another run's checkpoint.")
     ] = None,
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Let other hosts join. Port 0 is any.")
+    ] = None,
+    launcher: Annotated[
+        str | None, typer.Option(metavar="NAME", help="ray, to have Ray place the workers.")
+    ] = None,
     run: RllibRun = None,
     checkpoint_freq: Annotated[int, typer.Option(hidden=True)] = 0,
     always_so: Annotated[
@@ -81,6 +87,7 @@ def train(
 
     flags = {"env": env, "algo": algo or run, "dir": dir, "seed": seed, "time_limit": time_limit}
     flags |= {"restore": restore, "every.save_iterations": checkpoint_freq or None}
+    flags |= {"listen": listen, "launcher": launcher}
     files = [read_config(text) for text in config or []]
     layers = [
         *(rllib.translate_config(layer, run) if run else layer for layer in files),
@@ -93,6 +100,43 @@ def train(
         else:
             layers += read_assignments("--stop", [rule], prefix="stop")
     raise typer.Exit(run_train(layers))
+
+
+@app.command()
+def join(
+    address: Annotated[str, typer.Argument(metavar="HOST:PORT")],
+    workers: Annotated[
+        int | None, typer.Option(metavar="N", help="By default, one for each CPU.")
+    ] = None,
+    envs: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="In all. By default, as many a worker as the head has."),
+    ] = None,
+    role: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Take over replay, inference or learner instead."),
+    ] = None,
+    env: Env = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="For this host, as in env_config.port=9."),
+    ] = None,
+    allow_code: Annotated[
+        bool, typer.Option("--allow-code", help="Run any code that the head sends.")
+    ] = False,
+    no_tls: Annotated[
+        bool, typer.Option("--no-tls", help="For a head with cluster.tls=false.")
+    ] = False,
+) -> None:
+    """Lend this host to a run. Set ASYNCRL_TOKEN to the run's token first."""
+    from asyncrl.cli.commands import run_join
+    from asyncrl.run.config import read_assignments
+    from asyncrl.run.layers import Layer
+
+    flags = {"workers": workers, "envs": envs, "role": role, "env": env, "allow_code": allow_code}
+    given = {key: value for key, value in flags.items() if value is not None} | {"tls": not no_tls}
+    layers = [Layer("the flags", given), *read_assignments("--set", assignments or [])]
+    raise typer.Exit(run_join(address, layers))
 
 
 @app.command()

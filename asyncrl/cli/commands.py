@@ -1,7 +1,8 @@
-"""What `train`, `evaluate` and `serve` do, and the exit status of each."""
+"""What `train`, `join`, `evaluate` and `serve` do, and the exit status of each."""
 
 import json
 import math
+import signal
 from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
@@ -14,6 +15,7 @@ from asyncrl.cli.display import describe_end, describe_statistics, show_progress
 from asyncrl.cli.process import open_console, run_interruptibly
 from asyncrl.data.scores import Score
 from asyncrl.deploy.server import start_server
+from asyncrl.joining.guest import start_guest
 from asyncrl.run.evaluation import Request, play
 from asyncrl.run.layers import Layer
 from asyncrl.run.training import Run, start_run
@@ -30,11 +32,24 @@ def run_train(layers: Sequence[Layer]) -> int:
             await show_progress(run, console)
         return UNFINISHED if run.result.reason == "time_limit" else 0
 
+    def on_signal(number: int) -> None:
+        if runs and number == signal.SIGTERM:  # As from a scheduler, which will start us again.
+            runs[0].hold_guests()
+
     with open_console() as console:
-        status = run_interruptibly(train)
+        status = run_interruptibly(train, on_signal)
         for run in runs:
             console.print(describe_end(run.result))
     return status
+
+
+def run_join(address: str, layers: Sequence[Layer]) -> int:
+    async def join() -> int:
+        await start_guest(address, None, layers)
+        return 0
+
+    with open_console():
+        return run_interruptibly(join)
 
 
 def run_evaluate(source: Path, layers: Sequence[Layer], request: Request, *, as_json: bool) -> int:

@@ -47,6 +47,8 @@ def describe_row(row: Mapping[str, Any], seconds_left: float | None = None) -> s
     ]
     if (evaluated := row.get("eval/episode_return")) is not None:
         fields.insert(4, f"evaluated {evaluated:,.{2 if abs(evaluated) < 100 else 1}f}")
+    if "guests" in row:
+        fields.append(f"guests {row['guests']:,}")
     if seconds_left:
         fields.append(f"{_clock(seconds_left)} left")
     return "  ".join(filter(None, [*fields, describe_statistics(row, _STATISTICS_SHOWN)]))

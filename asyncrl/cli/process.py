@@ -58,7 +58,9 @@ def open_console() -> Iterator[Console]:
             ours.close()
 
 
-def run_interruptibly(command: Callable[[], Awaitable[int]]) -> int:
+def run_interruptibly(
+    command: Callable[[], Awaitable[int]], notify: Callable[[int], None] = lambda number: None
+) -> int:
     """Return the command's exit status. A signal cancels it, and a second one exits at once."""
     caught: list[int] = []
 
@@ -70,6 +72,7 @@ def run_interruptibly(command: Callable[[], Awaitable[int]]) -> int:
             if caught:
                 os._exit(128 + number)
             caught.append(number)
+            notify(number)
             with suppress(RuntimeError):  # The loop has already closed.
                 loop.call_soon_threadsafe(scope.cancel)
 

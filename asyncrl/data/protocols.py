@@ -25,6 +25,9 @@ class AgentSpec:
     threads: int = 1
     name: str = ""
     """The policy's, if the env has many agents."""
+    learners: int = 1
+    """If more than one, they make up `torch.distributed`'s default group."""
+    rank: int = 0
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class AgentPlan:
     seed: int
     device: str = "cpu"
     threads: int = 1
+    learners: int = 1
+    rank: int = 0
 
     def spec(self, spaces: Spaces) -> AgentSpec:
         return AgentSpec(spaces.observation, spaces.action, **vars(self))

@@ -23,6 +23,11 @@ class Inputs:
         self.moments.update(features[measure])
         return normalize(features, *self.weights().values())
 
+    def measure(self, observation: Tree, count: int) -> None:
+        """Add all rows to the statistics."""
+        if self._normalizes:
+            self.moments.update(self.features(observation, count))
+
     def weights(self) -> dict[str, Array]:
         """Return what a policy needs in order to do the same."""
         if not self._normalizes:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim.adam import adam  # Unlike the class, the function doesn't import the compiler.
 
 from asyncrl.data.trees import Array
+from asyncrl.nets.crew import Crew
 from asyncrl.nets.tensors import to_numpy
 
 
@@ -21,7 +22,10 @@ def flatten(parameters: list[nn.Parameter]) -> Tensor:
 class FlatAdam:
     """Moves `parameters` into one buffer, so make it after they have reached their device."""
 
-    def __init__(self, parameters: Iterable[nn.Parameter], eps: float = 1e-5) -> None:
+    def __init__(
+        self, parameters: Iterable[nn.Parameter], eps: float = 1e-5, crew: Crew | None = None
+    ) -> None:
+        self._crew = crew if crew and crew.size > 1 else None
         self._parameters = [p for p in parameters if p.requires_grad and p.numel()]
         self._eps = eps
         flat = flatten(self._parameters)
@@ -38,7 +42,9 @@ class FlatAdam:
         If the loss or the gradient is not finite, nothing changes and the result is NaN.
         """
         gradient = self.gradient(loss)
-        return self.apply(gradient, lr, max_norm) if math.isfinite(loss.item()) else math.nan
+        if not math.isfinite(loss.item()):
+            gradient.fill_(math.nan)  # So that every learner skips this step.
+        return self.apply(self._crew.average(gradient) if self._crew else gradient, lr, max_norm)
 
     def gradient(self, loss: Tensor) -> Tensor:
         """Return the gradient of `loss`, as one vector."""

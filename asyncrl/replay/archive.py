@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import anyio
 
@@ -16,11 +16,42 @@ FORMAT = 1
 _MAX_BYTES, _MAX_ROWS = 1 << 25, 1 << 16  # Of a file, which is copied in one go.
 
 
+class Shelf(Protocol):
+    """Where the files are. Both methods raise `OSError`."""
+
+    async def put(self, data: bytes) -> int:
+        """Keep `data` durably, and return its number."""
+
+    async def get(self, number: int) -> bytes: ...
+
+
+class FolderShelf:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    async def put(self, data: bytes) -> int:
+        return await anyio.to_thread.run_sync(self._write, data)
+
+    async def get(self, number: int) -> bytes:
+        return await anyio.to_thread.run_sync(_path(self._folder, number).read_bytes)
+
+    def _write(self, data: bytes) -> int:
+        self._folder.mkdir(exist_ok=True)
+        number = max(_numbered(self._folder), default=0) + 1
+        try:
+            write_durably(_path(self._folder, number), data)
+        except OSError:
+            _path(self._folder, number).unlink(missing_ok=True)
+            raise
+        sync_folder(self._folder)
+        return number
+
+
 class Archive:
     """`buffer` may go on changing while it is saved."""
 
-    def __init__(self, folder: Path, buffer: Buffer) -> None:
-        self._folder = folder
+    def __init__(self, shelf: Shelf, buffer: Buffer) -> None:
+        self._shelf = shelf
         self._buffer = buffer
         self._files: list[dict[str, Any]] = []
         self._written = 0  # The first id that is in no file.
@@ -31,7 +62,8 @@ class Archive:
         held, size = storage.ids, min(_MAX_BYTES // (storage.row_bytes + 1) + 1, _MAX_ROWS)
         while (start := max(self._written, storage.ids.start)) < held.stop:
             ids = range(start, min(start + size, held.stop))
-            file = await anyio.to_thread.run_sync(self._write, self._buffer.export(ids))
+            data, checksum = await anyio.to_thread.run_sync(_pack, self._buffer.export(ids))
+            file = {"number": await self._shelf.put(data), "sha256": checksum}
             self._files.append(file | {"start": ids.start, "stop": ids.stop})
             self._written = ids.stop
         self._files = [file for file in self._files if file["stop"] > held.start]
@@ -42,7 +74,8 @@ class Archive:
         problems = []
         for file in state["files"]:
             try:
-                rows = await anyio.to_thread.run_sync(self._read, file)
+                data = await self._shelf.get(file["number"])
+                rows = await anyio.to_thread.run_sync(_unpack, data, file)
             except (OSError, ValueError) as error:
                 problems.append(f"left out {file['stop'] - file['start']:,} rows: {error}")
             else:
@@ -53,25 +86,19 @@ class Archive:
         self._written = state["stop"]
         return problems
 
-    def _write(self, rows: Mapping[str, Any]) -> dict[str, Any]:
-        self._folder.mkdir(exist_ok=True)
-        number = max(_numbered(self._folder), default=0) + 1
-        data = encode({"format": FORMAT, "rows": rows})
-        try:
-            write_durably(_path(self._folder, number), data)
-        except OSError:
-            _path(self._folder, number).unlink(missing_ok=True)
-            raise
-        sync_folder(self._folder)
-        return {"number": number, "sha256": hashlib.sha256(data).hexdigest()}
 
-    def _read(self, file: Mapping[str, Any]) -> Any:
-        data = (path := _path(self._folder, file["number"])).read_bytes()
-        if hashlib.sha256(data).hexdigest() != file["sha256"]:
-            raise ValueError(f"{path} does not match its checksum")
-        if (contents := decode(data))["format"] > FORMAT:
-            raise UsageError(f"{path} has replay format {contents['format']}. Upgrade asyncrl.")
-        return contents["rows"]
+def _pack(rows: Mapping[str, Any]) -> tuple[bytes, str]:
+    data = encode({"format": FORMAT, "rows": rows})
+    return data, hashlib.sha256(data).hexdigest()
+
+
+def _unpack(data: bytes, file: Mapping[str, Any]) -> Any:
+    path = _path(Path("replay"), file["number"])
+    if hashlib.sha256(data).hexdigest() != file["sha256"]:
+        raise ValueError(f"{path} does not match its checksum")
+    if (contents := decode(data))["format"] > FORMAT:
+        raise UsageError(f"{path} has replay format {contents['format']}. Upgrade asyncrl.")
+    return contents["rows"]
 
 
 def prune(folder: Path, needed: Iterable[int]) -> None:

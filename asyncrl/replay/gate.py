@@ -33,8 +33,10 @@ class EvaluationGate(Gate):
 
     def __init__(self, envs: int, eval_envs: int) -> None:
         super().__init__(lambda: self._lead <= 0)
-        self._envs, self._eval_envs = envs, eval_envs
+        self._envs, self._eval_envs = max(envs, 1), eval_envs
         self._lead = 0
 
     def count(self, unrolls: Unrolls | Digest, *, evaluation: bool) -> None:
+        if self._eval_envs and not evaluation:  # Guests' envs come after the evaluation envs.
+            self._envs = max(self._envs, int(unrolls.streams.max()) + 1 - self._eval_envs)
         self._lead += len(unrolls.streams) * (self._envs if evaluation else -self._eval_envs)

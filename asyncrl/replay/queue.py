@@ -13,10 +13,13 @@ class UnrollQueue:
     With `max_lag` 0, each live stream adds one unroll to a batch, and none acts during learning.
     Above 0, a batch is the first `size` unrolls from any streams, and grants stop when those
     being made, queued or learned from amount to `1 + max_lag` batches.
+
+    The streams from `size` on are guests'. Each adds one to `size` while it is there.
     """
 
     def __init__(self, size: int, max_lag: int) -> None:
-        self._size = size
+        self._own = size
+        self._visiting: set[int] = set()
         self._max_lag = max_lag
         self._acting = set(range(size))  # Every stream is expected, until it is known to be away.
         self._asking: dict[int, None] = {}
@@ -26,11 +29,17 @@ class UnrollQueue:
         self._version = 0
         self._learning = True
 
+    @property
+    def _size(self) -> int:
+        return max(self._own + len(self._visiting), 1)
+
     def ask(self, streams: Iterable[int]) -> None:
         """Note that `streams` want a grant."""
         for stream in streams:
             self._acting.discard(stream)
             self._asking[stream] = None
+            if stream >= self._own:
+                self._visiting.add(stream)
 
     def put(self, unrolls: Unrolls) -> None:
         """Take finished unrolls."""
@@ -44,6 +53,7 @@ class UnrollQueue:
         for stream in streams:
             self._acting.discard(stream)
             self._asking.pop(stream, None)
+            self._visiting.discard(stream)
 
     def learner_is_free(self, version: int) -> None:
         """Note that the learner has published `version` of the weights, and wants a batch."""

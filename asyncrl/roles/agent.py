@@ -4,9 +4,9 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import anyio
 import numpy as np
@@ -31,12 +31,23 @@ _DECLARE = (
 )
 
 
+class Followers(Protocol):
+    """The other learners, if there are several."""
+
+    def give(self, order: Any) -> None:
+        """Have them start from a `Begin`, or learn from a batch."""
+
+    def done(self) -> None:
+        """Note that the batch has been learned to its end."""
+
+
 @dataclass(frozen=True)
 class LearnerPlan:
     algorithm: Callable[[AgentSpec], Learner]
     agent: AgentPlan
     report_every: float
     loan: Loan | None
+    crew: Followers | None = field(default=None, kw_only=True)
 
 
 class Agent:
@@ -57,6 +68,9 @@ class Agent:
             fresh = decode(_encode_state(learner.save()))  # In the same containers as the lent.
             keys = getattr(learner, "weight_keys", fresh.keys())
             learner.load(copy.deepcopy(plan.loan.apply(fresh, keys)))
+        self._crew = plan.crew
+        if plan.crew:
+            plan.crew.give(Begin(begin.spaces, decode(_encode_state(learner.save())), {}))
         self._has_saved = False
         self.reports = hasattr(learner, "report")
         self._history: dict[str, list[Any]] = defaultdict(list)
@@ -64,6 +78,8 @@ class Agent:
 
     def learn(self, batch: Any) -> Array | None:
         """Train on `batch`, and return its priorities if the learner gave any."""
+        if self._crew:
+            self._crew.give(batch)
         steps, priorities = self._learner.learn(batch), None
         if steps is None or isinstance(steps, Mapping):
             raise UsageError("learn must yield its metrics after each gradient step, not return.")
@@ -78,6 +94,8 @@ class Agent:
                     priorities = np.array(as_array(value), np.float64)
                 else:
                     self._history[name].append(value)
+        if self._crew:
+            self._crew.done()
         return priorities
 
     def account(self) -> tuple[dict[str, int], dict[str, float]]:

@@ -1,7 +1,9 @@
 """What comes back when a user's code is run elsewhere: plain data, or an error as text."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any, Self
 
+from asyncrl.envs.attributes import Query
 from asyncrl.errors import CallFailed, UsageError
 from asyncrl.stats.faults import Fault
 from asyncrl.wire import Link, WireError, decode, encode, message
@@ -32,6 +34,17 @@ async def send_answer(link: Link, answer: Answer, who: str) -> None:
         await link.send(answer if link.copies else decode(encode(answer)))
     except WireError as error:
         await link.send(Answer(None, f"{who} gave what can't be sent ({error}). Use {_PLAIN}."))
+
+
+async def answer_query(link: Link, query: Query, ask: Callable[[Query], Awaitable[Any]]) -> None:
+    what = f"'{query.name}'"
+    try:
+        answer = Answer(await ask(query))
+    except (UsageError, CallFailed) as error:
+        answer = Answer(None, str(error), isinstance(error, UsageError))
+    except Exception as error:
+        answer = Answer.of_error(what, error)
+    await send_answer(link, answer, what)
 
 
 def plain_copy(value: Any, what: str) -> Any:

@@ -9,11 +9,12 @@ from asyncrl.actors import Actor
 from asyncrl.concurrency import Bell, open_tasks
 from asyncrl.envs.attributes import Query
 from asyncrl.envs.group import EnvGroup
-from asyncrl.errors import CallFailed, UsageError
-from asyncrl.roles.answers import Answer, send_answer
+from asyncrl.errors import CallFailed
+from asyncrl.roles.answers import Answer, answer_query
 from asyncrl.roles.messages import ENVS, QUERIES, Assigned, Seated
 from asyncrl.wire import Link, LinkBroken, Switchboard
 
+Assignments = dict[str, dict[int, Any]]
 _ATTEMPTS = 3  # At reading or setting. A method may do anything, so it is called just once.
 
 
@@ -31,12 +32,13 @@ class _Seat:
     indices: range
     tickets: deque[_Ticket] = field(default_factory=deque)
     link: Link | None = None
+    is_gone: bool = False
 
 
 class Desk:
     """`assigned` holds the values that were set, by name and then by the env's index."""
 
-    def __init__(self, shares: Sequence[range], assigned: dict[str, dict[int, Any]]) -> None:
+    def __init__(self, shares: Sequence[range], assigned: Assignments) -> None:
         self.assigned = assigned
         self._seats = {share.start: _Seat(share) for share in shares}
         self._closed = False
@@ -52,25 +54,54 @@ class Desk:
         self._closed = True
         self._bell.ring()
 
+    def add_seat(self, indices: range) -> None:
+        """Take in a guest's envs, which get the values that the others have."""
+        for name, values in repeat_for(self.assigned, indices).items():
+            self.assigned[name] = self.assigned[name] | values
+        self._seats[indices.start] = _Seat(indices)
+        self._bell.ring()
+
+    def remove_seat(self, indices: range) -> None:
+        """Its envs are no more, and so give no answers."""
+        seat = self._seats.pop(indices.start)
+        seat.link, seat.is_gone = None, True
+        self._bell.ring()
+
+    async def spans(self, evaluation: range) -> list[range]:
+        """Wait until there are envs besides those for `evaluation`, and return their indices."""
+
+        def shares() -> list[range]:
+            return [self._seats[at].indices for at in sorted(self._seats) if at not in evaluation]
+
+        await self._bell.until(lambda: self._closed or shares())
+        spans: list[range] = []
+        for share in shares():
+            goes_on = spans and spans[-1].stop == share.start
+            spans.append(range(spans.pop().start, share.stop) if goes_on else share)
+        return spans
+
     async def ask(self, query: Query) -> list[Any]:
         """Return each env's answer. One that is being rebuilt is waited for."""
-        tickets = []
+        tickets = {}
         for seat in self._seats.values():
             if part := query.narrow(seat.indices):
-                tickets.append(_Ticket(part))
-                seat.tickets.append(tickets[-1])
+                tickets[seat] = _Ticket(part)
+                seat.tickets.append(tickets[seat])
         self._bell.ring()
-        await self._bell.until(lambda: self._closed or all(ticket.answer for ticket in tickets))
-        answers = []
-        for ticket in tickets:
-            if ticket.answer is None:
+        await self._bell.until(
+            lambda: self._closed or all(t.answer or seat.is_gone for seat, t in tickets.items())
+        )
+        answers: list[Any] = []
+        for seat, ticket in sorted(tickets.items(), key=lambda pair: pair[0].indices.start):
+            if ticket.answer is None and self._closed:
                 raise CallFailed(f"'{query.name}' can't be reached: the envs have been closed.")
-            answers += ticket.answer.unwrap()
+            answers += ticket.answer.unwrap() if ticket.answer and not seat.is_gone else []
         return answers
 
     async def _attend_worker(self, link: Link) -> None:
         seated: Seated = await link.receive()
-        seat = self._seats[seated.first]
+        if (seat := self._seats.get(seated.first)) is None:  # Its host has left meanwhile.
+            return
         seat.link = link
         self._bell.ring()
         own = {
@@ -92,7 +123,7 @@ class Desk:
             ticket.answer = answer = await link.receive()
             if query.verb == "set" and answer.error is None:
                 values = dict(enumerate(query.arguments, query.start))
-                self.assigned[query.name] = self.assigned.get(query.name, {}) | values
+                self.assigned[query.name] = self._still_held(query.name) | values
         except LinkBroken:
             ticket.attempts += 1
             if query.verb == "call" or ticket.attempts == _ATTEMPTS:
@@ -104,13 +135,22 @@ class Desk:
                 seat.tickets.appendleft(ticket)
             self._bell.ring()
 
+    def _still_held(self, name: str) -> dict[int, Any]:
+        """Those of envs that have gone would be out of date for the next to have their indices."""
+        values = self.assigned.get(name, {})
+        return {i: values[i] for seat in self._seats.values() for i in seat.indices if i in values}
+
     async def _attend_asker(self, link: Link) -> None:
-        query: Query = await link.receive()
-        try:
-            answer = Answer(await self.ask(query))
-        except (UsageError, CallFailed) as error:
-            answer = Answer(None, str(error), isinstance(error, UsageError))
-        await link.send(answer)
+        await answer_query(link, await link.receive(), self.ask)
+
+
+def repeat_for(assigned: Assignments, indices: range) -> Assignments:
+    """Return the values for `indices`. Envs that have none take those of the others, in turn."""
+    repeated = {}
+    for name, values in assigned.items():
+        if known := [values[index] for index in sorted(values)]:
+            repeated[name] = {i: values.get(i, known[i % len(known)]) for i in indices}
+    return repeated
 
 
 async def ask_desk(board: Switchboard, query: Query) -> list[Any]:
@@ -128,12 +168,4 @@ async def answer_queries(group: EnvGroup, link: Link, on_assigned: Callable[[], 
     group.assigned |= assigned.values
     on_assigned()
     while True:
-        query: Query = await link.receive()
-        what = f"'{query.name}'"
-        try:
-            answer = Answer(await group.ask(query))
-        except UsageError as error:
-            answer = Answer(None, str(error), is_misuse=True)
-        except Exception as error:
-            answer = Answer.of_error(what, error)
-        await send_answer(link, answer, what)
+        await answer_query(link, await link.receive(), group.ask)

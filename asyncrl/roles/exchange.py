@@ -116,7 +116,9 @@ class Exchange:
 
         await group.bell.until(lambda: group.spaces)
         assert group.spaces is not None
-        self._outbox.post(Described(group.spaces.describe(), group.overlaps))
+        self._outbox.post(
+            Described(group.spaces.describe(), group.overlaps, group.plan.indices.stop)
+        )
         while True:
             await group.bell.until(lambda: group.moved or may_tell())
             self._collect()

@@ -61,6 +61,8 @@ class InferencePlan:
     unrolls: str = UNROLLS
     digests: bool = False
     """Whether the policy's digest of each unroll is sent in its place."""
+    overdraft: int = 0
+    """How many unrolls a stream may go on to make while its next grant is on its way."""
 
 
 async def run_inference(plan: InferencePlan, board: Switchboard, actor: Actor) -> None:
@@ -92,11 +94,10 @@ class _Server:
         self._table = UnrollTable(
             plan.unroll, policy.initial_state(1), keeps_states=plan.keeps_states
         )
-        self._table.grow(np.array(plan.streams))
-        self._waiting, self._granted, self._asked, self._away = np.zeros(
-            (4, len(plan.streams)), bool
-        )
-        self._since = np.zeros(len(plan.streams))  # When each row that waits came.
+        self._waiting, self._granted, self._asked, self._away = np.zeros((4, 0), bool)
+        self._since = np.zeros(0)  # When each row that waits came.
+        self._overdraft = np.zeros(0, np.int64)
+        self._grow(len(plan.streams))
         self._is_plain = plan.batching == Batching()
         self._is_checked = False
         self.lines = WorkerLines(plan.streams, self._on_news)
@@ -137,6 +138,7 @@ class _Server:
                 slots = np.array(grant.streams) - self._first
                 slots = slots[self._asked[slots]]
                 self._asked[slots], self._granted[slots] = False, True
+                self._overdraft[slots] = self._plan.overdraft
                 self._oldest_allowed = max(self._oldest_allowed, grant.version)
                 self._bell.ring()
 
@@ -156,7 +158,14 @@ class _Server:
         elif self._can_act():
             self._bell.ring()
 
+    def _grow(self, slots: int) -> None:
+        self._table.grow(self._first + np.arange(had := len(self._waiting), slots))
+        for name in ("_waiting", "_granted", "_asked", "_away", "_since", "_overdraft"):
+            setattr(self, name, np.pad(getattr(self, name), (0, slots - had)))
+
     def _read_news(self) -> None:
+        if self.lines.slots > len(self._waiting):
+            self._grow(self.lines.slots)
         for slots, news in self.lines.read():
             if isinstance(news, Rows):
                 self._take_rows(slots, news)
@@ -177,6 +186,9 @@ class _Server:
             asking = slots[~(self._granted[slots] | self._asked[slots])]
             self._asked[asking] = True
             self._tell(Ask, asking)
+            if self._plan.overdraft:
+                self._granted[full] = self._overdraft[full] > 0
+                self._overdraft[full] -= 1
 
     def _digest(self, unrolls: Unrolls) -> Digest:
         results = getattr(self._policy, "digest", lambda _: None)(unrolls)
@@ -189,7 +201,10 @@ class _Server:
 
     async def _fill_batch(self) -> None:
         """Wait for a full batch, until the row that has waited longest has waited `max_wait`."""
-        batching, count = self._plan.batching, len(self._plan.streams)
+        batching, count = (
+            self._plan.batching,
+            max(len(self._plan.streams), self.lines.linked_streams),
+        )
         size = count if batching.batch < 0 else min(batching.batch, count)
         waited = monotonic() - self._since[self._ready()].min()
         with anyio.move_on_after(batching.max_wait - waited):

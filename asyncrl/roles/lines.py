@@ -16,7 +16,7 @@ class WorkerLines:
     """News waits here until it is read, so none changes a row that a policy is acting on.
 
     A worker says little but what it is asked, which bounds the wait. A slot is a stream's place
-    in `streams`.
+    in `streams`, or after them, for a guest's.
     """
 
     def __init__(self, streams: range, on_news: Callable[[], None]) -> None:
@@ -33,6 +33,14 @@ class WorkerLines:
         return len(self._outboxes)
 
     @property
+    def slots(self) -> int:
+        return len(self._owner)
+
+    @property
+    def linked_streams(self) -> int:
+        return int(np.count_nonzero(self._owner > 0))
+
+    @property
     def has_news(self) -> bool:
         return bool(self._news)
 
@@ -45,6 +53,8 @@ class WorkerLines:
                 while True:
                     if isinstance(news := await link.receive(), Described):
                         self.described = news
+                        if (more := news.stop - self._first - self.slots) > 0:
+                            self._owner = np.pad(self._owner, (0, more))
                     else:
                         self._news.append((number, news))
                     self._on_news()

@@ -32,11 +32,14 @@ class Listener:
             if isinstance(news, Tally):
                 self._on_tally(news)
             else:
-                spaces = check_spaces(self.spaces, Spaces.restore(news.spaces))
-                if self._described is None:
-                    self.spaces = self.accept(self.spaces or spaces)
-                    self._described = self.spaces.describe()
-                    self._bell.ring()
+                self.hear(Spaces.restore(news.spaces))
+
+    def hear(self, spaces: Spaces) -> None:
+        check_spaces(self.spaces, spaces)
+        if self._described is None:
+            self.spaces = self.accept(self.spaces or spaces)
+            self._described = self.spaces.describe()
+            self._bell.ring()
 
     def add_statistics(self, tally: Tally, ledger: Ledger, prefix: str = "") -> None:
         """Enter all that `tally` says of episodes and events, but for returns and lengths."""

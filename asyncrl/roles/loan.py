@@ -1,7 +1,6 @@
 """Start a learner from weights that another run saved."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -9,11 +8,12 @@ import numpy as np
 
 from asyncrl.data.trees import path_name, tree_leaves, tree_map
 from asyncrl.errors import UsageError
+from asyncrl.wire import message
 
 _NAMES_SHOWN = 20
 
 
-@dataclass(frozen=True)
+@message
 class Loan:
     """`state` is what that run's learner saved. A weight's name is its path within that."""
 

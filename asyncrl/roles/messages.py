@@ -32,6 +32,12 @@ Off-policy, it sends `Trained`, and replay keeps it stocked with `Sampled`; `Pee
 ARCHIVE = "archive"
 """The reporter sends off-policy replay `Restore`, then each `Store`. All get `Stored`."""
 
+SHELF = "shelf"
+"""Replay on a guest sends the head one file's bytes, or its number, and gets an `Answer`."""
+
+CREW = "crew"
+"""The first of several learners tells each other one where their process group meets."""
+
 WEIGHTS = "weights"
 """The learner sends each inference server `Described`, then `Weights` as they change."""
 
@@ -136,6 +142,8 @@ class Described:
     spaces: dict[str, Any]
     overlaps: bool = False
     """Whether the envs move at the same time, each at its own pace."""
+    stop: int = 0
+    """The index after that of the worker's last env."""
 
 
 @message

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from asyncrl.data.samples import split_samples
 from asyncrl.data.spaces import Space, Spaces
 from asyncrl.data.trees import Array
 from asyncrl.errors import UsageError
-from asyncrl.replay.archive import Archive
+from asyncrl.replay.archive import Archive, Shelf
 from asyncrl.replay.buffer import Buffer, ReplaySpec
 from asyncrl.replay.frames import Frames
 from asyncrl.replay.gate import EvaluationGate, Gate
@@ -55,13 +54,13 @@ class ReplayPlan:
     beta: Schedule
     report_batches: int
     report_length: int
-    folder: Path | None
-    """Where rows are saved, if they are."""
+    shelf: Callable[[Switchboard], Shelf] | None
+    """Gives the place where rows are saved, if they are."""
 
 
 async def run_replay(plan: ReplayPlan, board: Switchboard, actor: Actor) -> None:
     """Go on from the newest save; then serve `UNROLLS`, `EVAL_UNROLLS` and `BATCHES`."""
-    server = _Server(plan, actor)
+    server = _Server(plan, plan.shelf(board) if plan.shelf else None, actor)
     async with open_tasks() as tasks:
         tasks.start_soon(board.stay_linked, ARCHIVE, server.keep_archives)
         await server.bell.until(lambda: server.buffers)
@@ -81,8 +80,9 @@ def _build_buffers(plan: ReplayPlan, space: Space) -> dict[str, Buffer]:
 
 
 class _Server:
-    def __init__(self, plan: ReplayPlan, actor: Actor) -> None:
+    def __init__(self, plan: ReplayPlan, shelf: Shelf | None, actor: Actor) -> None:
         self._plan = plan
+        self._shelf = shelf
         self._actor = actor
         self._learn = learn = OffPolicySettings(**plan.learn)
         self._limiter = Limiter(learn.train_ratio, plan.batch_rows, learn.warmup, learn.ahead)
@@ -125,8 +125,8 @@ class _Server:
         plan, space = self._plan, Spaces.restore(restore.spaces).observation
         buffers = _build_buffers(plan, space)
         problems = []
-        if plan.folder:
-            self._archives = {name: Archive(plan.folder, b) for name, b in buffers.items()}
+        if self._shelf:
+            self._archives = {name: Archive(self._shelf, b) for name, b in buffers.items()}
             if state := restore.state:
                 self._limiter.load(state["limiter"])
                 for name in buffers.keys() & state["buffers"].keys():

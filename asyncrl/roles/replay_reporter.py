@@ -30,9 +30,9 @@ class ReplayReporter(Reporter):
     async def collect(self) -> None:
         """The learner goes first, so that replay has every row that it trained on."""
         self._snapshots_asked = number = self._snapshots_asked + 1
-        await self._ask(lambda: self._snapshots >= number or self._has_halted)
+        await self._ask("learner", lambda: self._snapshots >= number or self._has_halted)
         self._stores_asked = number = self._stores_asked + 1
-        await self._ask(lambda: self._stores >= number)
+        await self._ask("replay", lambda: self._stores >= number)
 
     def close(self) -> None:
         self._is_closed = True
@@ -47,9 +47,11 @@ class ReplayReporter(Reporter):
             self._snapshots_asked += 1
             self.changed.ring()
 
-    async def _ask(self, is_answered: Callable[[], bool]) -> None:
+    async def _ask(self, role: str, is_answered: Callable[[], bool]) -> None:
         self.changed.ring()
-        await self.changed.until(lambda: is_answered() or self._is_closed or not self.has_begun)
+        await self.changed.until(
+            lambda: is_answered() or self._is_closed or not self.has_begun or role in self.missing
+        )
 
     async def _attend_replay(self, link: Link) -> None:
         spaces = await self.listener.described()

@@ -56,6 +56,8 @@ class Reporter:
         """How many times in a row the learner has told of no finite loss."""
         self.reason: str | None = None
         """Why the run is to stop, once it is."""
+        self.missing: set[str] = set()
+        """The roles that only a guest may have, and none has. They aren't waited for."""
         self.changed = Bell()
         self._on_fault = on_fault
         self._on_report = on_report

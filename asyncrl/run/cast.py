@@ -1,9 +1,10 @@
 """The roles of a training run: a queue and its learner on-policy, or else replay and its."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from gymnasium.wrappers import FrameStackObservation
 
@@ -16,15 +17,19 @@ from asyncrl.algorithms.settings import (
 )
 from asyncrl.data.seeds import derive_seed
 from asyncrl.errors import UsageError
+from asyncrl.replay.archive import FolderShelf, Shelf
 from asyncrl.replay.buffer import Buffer, ReplaySpec
 from asyncrl.replay.digests import DigestQueue
 from asyncrl.replay.queue import UnrollQueue
+from asyncrl.roles.agent import LearnerPlan
+from asyncrl.roles.crew import follow_crew, lead_crew
 from asyncrl.roles.learner import OnPolicyPlan, run_learner
 from asyncrl.roles.loan import Loan
 from asyncrl.roles.messages import (
     ARCHIVE,
     BATCHES,
     CONTROL,
+    CREW,
     EVAL_UNROLLS,
     REPORTS,
     UNROLLS,
@@ -39,46 +44,44 @@ from asyncrl.run.hosts import RoleFunction
 from asyncrl.run.placement import place_envs, place_eval_envs, place_inference
 from asyncrl.run.plan import TrainingPlan
 from asyncrl.run.team import Post, Purpose, Role
+from asyncrl.wire import Switchboard, message
 
 _REPORT_LENGTH = 16
 
 
+@message
+class Acting:
+    """All that envs and inference servers need to know of how the run learns."""
+
+    unroll: int
+    keeps_states: bool
+    digests: bool
+    keeps_pace: bool
+    is_off_policy: bool
+
+    @classmethod
+    def of(cls, plan: TrainingPlan) -> Self:
+        learn = plan.learn
+        waits = isinstance(learn, OnPolicySettings) and not learn.max_lag
+        return cls(
+            learn.unroll,
+            isinstance(learn, SequenceSettings) and learn.context > 0,
+            isinstance(learn, DigestSettings),
+            waits or plan.settings.deterministic,
+            isinstance(learn, OffPolicySettings),
+        )
+
+
 def cast_roles(
-    plan: TrainingPlan, reporter: Reporter, folder: Path
+    plan: TrainingPlan, reporter: Reporter, folder: Path, loan: Loan | None
 ) -> tuple[Purpose, list[Role], list[Post]]:
     """Return what a `Team` needs, to go on from where `reporter` stands."""
-    settings, learn = plan.settings, plan.learn
-    loan = None
-    if settings.init.run and reporter.snapshot is None:
-        state = checkpoints.find(settings.init.run).snapshot.state
-        loan = Loan(str(settings.init.run), state, settings.init.only)
-    agent = plan.agent(derive_seed(plan.seed, "learner"))
-    common = plan.algorithm.value, agent, settings.every.report, loan
-    replay: RoleFunction
-    learner: RoleFunction
-    if isinstance(learn, OnPolicySettings | DigestSettings):
-        on_policy = OnPolicyPlan(*common, settings.envs, learn.max_lag, settings.deterministic)
-        queue = (
-            partial(DigestQueue, learn.batch, learn.max_lag)
-            if isinstance(learn, DigestSettings)
-            else partial(UnrollQueue, settings.envs, learn.max_lag)
-        )
-        replay = partial(run_queue, queue, settings.envs, settings.eval_envs)
-        learner = partial(run_learner, on_policy)
-        keeps_pace = settings.deterministic or (queue.func is UnrollQueue and not learn.max_lag)
-    else:
-        replay_plan = _plan_replay(plan, learn, folder / checkpoints.REPLAY)
-        replay = partial(run_replay, replay_plan)
-        learner = partial(run_replay_learner, OffPolicyPlan(*common, replay_plan.batch_rows))
-        keeps_pace = False
-
+    settings, acting = plan.settings, Acting.of(plan)
     # A resumed run must not replay the episodes that the run began with.
-    counts = reporter.ledger.counts
-    age = counts["env_steps" if isinstance(learn, OffPolicySettings) else "iterations"]
-    purpose = Purpose(derive_seed(plan.seed, "acting", age), keeps_pace=keeps_pace)
-    keeps_states = isinstance(learn, SequenceSettings) and learn.context > 0
-    place = partial(place_inference, plan, unroll=learn.unroll, keeps_states=keeps_states)
-    servers, posts = place(purpose, place_envs(plan), digests=isinstance(learn, DigestSettings))
+    age = reporter.ledger.counts["env_steps" if acting.is_off_policy else "iterations"]
+    purpose = Purpose(derive_seed(plan.seed, "acting", age), keeps_pace=acting.keeps_pace)
+    place = partial(place_inference, plan, unroll=acting.unroll, keeps_states=acting.keeps_states)
+    servers, posts = place(purpose, place_envs(plan), digests=acting.digests)
     if settings.eval_envs:
         watching = replace(purpose, evaluation=True)
         more = place(
@@ -87,24 +90,71 @@ def cast_roles(
         servers, posts = servers + more[0], posts + more[1]
     roles = [
         Role("reporter", reporter.serve, (REPORTS, CONTROL, ARCHIVE)),
-        Role("replay", replay, (UNROLLS, EVAL_UNROLLS, BATCHES), settings.replay.place),
-        Role("learner", learner, (WEIGHTS,), settings.learner.place),
+        cast_replay(plan, lambda board: FolderShelf(folder / checkpoints.REPLAY)),
+        cast_learner(plan, loan),
     ]
     return purpose, roles + servers, posts
 
 
+def find_loan(plan: TrainingPlan) -> Loan | None:
+    if (init := plan.settings.init).run is None:
+        return None
+    return Loan(str(init.run), checkpoints.find(init.run).snapshot.state, init.only)
+
+
+def cast_replay(plan: TrainingPlan, shelf: Callable[[Switchboard], Shelf]) -> Role:
+    settings, learn = plan.settings, plan.learn
+    run: RoleFunction
+    if isinstance(learn, OnPolicySettings | DigestSettings):
+        queue = (
+            partial(DigestQueue, learn.batch, learn.max_lag)
+            if isinstance(learn, DigestSettings)
+            else partial(UnrollQueue, settings.envs, learn.max_lag)
+        )
+        run = partial(run_queue, queue, settings.envs, settings.eval_envs)
+    else:
+        run = partial(run_replay, _plan_replay(plan, learn, shelf))
+    return Role("replay", run, (UNROLLS, EVAL_UNROLLS, BATCHES), settings.replay.place)
+
+
+def cast_learner(plan: TrainingPlan, loan: Loan | None) -> Role:
+    settings, learn, count = plan.settings, plan.learn, plan.settings.learners
+    agent = plan.agent(derive_seed(plan.seed, "learner"))
+    threads = settings.learner.threads or max(agent.threads // count, 1)
+    agent = replace(agent, learners=count, threads=threads)
+    common = plan.algorithm.value, agent, settings.every.report, loan
+    run: Any
+    own: LearnerPlan
+    if isinstance(learn, OnPolicySettings | DigestSettings):
+        run = run_learner
+        own = OnPolicyPlan(*common, settings.envs, learn.max_lag, settings.deterministic)
+    else:
+        run, own = run_replay_learner, OffPolicyPlan(*common, _batch_rows(learn))
+    if count == 1:
+        return Role("learner", partial(run, own), (WEIGHTS,), settings.learner.place)
+    others = tuple(partial(follow_crew, own, rank) for rank in range(1, count))
+    lead = partial(lead_crew, run, own)
+    return Role("learner", lead, (WEIGHTS, CREW), settings.learner.place, companions=others)
+
+
+def _batch_rows(learn: TransitionSettings | SequenceSettings) -> int:
+    return learn.batch * (learn.length if isinstance(learn, SequenceSettings) else 1)
+
+
 def _plan_replay(
-    plan: TrainingPlan, learn: TransitionSettings | SequenceSettings, folder: Path
+    plan: TrainingPlan,
+    learn: TransitionSettings | SequenceSettings,
+    shelf: Callable[[Switchboard], Shelf],
 ) -> ReplayPlan:
     settings, replay = plan.settings, plan.settings.replay
-    frames = replay.frames or _stacked_frames(plan)
+    frames = count_frames(plan)
     shape: dict[str, Any]
     if isinstance(learn, SequenceSettings):
         shape = {"length": learn.length, "context": learn.context}
-        span, rows = learn.context + learn.length, learn.batch * learn.length
+        span = learn.context + learn.length
     else:
         shape = {"n_step": learn.n_step, "gamma": learn.gamma}
-        span, rows = learn.n_step + 1, learn.batch
+        span = learn.n_step + 1
     report_length = settings.report.length or shape.get("length", _REPORT_LENGTH)
 
     def least(envs: int, length: int) -> int:
@@ -135,18 +185,20 @@ def _plan_replay(
         plan.replay.value if plan.replay else Buffer,
         specs,
         learn.model_dump(include=set(OffPolicySettings.model_fields)),
-        rows,
+        _batch_rows(learn),
         settings.envs,
         settings.eval_envs,
         replay.beta,
         settings.report.batches,
         report_length,
-        folder if replay.save else None,
+        shelf if replay.save else None,
     )
 
 
-def _stacked_frames(plan: TrainingPlan) -> int:
+def count_frames(plan: TrainingPlan) -> int:
     """Return the size of the stack that the outermost wrapper makes, if its frames are arrays."""
+    if plan.settings.replay.frames:
+        return plan.settings.replay.frames
     for wrapper, arguments in plan.recipe.wrappers[-1:]:
         if wrapper is FrameStackObservation and isinstance(arguments.get("padding_type", ""), str):
             return int(arguments.get("stack_size", 1))

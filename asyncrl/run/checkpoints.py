@@ -47,14 +47,6 @@ class Checkpoint:
     replay: dict[str, Any] | None = None
     """All of replay but its rows, and which files hold those."""
 
-    def assigned_to(self, envs: int) -> dict[str, dict[int, Any]]:
-        """Return `assigned` for a run of `envs` envs. If those are more, the values repeat."""
-        had = self.settings["envs"]
-        return {
-            name: {index: values[index % had] for index in range(envs) if index % had in values}
-            for name, values in self.assigned.items()
-        }
-
 
 class Damaged(UsageError):
     """A checkpoint's files are not what was written."""

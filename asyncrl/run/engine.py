@@ -13,15 +13,18 @@ import anyio
 
 from asyncrl.actors import ForkServer
 from asyncrl.algorithms.settings import OffPolicySettings, OnPolicySettings
+from asyncrl.cluster.door import Door
 from asyncrl.concurrency import open_tasks
 from asyncrl.data.trees import Array
 from asyncrl.errors import RunFailed, UsageError
+from asyncrl.roles.desk import repeat_for
 from asyncrl.roles.replay_reporter import ReplayReporter
 from asyncrl.roles.reporter import Reporter
 from asyncrl.run import checkpoints
-from asyncrl.run.cast import cast_roles
+from asyncrl.run.cast import cast_roles, find_loan
 from asyncrl.run.checkpoints import Checkpoint
 from asyncrl.run.folder import Folder
+from asyncrl.run.hosting import Hosting
 from asyncrl.run.placement import sharing_cores
 from asyncrl.run.plan import TrainingPlan
 from asyncrl.run.roster import add_roster
@@ -66,6 +69,7 @@ class Engine:
         resumed: tuple[Path, Checkpoint] | None,
         forks: ForkServer,
         deadline: float,
+        door: Door | None,
     ) -> None:
         settings, learn, saved = plan.settings, plan.learn, resumed[1] if resumed else None
         self.ledger = Ledger(
@@ -104,9 +108,18 @@ class Engine:
         if settings.eval.every_steps:
             needs = self.reporter, folder.path, self._take_checkpoint, self._on_fault
             self._selection = Selection(plan, *needs)
-        cast = cast_roles(plan, self.reporter, folder.path)
-        assigned = saved.assigned_to(settings.envs) if saved else {}
-        self.team = Team(plan, *cast, forks, self.reporter.take_tally, assigned)
+        loan = None if saved else find_loan(plan)
+        purpose, roles, posts = cast_roles(plan, self.reporter, folder.path, loan)
+        self.hosting = hosting = (
+            Hosting(plan, door, self.reporter, purpose.seed, loan) if door else None
+        )
+        before = saved.assigned if saved else {}
+        assigned = repeat_for(before, range(settings.envs)) if settings.envs else before
+        roles += hosting.roles() if hosting else []
+        rest = forks, self.reporter.take_tally, assigned, hosting.lending if hosting else None
+        self.team = Team(plan, purpose, roles, posts, *rest)
+        if hosting:
+            hosting.desk = self.team.desk
 
     async def run(self) -> None:
         """Return once the run has stopped and saved. Only `reporter.stop` can end it sooner."""
@@ -196,6 +209,8 @@ class Engine:
                 self.reporter.stop("time_limit")
                 async with open_tasks() as ending:
                     ending.start_soon(self.team.dismiss_workers)
+                    if self.hosting:
+                        ending.start_soon(self.hosting.head.dismiss)
                     await self.reporter.collect()
                     self.reporter.close()
                 tasks.cancel_scope.cancel()

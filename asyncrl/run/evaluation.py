@@ -24,7 +24,7 @@ from asyncrl.run.placement import modules_to_preload, sharing_cores
 from asyncrl.run.plan import Plan, choose, count_workers, env_preset
 from asyncrl.run.policy import policy_class
 from asyncrl.run.resume import differences
-from asyncrl.run.settings import Settings
+from asyncrl.run.settings import USUAL_ENVS, Settings
 from asyncrl.run.watching import plan_watch
 
 DEFAULT_EPISODES = 10
@@ -135,7 +135,7 @@ def _plan_for_object(
     here = Layer("a policy object", {"inference.place": "main"})
     layers = [Layer("the preset", env_preset(env, values)), *given, here]
     settings = check(Settings, merge(layers), layers)
-    settings = settings.model_copy(update={"envs": min(settings.envs, most_envs)})
+    settings = settings.model_copy(update={"envs": min(settings.envs or USUAL_ENVS, most_envs)})
     recipe = parts.make_recipe(env, settings, parts.find_wrappers(settings, stored=False))
     seed = secrets.randbits(31) if settings.seed is None else settings.seed
     maker, workers = parts.Part(partial(Borrowed, policy), "policy"), count_workers(settings)
@@ -165,7 +165,7 @@ def _plan(
             raise UsageError(
                 f"evaluation keeps the checkpoint's {key}. Leave it out, or use --against."
             )
-    settings = settings.model_copy(update={"envs": min(settings.envs, most_envs)})
+    settings = settings.model_copy(update={"envs": min(settings.envs or USUAL_ENVS, most_envs)})
     settings = parts.with_encoder(settings, stored=choose("model.encoder", stored, given)[1])[0]
     name, is_stored = choose("env", stored, given)
     env = parts.find_env(name, stored=is_stored)

@@ -86,14 +86,7 @@ class Arena:
         self, lineup: Lineup, shares: list[float], purpose: Purpose, card: "_Card"
     ) -> None:
         plan, first = replace(self.plan, policy=lineup.policy), self.first_env
-        posts = [
-            replace(
-                post,
-                number=post.number and post.number + self.first_worker,
-                indices=range(first + post.indices.start, first + post.indices.stop),
-            )
-            for post in place_envs(plan)
-        ]
+        posts = place_envs(plan, first, self.first_worker + 1)
         streams = range(first, first + plan.settings.envs)
         match = Match(
             lineup.spaces,

@@ -17,6 +17,7 @@ import numpy as np
 import safetensors.numpy
 
 from asyncrl.actors.descriptors import keep_from_forks
+from asyncrl.cluster.door import DOOR_FILES
 from asyncrl.data.trees import Array
 from asyncrl.errors import UsageError
 from asyncrl.files import JsonLines, replace_file
@@ -148,7 +149,7 @@ def open_folder(path: Path | None, label: str) -> Iterator[Folder]:
                 and not checkpoints.numbered(path)
             ):
                 with suppress(OSError):
-                    for name in FILES:
+                    for name in (*FILES, *DOOR_FILES):
                         (path / name).unlink(missing_ok=True)
                     for parent in made:
                         parent.rmdir()
@@ -188,7 +189,14 @@ def _refuse_if_foreign(path: Path) -> None:
     ours = (path / LOCK).exists() or any(
         (c / "run.msgpack").exists() for c in checkpoints.numbered(path)
     )
-    for name in (*FILES, REPORT, "checkpoints", checkpoints.REPLAY, "best/checkpoints"):
+    for name in (
+        *FILES,
+        *DOOR_FILES,
+        REPORT,
+        "checkpoints",
+        checkpoints.REPLAY,
+        "best/checkpoints",
+    ):
         if not ours and (path / name).exists():
             raise UsageError(
                 f"{path} is not a run's folder, and a run would overwrite its {name}. "

@@ -21,25 +21,27 @@ from asyncrl.run.plan import Plan
 from asyncrl.run.team import Post, Purpose, Role
 
 
-def share_out(envs: int, count: int) -> list[range]:
+def share_out(envs: int, count: int, first: int = 0) -> list[range]:
     """Split the envs' indices into `count` even runs."""
-    return [range(*ends) for ends in pairwise(envs * share // count for share in range(count + 1))]
+    edges = (first + envs * share // count for share in range(count + 1))
+    return [range(*ends) for ends in pairwise(edges)]
 
 
-def place_envs(plan: Plan) -> list[Post]:
+def place_envs(plan: Plan, first_env: int = 0, first_worker: int = 1) -> list[Post]:
     """Share the envs among the workers."""
-    shares = share_out(plan.settings.envs, max(plan.workers, 1))
-    return [Post(number, share) for number, share in enumerate(shares, min(plan.workers, 1))]
+    shares = share_out(plan.settings.envs, max(plan.workers, 1), first_env)
+    numbered = enumerate(shares, first_worker if plan.workers else 0)
+    return [Post(number, share) for number, share in numbered if share]
 
 
 def place_eval_envs(plan: Plan, recipe: EnvRecipe) -> list[Post]:
     """Give the evaluation envs workers of their own. Indices and numbers follow the others'."""
-    settings = plan.settings
+    settings, apart = plan.settings, plan.uses_processes
     workers = settings.eval_envs if settings.vectorize == "async" else settings.eval.workers
-    shares = share_out(settings.eval_envs, min(workers if plan.workers else 1, settings.eval_envs))
+    shares = share_out(settings.eval_envs, min(workers if apart else 1, settings.eval_envs))
     return [
         Post(
-            number if plan.workers else 0,
+            number if apart else 0,
             range(settings.envs + share.start, settings.envs + share.stop),
             EVAL_ACTIONS,
             evaluates=recipe,
@@ -57,9 +59,11 @@ def place_inference(
     explore: bool = True,
     keeps_states: bool = False,
     digests: bool = False,
+    overdraft: int = 0,
 ) -> tuple[list[Role], list[Post]]:
     """Return the central server, if one may be needed, and `posts` with any of their own."""
-    settings, place, beside = plan.settings, plan.settings.inference.place, posts[0].evaluates
+    settings, place = plan.settings, plan.settings.inference.place
+    beside = any(post.evaluates for post in posts)
     lockstep = settings.deterministic and not purpose.evaluation
     batching = Batching(**settings.inference.model_dump(exclude={"place"}))
     if lockstep and (place == "worker" or batching != Batching()):
@@ -71,19 +75,17 @@ def place_inference(
 
     def server(streams: range, number: int) -> RoleFunction:
         agent = plan.agent(derive_seed(purpose.seed, "inference", number))
-        how = explore, lockstep, batching, keeps_states, actions, unrolls, digests
+        how = explore, lockstep, batching, keeps_states, actions, unrolls, digests, overdraft
         if number and place == "auto":  # Only the central server is to open a GPU.
             agent = replace(agent, device="cpu")
         return partial(
             run_inference, InferencePlan(plan.policy.value, agent, streams, unroll, *how)
         )
 
-    streams = range(posts[0].indices.start, posts[-1].indices.stop)
+    streams = range(posts[0].indices.start, posts[-1].indices.stop) if posts else range(0)
     name = "evaluation inference" if beside else "inference"
     central = Role(name, server(streams, 0), (actions,), place)
-    small = bool(getattr(plan.policy.value, "acts_in_workers", False)) and not lockstep
-    small &= digests or settings.model.encoder is None
-    if not (plan.workers and (place == "worker" or (place == "auto" and small))):
+    if lockstep or not (plan.uses_processes and acts_in_workers(plan, digests=digests)):
         return [central], posts
     has_fallback = place == "auto"
     posts = [
@@ -91,6 +93,12 @@ def place_inference(
         for post in posts
     ]
     return [central] * has_fallback, posts
+
+
+def acts_in_workers(plan: Plan, *, digests: bool) -> bool:
+    place, small = plan.settings.inference.place, getattr(plan.policy.value, "acts_in_workers", 0)
+    small = small and (digests or plan.settings.model.encoder is None)
+    return place == "worker" or (place == "auto" and bool(small))
 
 
 def modules_to_preload(env: Part) -> list[str]:

@@ -15,6 +15,8 @@ from asyncrl.algorithms.settings import (
     SequenceSettings,
     TransitionSettings,
 )
+from asyncrl.cluster.messages import ROLES
+from asyncrl.cluster.settings import MAX_WORKERS
 from asyncrl.data.protocols import AgentPlan
 from asyncrl.envs.recipe import EnvRecipe
 from asyncrl.envs.watch import WatchPlan
@@ -22,7 +24,7 @@ from asyncrl.errors import UsageError
 from asyncrl.run import names, parts
 from asyncrl.run.layers import Layer, check, flatten, merge
 from asyncrl.run.parts import Part
-from asyncrl.run.settings import MAX_WORKERS, Settings
+from asyncrl.run.settings import Settings
 from asyncrl.run.watching import plan_watch
 
 _MAX_THREADS = 4  # By default. Dense networks of ordinary size only get slower with more.
@@ -49,6 +51,11 @@ class Plan:
     policy: Part
     watch: WatchPlan = field(default=WatchPlan(), kw_only=True)
 
+    @property
+    def uses_processes(self) -> bool:
+        """Whether envs are kept out of this process. A head may have only evaluation envs."""
+        return self.workers > 0 or (not self.settings.envs and self.settings.workers != 0)
+
     def agent(self, seed: int) -> AgentPlan:
         settings = self.settings
         threads = settings.learner.threads or min(granted_cpus() - self.workers, _MAX_THREADS)
@@ -70,6 +77,8 @@ class TrainingPlan(Plan):
     window: int
     stored: dict[str, Any]
     """The settings as `config.yaml` and checkpoints hold them."""
+    launched: tuple[int, int] = (0, 0)
+    """The workers and envs that a launcher places. They are then none of this host's own."""
 
 
 def choose(key: str, stored: Layer, given: Sequence[Layer]) -> tuple[Any, bool]:
@@ -100,6 +109,7 @@ def plan_training(
             f"{algorithm.name} learns at its own pace while its envs act, so its runs can't be "
             "deterministic. Leave that out; seed still gives every generator its start."
         )
+    _check_hosts(settings, algorithm)
     if settings.envs * learn.unroll > _MAX_ROWS:
         raise UsageError(f"envs times learn.unroll is over {_MAX_ROWS:,} rows. Lower either.")
 
@@ -153,12 +163,15 @@ def plan_training(
         "algo": algorithm.name,
         "stop": settings.limits,
         "seed": seed,
-        "workers": settings.workers if settings.vectorize == "async" else workers,
+        "workers": workers if settings.envs and settings.vectorize != "async" else settings.workers,
         "window": window,
     }
     ordered = {key: resolved[key] for key in Settings.model_fields if key in resolved}
     policy = parts.policy_of(algorithm)
-    kept = names.storable(ordered)
+    kept, launched = names.storable(ordered), (0, 0)
+    if settings.launcher:
+        launched, workers = (workers, settings.envs), 0
+        settings = settings.model_copy(update={"envs": 0})
     return TrainingPlan(
         settings,
         seed,
@@ -172,8 +185,25 @@ def plan_training(
         sinks,
         window,
         kept,
+        launched,
         watch=watch,
     )
+
+
+def _check_hosts(settings: Settings, algorithm: Part) -> None:
+    has_guests = settings.listen or settings.launcher
+    if has_guests and settings.deterministic:
+        raise UsageError("guests come and go, so a run that has them can't be deterministic.")
+    for role in ROLES:
+        if getattr(settings, role).place == "guest" and not settings.listen:
+            raise UsageError(f"{role}.place=guest needs a guest to join. Give --listen too.")
+    if settings.launcher and not (settings.envs and settings.workers != 0):
+        raise UsageError("the launcher places workers and their envs. Give at least 1 of each.")
+    if settings.learners > 1 and not parts.declared(algorithm, "shares_batches"):
+        raise UsageError(
+            f"{algorithm.name} can't share a batch among learners. Leave learners at 1, or for "
+            "an agent of your own, see docs/clusters.md."
+        )
 
 
 def learn_schema(algorithm: Part, given: Any = None) -> type[Section]:

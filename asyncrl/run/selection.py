@@ -21,7 +21,7 @@ from asyncrl.run.evaluator import Arena, Evaluator, Scores
 from asyncrl.run.parts import Part
 from asyncrl.run.placement import modules_to_preload
 from asyncrl.run.plan import Plan, TrainingPlan
-from asyncrl.run.settings import InferenceSettings
+from asyncrl.run.settings import USUAL_ENVS, InferenceSettings
 from asyncrl.stats.faults import Fault
 from asyncrl.stats.ledger import AVERAGES, EVAL, Row
 from asyncrl.stats.rollup import Epochs
@@ -84,13 +84,13 @@ class Selection:
     @asynccontextmanager
     async def _open_evaluator(self) -> AsyncIterator[Evaluator]:
         plan, own, settings = self._plan, self._own, self._plan.settings
-        envs = min(settings.envs, own.episodes)
+        envs = min(settings.envs or USUAL_ENVS, own.episodes)
         workers = envs if settings.vectorize == "async" else min(own.workers, envs)
         inference = InferenceSettings(place="main")  # No worker then has torch to import.
         evaluating = Plan(
             settings.model_copy(update={"envs": envs, "inference": inference}),
             plan.seed if own.seed is None else own.seed,
-            workers if plan.workers else 0,
+            workers if plan.uses_processes else 0,
             plan.eval_recipe,
             plan.policy,
             watch=replace(plan.watch, record=None),

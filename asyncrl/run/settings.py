@@ -9,13 +9,16 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     PositiveFloat,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 
 from asyncrl.algorithms.settings import Fraction, ModelSettings, Schedule, Section, free_or_positive
+from asyncrl.cluster.settings import MAX_ENVS, MAX_WORKERS, ClusterSettings
 
 CONFIG_VERSION = 1
-MAX_ENVS, MAX_WORKERS = 1 << 20, 1 << 10
+USUAL_ENVS = 8
 
 Vectorize = Annotated[
     Literal["sync", "threads", "async", "vector_entry_point"],
@@ -30,14 +33,14 @@ def _listed(value: Any) -> Any:
 
 
 class InferenceSettings(Section):
-    place: Literal["auto", "worker", "main", "process"] = "auto"
+    place: Literal["auto", "worker", "main", "process", "guest"] = "auto"
     batch: Annotated[int, AfterValidator(free_or_positive)] = -1
     max_wait: float = Field(0.0, ge=0, le=60)
     threads: int = Field(0, ge=0, le=32)
 
 
 class ReplaySettings(Section):
-    place: Literal["main", "process"] = "main"
+    place: Literal["main", "process", "guest"] = "main"
     capacity: int = Field(1_000_000, ge=1, le=1 << 40)
     eval_capacity: int | None = Field(None, ge=1, le=1 << 40)
     selector: Literal["uniform", "fifo", "prioritized"] = "uniform"
@@ -124,7 +127,7 @@ class InitSettings(Section):
 
 
 class LearnerSettings(Section):
-    place: Literal["main", "process"] = "main"
+    place: Literal["main", "process", "guest"] = "main"
     threads: int | None = Field(None, ge=1, le=1 << 10)
 
 
@@ -163,9 +166,12 @@ class Settings(Section):
     seed: Seed | None = None
     deterministic: bool = False
     device: str = Field("cpu", pattern=r"^(cpu|auto|cuda(:\d+)?)$")
-    envs: int = Field(8, ge=1, le=MAX_ENVS)
+    listen: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
+    launcher: Literal["ray"] | None = None
+    envs: int = Field(USUAL_ENVS, ge=0, le=MAX_ENVS)
     eval_envs: int = Field(0, ge=0, le=MAX_ENVS)
     workers: int | None = Field(None, ge=0, le=MAX_WORKERS)
+    learners: int = Field(1, ge=1, le=64)
     vectorize: Vectorize = "sync"
     window: int | None = Field(None, ge=1, le=MAX_ENVS)
     episode_timeout: PositiveFloat | None = None
@@ -188,7 +194,15 @@ class Settings(Section):
     monitor: MonitorSettings = MonitorSettings()
     record: RecordSettings = RecordSettings()
     faults: FaultSettings = FaultSettings()
+    cluster: ClusterSettings = ClusterSettings()
     every: Intervals = Intervals()
+
+    @field_validator("envs")
+    @classmethod
+    def _check_envs(cls, envs: int, info: ValidationInfo) -> int:
+        if not envs and not info.data.get("listen"):
+            raise ValueError("it should be at least 1, unless listen lets guests bring envs")
+        return envs
 
     @property
     def is_vector(self) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import socket
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,7 +10,19 @@ from typing import Any, NoReturn
 
 import anyio
 
-from asyncrl.actors import Budget, Child, Escalation, Exit, ForkServer, Inherited, Node, Supervisor
+from asyncrl.actors import (
+    Actor,
+    Budget,
+    Child,
+    Escalation,
+    Exit,
+    ForkServer,
+    Inherited,
+    Node,
+    Supervisor,
+)
+from asyncrl.cluster.lending import Lending
+from asyncrl.cluster.relay import Route, forward
 from asyncrl.concurrency import open_tasks
 from asyncrl.envs.plan import GroupPlan
 from asyncrl.envs.recipe import EnvRecipe
@@ -38,6 +50,12 @@ class Role:
     place: str = "main"
     restarts: float = 3
     """In a row, at most. Unlike a simulator, a role that keeps failing has a bug."""
+    companions: tuple[RoleFunction, ...] = ()
+    """With any, it and each of them have a process, and all start and end together."""
+
+    @property
+    def has_process(self) -> bool:
+        return self.place == "process" or bool(self.companions)
 
 
 @dataclass(frozen=True)
@@ -74,17 +92,19 @@ class Team:
         forks: ForkServer,
         on_tally: Callable[[Tally], None],
         assigned: dict[str, dict[int, Any]] | None = None,
+        lending: Lending | None = None,
     ) -> None:
         self.desk = Desk([post.indices for post in posts], assigned or {})
+        self._lending = lending
         self._plan = plan
         self._purpose = purpose
         self._roles = [Role("attributes", self.desk.serve, (ENVS, QUERIES)), *roles]
         self._posts = posts
         self._forks = forks
         self._on_tally = on_tally
-        faults = plan.settings.faults
-        self._budget = Budget(faults.budget, faults.backoff, faults.max_backoff)
-        self._supervisor = Supervisor(fatal=_FATAL, on_exit=partial(self._on_exit, "role_restarts"))
+        self._supervisor = Supervisor(
+            fatal=_FATAL, on_exit=partial(tell_exit, on_tally, "role_restarts")
+        )
 
     def tree(self) -> Node:
         return replace(self._supervisor.tree(), name="run")
@@ -93,7 +113,7 @@ class Team:
         """Run until cancelled, or until a fault is beyond cure."""
         with ExitStack() as stack:
             stack.callback(self.desk.close)
-            here = [role for role in self._roles if role.place != "process"]
+            here = [role for role in self._roles if not role.has_process]
             alone = here == self._roles and not any(post.number for post in self._posts)
             sockets = None if alone else self._forks.folder
             listeners = {
@@ -146,17 +166,34 @@ class Team:
     def _role_child(
         self, role: Role, board: Switchboard, listeners: dict[str, socket.socket]
     ) -> Child:
-        budget = self._allowing(int(min(self._budget.restarts, role.restarts)))
-        if role.place != "process":
-            return Child(role.name, partial(role.run, board), budget=budget)
-        services = {name: Inherited(listeners[name].fileno()) for name in role.services}
-        host = partial(host_role, role.run, services, self._forks.folder, self._purpose.seed)
-        return Child(role.name, partial(self._forks.run, host, grace=1.0), budget=budget)
+        budget = budget_of(self._plan, role.restarts)
+        here: Callable[[Actor], Awaitable[object]] = partial(role.run, board)
+        relay: Callable[[Route], Awaitable[None]] = partial(forward, role.services, board=board)
+        if role.has_process:
+            own = {name: listeners[name] for name in role.services}
+            here, relay = partial(self._run_processes, role, own), partial(_relay_at, own)
+        if not (self._lending and role.name in self._lending.roles):
+            return Child(role.name, here, budget=budget)
+        run = partial(self._lending.run, role.name, None if role.place == "guest" else here, relay)
+        return Child(role.name, run, budget=budget)
+
+    async def _run_processes(
+        self, role: Role, listeners: dict[str, socket.socket], actor: Actor
+    ) -> None:
+        services = {name: Inherited(sock.fileno()) for name, sock in listeners.items()}
+        place = self._forks.folder, self._purpose.seed
+        run = partial(self._forks.run, grace=1.0)
+        async with open_tasks() as tasks:
+            for number, companion in enumerate(role.companions, 2):
+                own = Actor(f"{role.name} {number}", actor.incarnation)
+                tasks.start_soon(run, partial(host_role, companion, {}, *place), own)
+            await run(partial(host_role, role.run, services, *place), actor)
+            tasks.cancel_scope.cancel()
 
     def _workers_child(self, board: Switchboard, stack: ExitStack) -> Child:
-        on_exit = partial(self._on_exit, "worker_restarts")
+        on_exit = partial(tell_exit, self._on_tally, "worker_restarts")
         workers = Supervisor(fatal=_FATAL, on_exit=on_exit, independent=True)
-        budget = self._allowing(self._budget.restarts)
+        budget = budget_of(self._plan)
         for post in self._posts:
             keeper = Keeper(self._worker_plan(post), post.lodger, self._on_tally)
             stack.callback(keeper.close)
@@ -181,12 +218,24 @@ class Team:
             episode_timeout=settings.episode_timeout,
             **vars(purpose),
         )
-        return WorkerPlan(group, self._budget, faults.restart, actions=post.actions)
+        budget = Budget(faults.budget, faults.backoff, faults.max_backoff)
+        return WorkerPlan(group, budget, faults.restart, actions=post.actions)
 
-    def _allowing(self, restarts: int) -> Budget:
-        return replace(self._budget, restarts=restarts * self._plan.settings.faults.restart)
 
-    def _on_exit(self, counter: str, exit: Exit) -> None:
-        if not isinstance(exit.error, _FATAL):
-            counts = {counter: int(exit.delay is not None)}
-            self._on_tally(Tally(-1, 0, [], counts, [Fault.of(exit.name, exit.error)]))
+def budget_of(plan: Plan, most: float = math.inf) -> Budget:
+    """Return that of a role or a worker."""
+    faults = plan.settings.faults
+    restarts = int(min(faults.budget, most)) * faults.restart
+    return Budget(restarts, faults.backoff, faults.max_backoff)
+
+
+def tell_exit(on_tally: Callable[[Tally], None], counter: str, exit: Exit) -> None:
+    if not isinstance(exit.error, _FATAL):
+        counts = {counter: int(exit.delay is not None)}
+        on_tally(Tally(-1, 0, [], counts, [Fault.of(exit.name, exit.error)]))
+
+
+async def _relay_at(listeners: dict[str, socket.socket], route: Route) -> None:
+    """Stand in for the process that would be behind `listeners`."""
+    async with open_switchboard(listeners) as board:
+        await forward(listeners, route, board)

@@ -4,13 +4,16 @@ import inspect
 import logging
 import math
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import anyio
 
 from asyncrl.actors import Node, open_fork_server
+from asyncrl.cluster.door import Door, open_door
+from asyncrl.cluster.ray_launcher import connect_to_ray
 from asyncrl.concurrency import open_tasks
 from asyncrl.roles.access import EnvAccess
 from asyncrl.run import checkpoints, parts
@@ -25,6 +28,7 @@ from asyncrl.run.plan import TrainingPlan, choose, plan_training
 from asyncrl.run.resume import differences, refuse_another_run
 from asyncrl.run.settings import Settings
 from asyncrl.stats.ledger import Row
+from asyncrl.wire.addresses import Address
 
 __all__ = ["Result", "Run", "open_run", "start_run", "train"]
 
@@ -34,10 +38,17 @@ log = logging.getLogger("asyncrl")
 class Run(EnvAccess):
     """A run under way. Iterating over it gives each row of metrics, up to the last."""
 
-    def __init__(self, engine: Engine, envs: int) -> None:
-        super().__init__(range(envs), engine.team.desk.ask)
+    def __init__(self, engine: Engine, settings: Settings, door: Door | None) -> None:
+        desk, evaluation = (
+            engine.team.desk,
+            range(settings.envs, settings.envs + settings.eval_envs),
+        )
+        super().__init__(partial(desk.spans, evaluation), desk.ask)
         self._engine = engine
         self.dir = engine.folder.path
+        self.address = str(door.address) if door else None
+        """With `token`, what `join` needs, if the run listens."""
+        self.token = door.credentials.token if door else None
 
     @property
     def result(self) -> Result:
@@ -63,6 +74,11 @@ class Run(EnvAccess):
         reporter = self._engine.reporter
         await reporter.changed.until(lambda: reporter.has_begun or reporter.reason)
         return (await self.wait()).checkpoint if reporter.reason else await self._engine.save()
+
+    def hold_guests(self) -> None:
+        """Have the guests wait for a resume when the run stops, instead of going home."""
+        if self._engine.hosting:
+            self._engine.hosting.is_pausing = True
 
     async def wait(self) -> Result:
         """Wait until the run has met its stop rule, and saved."""
@@ -112,7 +128,10 @@ async def start_run(given: Sequence[Layer]) -> AsyncIterator[Run]:
         name, is_stored = choose("env", stored, given)
         env = parts.find_env(name, stored=is_stored)
         lock = await folder.outlast_old_workers()
-        async with open_fork_server(modules_to_preload(env), hold=[lock]) as forks:
+        async with (
+            open_fork_server(modules_to_preload(env), hold=[lock]) as forks,
+            AsyncExitStack() as stack,
+        ):
             if choose("workers", stored, given)[0] != 0:
                 forks.warm_up()
             algorithm = await parts.load_algorithm(*choose("algo", stored, given))
@@ -123,21 +142,31 @@ async def start_run(given: Sequence[Layer]) -> AsyncIterator[Run]:
             if resumed:
                 refuse_another_run(folder.path, resumed[1].settings, plan.stored)
             deadline = began + (plan.settings.time_limit or math.inf)
-            engine = Engine(plan, folder, resumed, forks, deadline)
+            door = None
+            if listen := await _listening_address(plan.settings):
+                door = stack.enter_context(open_door(listen, plan.settings.cluster, folder.path))
+            engine = Engine(plan, folder, resumed, forks, deadline, door)
             if (metrics := _declared_metrics(algorithm.value)) is not None:
                 engine.reporter.check_names(metrics)
             if not (folder.path / CONFIG).exists():
                 folder.write_config(plan.stored)
             _announce(plan, engine, resumed)
+            if door:
+                log.info("to join: %s", door.invitation)
             async with open_tasks() as tasks:
                 tasks.start_soon(engine.run)
                 try:
-                    yield Run(engine, plan.settings.envs)
+                    yield Run(engine, plan.settings, door)
                 except BaseException:
                     engine.hurry.set()
                     raise
                 finally:
                     engine.reporter.stop("interrupted")
+
+
+async def _listening_address(settings: Settings) -> str | None:
+    node = await connect_to_ray(settings.cluster.ray) if settings.launcher else None
+    return settings.listen or (node and str(Address(node, 0)))
 
 
 def _stored_settings(
@@ -162,7 +191,7 @@ def _announce(plan: TrainingPlan, engine: Engine, resumed: tuple[Path, Checkpoin
     log.info("%s on %s %s", plan.algorithm.name, plan.recipe.name, engine.rule)
     log.info(
         "envs %d, workers %d, seed %d, folder %s",
-        *(plan.settings.envs, plan.workers, plan.seed, engine.folder.path),
+        *(plan.stored["envs"], plan.workers or plan.launched[0], plan.seed, engine.folder.path),
     )
     if resumed:
         log.info(

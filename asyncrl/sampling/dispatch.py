@@ -57,15 +57,26 @@ class Dispatcher:
         self._post(seat, call)
         return call
 
+    @property
+    def members(self) -> tuple[int, ...]:
+        return tuple(sorted(self._seats))
+
+    def add(self, member: int) -> None:
+        self._seats[member] = _Seat()
+        self.bell.ring()
+
+    def remove(self, member: int) -> None:
+        self._fail(self._seats.pop(member), f"the host of worker {member} left during this call.")
+
     def close(self) -> None:
         self.is_closed = True
         for seat in self._seats.values():
-            while seat.calls:
-                self._settle(seat, Answer(None, "the pool was closed before this call ended."))
+            self._fail(seat, "the pool was closed before this call ended.")
 
     async def attend(self, link: Link) -> None:
         joined: Joined = await link.receive()
-        seat = self._seats[joined.index]
+        if (seat := self._seats.get(joined.index)) is None:  # Its host has left meanwhile.
+            return
         await self.bell.until(lambda: seat.outbox is None)  # All that the last one said is heard.
         seat.outbox, seat.weights = Outbox(), None
         for call in seat.calls:
@@ -94,6 +105,10 @@ class Dispatcher:
                 seat.weights = self.weights
                 seat.outbox.post(self.weights)
             seat.outbox.post(call.order)
+
+    def _fail(self, seat: _Seat, why: str) -> None:
+        while seat.calls:
+            self._settle(seat, Answer(None, why))
 
     def _settle(self, seat: _Seat, answer: Answer) -> None:
         seat.calls.popleft().answer, seat.has_begun = answer, False

@@ -12,7 +12,7 @@ from asyncrl.errors import UsageError, suggest
 from asyncrl.roles.answers import Answer, send_answer
 from asyncrl.roles.messages import Weights
 from asyncrl.sampling.sampler import Sampler, SamplerPlan, attach_sampler
-from asyncrl.wire import Link, Switchboard, message
+from asyncrl.wire import Link, Switchboard, decode, message
 
 CALLS = "calls"
 """A member sends `Joined`. The pool sends `Weights` and each `Order`, for `Begun` and `Answer`."""
@@ -26,7 +26,8 @@ class Joined:
 @message
 class Order:
     call: bytes
-    """A function or a method's name, and its arguments, pickled by the member's own parent."""
+    """A function or a method's name, and its arguments."""
+    is_pickled: bool
 
 
 @message
@@ -34,13 +35,15 @@ class Begun:
     pass
 
 
-async def run_member(plan: SamplerPlan, board: Switchboard, actor: Actor) -> None:
+async def run_member(
+    plan: SamplerPlan, allows_code: bool, board: Switchboard, actor: Actor
+) -> None:
     """Serve the plan's workers, and the pool, until cancelled."""
     async with attach_sampler(plan, board, actor.incarnation) as sampler:
-        await board.stay_linked(CALLS, partial(_take_orders, sampler, actor))
+        await board.stay_linked(CALLS, partial(_take_orders, sampler, allows_code, actor))
 
 
-async def _take_orders(sampler: Sampler, actor: Actor, link: Link) -> None:
+async def _take_orders(sampler: Sampler, allows_code: bool, actor: Actor, link: Link) -> None:
     who, weights = f"worker {sampler.index}", None
     await link.send(Joined(sampler.index))
     while True:
@@ -55,6 +58,11 @@ async def _take_orders(sampler: Sampler, actor: Actor, link: Link) -> None:
             if weights is not None:  # Weights that don't fit fail each call, and not the worker.
                 sampler.set_weights(weights.arrays, weights.version)
                 weights = None
+            if order.is_pickled and not allows_code:
+                raise UsageError(
+                    f"{who} is on a guest that runs no code of the head's. Call a method by its "
+                    "name, with plain data, or start that guest with --allow-code."
+                )
             answer = Answer(await _run(sampler, order))
         except UsageError as error:
             answer = Answer(None, str(error), is_misuse=True)
@@ -67,10 +75,10 @@ async def _take_orders(sampler: Sampler, actor: Actor, link: Link) -> None:
 
 
 async def _run(sampler: Sampler, order: Order) -> object:
-    function, arguments, keywords = pickle.loads(order.call)
+    function, arguments, keywords = (pickle.loads if order.is_pickled else decode)(order.call)
     if not isinstance(function, str):
         result = function(sampler, *arguments, **keywords)
-    elif callable(method := getattr(sampler, function, None)):
+    elif not function.startswith("_") and callable(method := getattr(sampler, function, None)):
         result = method(*arguments, **keywords)
     else:
         known = [name for name in dir(Sampler) if not name.startswith("_")]

@@ -1,15 +1,19 @@
 """`open_sampler` and `open_pool`: place the samplers and their envs, and supervise them."""
 
-import math
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+import logging
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import anyio
 
 from asyncrl.actors import Actor, open_fork_server
+from asyncrl.cluster.door import open_door
+from asyncrl.cluster.head import Head
+from asyncrl.cluster.settings import MAX_ENVS
 from asyncrl.concurrency import Bell
 from asyncrl.data.joint import is_joint
 from asyncrl.data.seeds import derive_seed
@@ -17,18 +21,20 @@ from asyncrl.data.spaces import Spaces
 from asyncrl.errors import UsageError
 from asyncrl.roles.listener import Listener
 from asyncrl.roles.messages import ACTIONS, REPORTS, Tally
-from asyncrl.run.hosts import Lodger
-from asyncrl.run.placement import modules_to_preload, place_envs, share_out
+from asyncrl.run.placement import modules_to_preload, place_envs
 from asyncrl.run.plan import count_workers
-from asyncrl.run.settings import MAX_ENVS
 from asyncrl.run.team import Post, Purpose, Role, Team
 from asyncrl.sampling.dispatch import Dispatcher
+from asyncrl.sampling.hosting import PoolHosting
 from asyncrl.sampling.member import CALLS, run_member
+from asyncrl.sampling.placement import place_members
 from asyncrl.sampling.plan import PoolSettings, SamplerSettings, SamplingPlan, plan_sampling
 from asyncrl.sampling.pool import Pool
 from asyncrl.sampling.sampler import Sampler, attach_sampler
 from asyncrl.stats.faults import FaultLog
 from asyncrl.wire import Switchboard
+
+log = logging.getLogger("asyncrl")
 
 
 @asynccontextmanager
@@ -46,7 +52,7 @@ async def open_sampler(**settings: Any) -> AsyncIterator[Sampler]:
             await anyio.sleep_forever()
 
     roles = [Role("sampler", attach, (ACTIONS,))]
-    async with _open_team(plan, roles, place_envs(plan)) as (_, spaces):
+    async with _open_team(plan, roles, place_envs(plan), *_listen_to_envs(plan)) as (_, spaces):
         await bell.until(lambda: attached)
         if (weights := await plan.fresh_weights(spaces)) is not None:
             attached[0].set_weights(weights, 0)
@@ -63,18 +69,24 @@ async def open_pool(**settings: Any) -> AsyncIterator[Pool]:
     if "envs" not in settings:
         plan = replace(plan, settings=own.model_copy(update={"envs": own.envs * len(members)}))
     dispatcher = Dispatcher(members)
-    roles, posts = _place_members(plan, members)
+    roles, posts = place_members(plan, members)
     roles.insert(0, Role("pool", lambda board, _: board.serve(CALLS, dispatcher.attend), (CALLS,)))
-    async with _open_team(plan, roles, posts) as (team, spaces):
-        try:
-            takes_weights = plan.algorithm is not None or hasattr(own.policy, "set_weights")
-            pool = Pool(members, spaces, dispatcher, own.max_in_flight, team.tree, takes_weights)
-            if (weights := await plan.fresh_weights(spaces)) is not None:
-                pool.set_weights(weights, 0)
-            await dispatcher.bell.until(lambda: dispatcher.all_joined)
-            yield pool
-        finally:
-            dispatcher.close()
+    listening, door = _listen_to_envs(plan), None
+    async with AsyncExitStack() as stack:
+        if own.listen:
+            folder = Path(stack.enter_context(TemporaryDirectory(prefix="asyncrl-")))
+            door = stack.enter_context(open_door(own.listen, own.cluster, folder))
+            head = Head(door, PoolHosting(plan, dispatcher, *listening))
+            roles.append(Role("guests", head.serve, ()))
+            log.info("to join: %s", door.invitation)
+        team, spaces = await stack.enter_async_context(_open_team(plan, roles, posts, *listening))
+        stack.callback(dispatcher.close)
+        takes_weights = plan.algorithm is not None or hasattr(own.policy, "set_weights")
+        pool = Pool(spaces, dispatcher, own.max_in_flight, team.tree, takes_weights, door)
+        if (weights := await plan.fresh_weights(spaces)) is not None:
+            pool.set_weights(weights, 0)
+        await dispatcher.bell.until(lambda: dispatcher.all_joined)
+        yield pool
 
 
 def _list_members(settings: PoolSettings) -> list[int]:
@@ -87,34 +99,7 @@ def _list_members(settings: PoolSettings) -> list[int]:
     return members
 
 
-def _place_members(plan: SamplingPlan, members: list[int]) -> tuple[list[Role], list[Post]]:
-    """A sampler lodges with its envs, unless each of those is to have a process of its own."""
-    settings, roles, posts = plan.settings, [], []
-    if settings.envs < len(members):
-        raise UsageError(
-            f"envs={settings.envs} is for the whole pool, and leaves some of its {len(members)} "
-            "samplers without one. Raise it."
-        )
-    is_apart = settings.vectorize == "async" and count_workers(settings)
-    for index, share in zip(members, share_out(settings.envs, len(members)), strict=True):
-        service = f"{ACTIONS}-{index}"
-        member = partial(run_member, plan.sampler(index, share, service))
-        if index and not is_apart:
-            posts.append(Post(index, share, service, Lodger(member, runs_user_code=True)))
-            continue
-        place = "process" if index else "main"
-        roles.append(Role(f"sampler {index}", member, (service,), place, restarts=math.inf))
-        if is_apart:
-            posts += [Post(env + 1, range(env, env + 1), service) for env in share]
-        else:
-            posts.append(Post(0, share, service))
-    return roles, posts
-
-
-@asynccontextmanager
-async def _open_team(
-    plan: SamplingPlan, roles: Sequence[Role], posts: Sequence[Post]
-) -> AsyncIterator[tuple[Team, Spaces]]:
+def _listen_to_envs(plan: SamplingPlan) -> tuple[Listener, Callable[[Tally], None]]:
     faults = FaultLog()
 
     def log_faults(tally: Tally) -> None:
@@ -131,9 +116,20 @@ async def _open_team(
 
     listener = Listener(log_faults)
     listener.accept = accept
+    return listener, log_faults
+
+
+@asynccontextmanager
+async def _open_team(
+    plan: SamplingPlan,
+    roles: Sequence[Role],
+    posts: Sequence[Post],
+    listener: Listener,
+    on_tally: Callable[[Tally], None],
+) -> AsyncIterator[tuple[Team, Spaces]]:
     reporter = Role("reporter", lambda board, _: board.serve(REPORTS, listener.attend), (REPORTS,))
     purpose = Purpose(derive_seed(plan.seed, "sampling"), infos=True)
     async with open_fork_server([*modules_to_preload(plan.env), run_member.__module__]) as forks:
-        team = Team(plan, purpose, [reporter, *roles], posts, forks, log_faults)
+        team = Team(plan, purpose, [reporter, *roles], posts, forks, on_tally)
         async with team.running():
             yield team, Spaces.restore(await listener.described())

@@ -11,6 +11,7 @@ from typing import Any
 import anyio
 from pydantic import Field
 
+from asyncrl.cluster.settings import MAX_ENVS
 from asyncrl.data import AgentSpec
 from asyncrl.data.seeds import derive_seed
 from asyncrl.data.spaces import Spaces
@@ -21,13 +22,14 @@ from asyncrl.run.given import adopt_policy
 from asyncrl.run.layers import Layer, check, merge
 from asyncrl.run.parts import Part
 from asyncrl.run.plan import Plan, count_workers, env_preset, learn_schema, preset
-from asyncrl.run.settings import Settings
+from asyncrl.run.settings import USUAL_ENVS, Settings
 from asyncrl.sampling.sampler import SamplerPlan
 
 _OF_A_RUN = "env env_config wrappers envs workers vectorize seed deterministic device model faults"
 
 
 class SamplerSettings(Settings):
+    envs: int = Field(USUAL_ENVS, ge=1, le=MAX_ENVS)
     policy: Any = None
     unroll: int = Field(64, ge=1, le=1 << 20)
     explore: bool = True
@@ -76,6 +78,7 @@ class SamplingPlan(Plan):
 async def plan_sampling(schema: type[SamplerSettings], given: dict[str, Any]) -> SamplingPlan:
     layers = [Layer("the arguments", given)]
     known = {*_OF_A_RUN.split(), *(schema.model_fields.keys() - Settings.model_fields.keys())}
+    known |= {"listen", "cluster"} if schema is PoolSettings else set()
     for key in merge(layers).keys() - known:
         hint = "Give the algorithm as policy=." if key == "algo" else suggest(key, known)
         raise UsageError(f"unknown setting '{key}' for sampling. {hint}")

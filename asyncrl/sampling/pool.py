@@ -6,8 +6,10 @@ from typing import Any
 
 import anyio
 import cloudpickle
+import numpy as np
 
 from asyncrl.actors import Node
+from asyncrl.cluster.door import Door
 from asyncrl.data.spaces import Spaces
 from asyncrl.data.trees import Array, as_array
 from asyncrl.errors import UsageError
@@ -16,6 +18,7 @@ from asyncrl.roles.messages import Weights
 from asyncrl.sampling.dispatch import Dispatcher, Pending
 from asyncrl.sampling.member import Order
 from asyncrl.sampling.sampler import NO_WEIGHTS, whole_number
+from asyncrl.wire import encode
 
 Work = str | Callable[..., Any]
 """A function, plain or async, whose first argument is the sampler; or the name of its method."""
@@ -28,21 +31,34 @@ class Pool:
 
     def __init__(
         self,
-        workers: list[int],
         spaces: Spaces,
         dispatcher: Dispatcher,
         max_in_flight: int,
         tree: Callable[[], Node],
         takes_weights: bool,
+        door: Door | None,
     ) -> None:
-        self.workers = tuple(workers)
-        """The samplers' indices. The local one is 0."""
+        self.address = str(door.address) if door else None
+        """With `token`, what `join` needs, if the pool listens."""
+        self.token = door.credentials.token if door else None
         self.observation_space, self.action_space = spaces.observation, spaces.action
         self.tree = tree
         self._dispatcher = dispatcher
         self._takes_weights = takes_weights
         self._max_in_flight = max_in_flight
         self._submitted: dict[Pending, Hashable] = {}
+
+    @property
+    def workers(self) -> tuple[int, ...]:
+        """The indices of the samplers that there are now. The local one is 0."""
+        return self._dispatcher.members
+
+    async def wait_for_workers(self, count: int) -> None:
+        """Wait until guests have brought `workers` up to `count`."""
+        count = whole_number("count", count)
+        if self.address is None and count > len(self.workers):
+            raise UsageError("no more workers can come, since the pool has no listen address.")
+        await self._dispatcher.bell.until(lambda: len(self.workers) >= count)
 
     @property
     def weights(self) -> Mapping[str, Array] | None:
@@ -148,10 +164,11 @@ class Pool:
             raise UsageError("this pool is closed. Use it inside its `async with` block.")
         if not isinstance(workers, Iterable | None):
             raise UsageError(f"workers can't be {workers!r}: list their numbers, as in [1, 2].")
-        chosen = list(self.workers if workers is None else workers)
+        present = self.workers
+        chosen = list(present if workers is None else workers)
         for worker in chosen:
-            if worker not in self.workers:
-                first, last = self.workers[0], self.workers[-1]
+            if worker not in present:
+                first, last = present[0], present[-1]
                 raise UsageError(f"there is no worker {worker!r}. Choose from {first} to {last}.")
         return [int(worker) for worker in chosen]
 
@@ -166,7 +183,7 @@ class Pool:
                     f"worker {worker} has {MAX_BACKLOG} calls to do. Await some first."
                 )
         try:
-            order = Order(cloudpickle.dumps((work, arguments, keywords)))
+            order = _pack(work, arguments, keywords)
         except Exception as error:
             raise UsageError(
                 f"this call can't be sent to a worker ({error}). Have the function open what it "
@@ -174,3 +191,20 @@ class Pool:
             ) from error
         retries = whole_number("retries", retries)
         return [self._dispatcher.send(worker, order, retries) for worker in workers]
+
+
+def _pack(*call: Any) -> Order:
+    """A guest takes plain data even if it allows no code. That is used only if it loses nothing."""
+    if isinstance(call[0], str) and _is_plain(call):
+        return Order(encode(call), is_pickled=False)
+    return Order(cloudpickle.dumps(call), is_pickled=True)
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    if type(value) is dict:
+        return _is_plain([*value, *value.values()])
+    if type(value) is np.ndarray or isinstance(value, np.generic):
+        return value.dtype.kind in "biufc"
+    return value is None or type(value) in (bool, int, float, str, bytes)

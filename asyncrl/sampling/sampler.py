@@ -79,7 +79,7 @@ class Sampler(EnvAccess):
         closed: anyio.Event,
         incarnation: int,
     ) -> None:
-        super().__init__(plan.indices, self._ask_envs)
+        super().__init__(self._own_spans, self._ask_envs)
         assert lines.described is not None
         spaces = Spaces.restore(lines.described.spaces)
         seed = derive_seed(plan.agent.seed, "policy", plan.index, incarnation)
@@ -222,6 +222,9 @@ class Sampler(EnvAccess):
         if not random:
             decision = check_decision(decision, self.action_space, len(slots))
         self._streams.answer(slots, decision, version)
+
+    async def _own_spans(self) -> list[range]:
+        return [self._plan.indices]
 
     async def _ask_envs(self, query: Query) -> list[Any]:
         self._check_open()

@@ -38,7 +38,7 @@ class Switchboard:
         self, tasks: TaskGroup, hosted: Mapping[str, socket.socket | None], folder: Path | None
     ) -> None:
         self._tasks = tasks
-        self._folder = folder
+        self.folder = folder
         self._callers: dict[str, deque[Link]] = {name: deque() for name in hosted}
         self._bell = Bell()
         for name, listener in hosted.items():
@@ -52,11 +52,11 @@ class Switchboard:
             ours, theirs = channel_pair()
             self._hold(name, theirs)
             return ours
-        if self._folder is None:
+        if self.folder is None:
             raise LookupError(f"there is no service named '{name}'")
         sock = socket.socket(socket.AF_UNIX)
         try:
-            sock.connect(str(self._folder / name))
+            sock.connect(str(self.folder / name))
         except OSError:
             sock.close()
             raise

@@ -1,0 +1,128 @@
+"""Turn the head's brief into a plan. Its names are followed as a checkpoint's are: to classes."""
+
+import pickle
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from importlib import import_module
+from typing import Any, TypeVar
+
+import anyio
+
+from asyncrl.cluster.messages import Welcome
+from asyncrl.envs.recipe import EnvRecipe
+from asyncrl.errors import UsageError
+from asyncrl.run import parts
+from asyncrl.run.layers import Layer, check, flatten, merge
+from asyncrl.run.parts import Part
+from asyncrl.run.plan import Plan, TrainingPlan, learn_schema
+from asyncrl.run.settings import Settings
+from asyncrl.run.watching import plan_watch
+from asyncrl.sampling.plan import PoolSettings, SamplingPlan
+
+AnySettings = TypeVar("AnySettings", bound=Settings)
+
+
+def _no_env() -> None:
+    """A guest that holds a role needs no simulator."""
+
+
+class Planner:
+    """`fetch` gets a part's pickle from the head. It is None unless this guest allows code."""
+
+    def __init__(
+        self, welcome: Welcome, own: Layer, fetch: Callable[[str], Awaitable[bytes]] | None
+    ) -> None:
+        self._brief, self._share = welcome.brief, welcome.share
+        self._own, self._given = own, dict(flatten(own.nested()))
+        self._fetch = fetch
+
+    async def for_envs(self) -> Plan:
+        settings = await self._settings(Settings)
+        recipe, policy = await self._recipe(settings), await self._policy()
+        watch = plan_watch(settings)
+        return Plan(settings, self._brief["seed"], self._share.workers, recipe, policy, watch=watch)
+
+    async def for_pool(self) -> SamplingPlan:
+        settings = await self._settings(PoolSettings)
+        recipe, policy = await self._recipe(settings), await self._policy()
+        env, workers = Part(recipe.source, recipe.name), len(self._share.numbers)
+        return SamplingPlan(settings, self._brief["seed"], workers, recipe, policy, env, None)
+
+    async def for_roles(self) -> TrainingPlan:
+        settings = await self._settings(Settings)
+        settings = settings.model_copy(update={"envs": self._brief["own_envs"]})
+        await anyio.to_thread.run_sync(import_module, "torch")  # Heartbeats go on meanwhile.
+
+        def find_replay() -> Any:
+            stored = "replay.factory" not in self._given
+            return parts.find_replay(settings.replay.factory, stored=stored).value
+
+        def find_algorithm() -> Any:
+            return parts.find_algorithm(settings.algo, stored="algo" not in self._given).value
+
+        algorithm = Part(await self._find("algorithm", find_algorithm), str(settings.algo))
+        replay = settings.replay.factory and Part(await self._find("replay", find_replay), "")
+        learn: Any = learn_schema(algorithm, settings.learn)(**settings.learn)
+        recipe, policy = EnvRecipe("", _no_env), parts.policy_of(algorithm)
+        assert settings.seed is not None
+        return TrainingPlan(
+            settings, settings.seed, 0, recipe, policy, algorithm, learn, recipe, replay, [], 0, {}
+        )
+
+    async def _settings(self, schema: type[AnySettings]) -> AnySettings:
+        # The head doesn't get to say where on this host files are written.
+        layers = [
+            Layer("the head's settings", self._brief["settings"] | {"record": None}),
+            self._own,
+        ]
+        settings = check(schema, merge(layers), layers)
+        settings = settings.model_copy(
+            update={"envs": self._share.envs, "workers": self._share.workers}
+        )
+
+        def find_encoder() -> Any:
+            stored = "model.encoder" not in self._given
+            return parts.with_encoder(settings, stored=stored)[0].model.encoder
+
+        model = settings.model.model_copy(
+            update={"encoder": await self._find("encoder", find_encoder)}
+        )
+        return settings.model_copy(update={"model": model})
+
+    async def _recipe(self, settings: Settings) -> EnvRecipe:
+        def find() -> EnvRecipe:
+            env = parts.find_env(settings.env, stored="env" not in self._given)
+            wrappers = parts.find_wrappers(settings, stored="wrappers" not in self._given)
+            return parts.make_recipe(env, settings, wrappers)
+
+        if "env" in self._given:
+            return find()
+        recipe: EnvRecipe = await self._find("env", find)
+        config = merge([Layer("the head", {"env_config": recipe.config}), self._own])
+        return replace(recipe, config=config.get("env_config", {}))
+
+    async def _policy(self) -> Part:
+        def find() -> Any:
+            if algo := self._given.get("algo"):
+                return parts.policy_of(parts.find_algorithm(algo, stored=False)).value
+            return (name := self._brief["policy"]) and parts.find_policy(name).value
+
+        return Part(await self._find("policy", find), "policy")
+
+    async def _find(self, part: str, by_name: Callable[[], Any]) -> Any:
+        try:
+            return by_name()
+        except UsageError as error:
+            if self._fetch is None:
+                raise UsageError(
+                    f"this host lacks the {part}: {error} If you trust the head with this host, "
+                    "--allow-code has it sent."
+                ) from error
+        pickled = await self._fetch(part)
+        try:
+            return pickle.loads(pickled)
+        except Exception as error:
+            raise UsageError(
+                f"the {part} that the head sent can't be loaded: {error!r}. Install the same "
+                "Python and packages here."
+            ) from error
