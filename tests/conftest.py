@@ -1,9 +1,12 @@
+import os
+
 import psutil
 import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+os.environ.pop("ASYNCRL_TOKEN", None)  # A developer's own would make `serve` ask for it.
 
 
 @pytest.fixture(params=["asyncio", "trio"])

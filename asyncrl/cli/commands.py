@@ -19,6 +19,7 @@ from asyncrl.joining.guest import start_guest
 from asyncrl.run.evaluation import Request, play
 from asyncrl.run.layers import Layer
 from asyncrl.run.training import Run, start_run
+from asyncrl.wire.addresses import Address
 
 UNFINISHED = 75
 
@@ -89,9 +90,7 @@ def run_evaluate(source: Path, layers: Sequence[Layer], request: Request, *, as_
 def run_serve(source: Path, layers: Sequence[Layer]) -> int:
     async def serve() -> int:
         async with start_server(source, layers) as server:
-            host, port = server.address
-            host = f"[{host}]" if ":" in host else host
-            console.print(f"serving {server.checkpoint} on {host}:{port}")
+            console.print(f"serving {server.checkpoint} on {Address(*server.address)}")
             await anyio.sleep_forever()
         return 0
 

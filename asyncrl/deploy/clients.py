@@ -3,6 +3,7 @@
 import asyncio
 import selectors
 import socket
+import ssl
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,13 +16,13 @@ import sniffio
 from asyncrl.concurrency import Bell, open_tasks
 from asyncrl.deploy.batcher import Batcher
 from asyncrl.deploy.plan import SeatPlan
-from asyncrl.deploy.protocol import Connection, Garbled, Requests, greeting, make_packer
+from asyncrl.deploy.protocol import PROTOCOL, Connection, Garbled, Requests, greeting, make_packer
 from asyncrl.deploy.seat import Seat
 from asyncrl.deploy.turns import Question, Turn
 from asyncrl.errors import UsageError
 from asyncrl.stats.faults import Fault
-
-_BREATHER = 0.1
+from asyncrl.wire.credentials import Credentials
+from asyncrl.wire.handshake import answer_calls
 
 
 @dataclass(eq=False)
@@ -50,27 +51,23 @@ class Clients:
         self._ahead: set[_Client] = set()  # Their next requests came with their last.
         self._bell = Bell()
 
-    async def serve(self, listener: socket.socket) -> None:
+    async def serve(self, listener: socket.socket, credentials: Credentials | None) -> None:
         with selectors.DefaultSelector() as self._selector:
             try:
                 async with open_tasks() as tasks:
-                    tasks.start_soon(self._accept, listener)
+                    tasks.start_soon(
+                        answer_calls,
+                        listener,
+                        PROTOCOL,
+                        credentials,
+                        self._admit,
+                        self._note_refusal,
+                    )
                     tasks.start_soon(self._catch_up)
                     await _whenever_readable(self._selector.fileno(), self._attend_ready)
             finally:
                 for client in list(self._all):
                     self._drop(client)
-
-    async def _accept(self, listener: socket.socket) -> None:
-        while True:
-            await anyio.wait_readable(listener)
-            try:
-                self._admit(listener.accept()[0])
-            except (BlockingIOError, ConnectionError):
-                pass
-            except OSError as error:  # Out of descriptors. Callers wait in the backlog.
-                self._on_fault(Fault("serve", f"can't take a client: {error.strerror}"))
-                await anyio.sleep(_BREATHER)
 
     async def _catch_up(self) -> None:
         """Take one request of each at a time, so that none can hold up the others."""
@@ -85,7 +82,10 @@ class Clients:
         for key, _ in self._selector.select(0):
             self._attend(key.data, self._on_ready)
 
-    def _admit(self, sock: socket.socket) -> None:
+    def _note_refusal(self, host: str, why: str) -> None:
+        self._on_fault(Fault(f"a caller from {host}", f"was refused, as {why}"))
+
+    def _admit(self, sock: socket.socket, host: str) -> None:
         if not self._free:
             with sock:
                 Connection(sock, self._packer).send(
@@ -103,7 +103,7 @@ class Clients:
         connection = client.connection
         try:
             work(client, *arguments)
-        except (ConnectionError, TimeoutError, EOFError):
+        except (ConnectionError, TimeoutError, EOFError, ssl.SSLError):
             return self._drop(client)
         except Exception as error:
             if not isinstance(error, Garbled):

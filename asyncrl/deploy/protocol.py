@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgpack
@@ -10,8 +11,10 @@ import numpy as np
 from asyncrl.data.spaces import NUMERIC, Space, Spaces, assemble, leaves
 from asyncrl.data.trees import follow
 from asyncrl.errors import UsageError, suggest
+from asyncrl.wire.handshake import Protocol
+from asyncrl.wire.pipes import NOT_READY
 
-VERSION = 1
+PROTOCOL = Protocol("asyncrl serve", 1)
 MAX_REQUEST = 1 << 24
 _MAX_ITEMS = 1 << 20  # Of one list or map, for which msgpack makes room before they have come.
 _KEYS = ("observation", "reward", "terminated", "truncated", "info")
@@ -27,8 +30,6 @@ class Connection:
     """A client's socket, on which no call waits. `OSError` and `EOFError` mean that it has gone."""
 
     def __init__(self, sock: socket.socket, packer: msgpack.Packer) -> None:
-        sock.setblocking(False)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self.socket = sock
         self.unsent = b""
@@ -66,15 +67,14 @@ class Connection:
         self.flush()
 
     def flush(self) -> None:
-        try:
-            self.unsent = self.unsent[self.socket.send(self.unsent) :]
-        except BlockingIOError:
-            return
+        with suppress(*NOT_READY):
+            while self.unsent:  # TLS takes one record at a time.
+                self.unsent = self.unsent[self.socket.send(self.unsent) :]
 
     def _read(self) -> None:
         try:
             data = self.socket.recv(_READ_SIZE)
-        except BlockingIOError:
+        except NOT_READY:
             return
         if not data:
             raise EOFError
@@ -89,7 +89,7 @@ def make_packer() -> msgpack.Packer:
 
 def greeting(spaces: Spaces) -> dict[str, Any]:
     both = {"observation_space": str(spaces.observation), "action_space": str(spaces.action)}
-    return {"protocol": VERSION, **both}
+    return {"protocol": PROTOCOL.version, **both}
 
 
 class Requests:

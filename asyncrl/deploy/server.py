@@ -1,12 +1,11 @@
 """`open_server`: answer outside simulators over TCP. See docs/serving.md."""
 
-import ipaddress
 import logging
 import os
 import socket
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import dataclass
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,8 @@ import anyio
 from pydantic import Field
 
 from asyncrl.actors import Actor, Child, Escalation, Supervisor
+from asyncrl.cluster.door import TOKEN, keep_credentials
+from asyncrl.cluster.settings import TlsSettings
 from asyncrl.concurrency import open_tasks
 from asyncrl.data.spaces import empty_column, leaves
 from asyncrl.deploy.batcher import Batcher
@@ -31,16 +32,20 @@ from asyncrl.run.placement import sharing_cores
 from asyncrl.run.policy import TrainedPolicy, load_policy
 from asyncrl.run.settings import InferenceSettings, Seed
 from asyncrl.stats.faults import Fault, FaultLog
+from asyncrl.wire.addresses import Address, listen_at, own_ip
+from asyncrl.wire.credentials import TOKEN_VARIABLE, Credentials, given_token
 
 log = logging.getLogger("asyncrl")
 
 LISTEN = "127.0.0.1:7470"
+SERVE = "serve"
+"""The folder, in the run's, of a token and a certificate that let nobody join the run."""
 _LONGEST_UNROLL, _UNROLL_BYTES = 64, 1 << 26
 
 
-class ServerSettings(SeatSettings):
+class ServerSettings(SeatSettings, TlsSettings):
     listen: str = Field(LISTEN, coerce_numbers_to_str=True)
-    insecure: bool = False
+    tls: bool | None = None
     clients: int = Field(1000, ge=1, le=1 << 16)
     reload: float | None = Field(1.0, ge=0.001)
     inference: InferenceSettings = InferenceSettings()
@@ -55,6 +60,8 @@ class Server:
 
     address: tuple[str, int]
     checkpoint: Path
+    token: str | None = field(default=None, repr=False)
+    """What clients must prove that they hold, if anything."""
 
 
 def open_server(
@@ -74,44 +81,34 @@ async def start_server(
     settings = check(ServerSettings, merge(given), given)
     if settings.statistics or any(settings.monitor.model_dump().values()):
         raise UsageError("serve keeps no statistics. Give it record.dir, or use open_deployment.")
-    address = resolve(settings.listen, insecure=settings.insecure)
-    host = _Host(Path(source).expanduser(), settings)
-    with sharing_cores(), _bind(*address) as listener:
+    host = _Host(source := Path(source).expanduser(), settings)
+    with sharing_cores(), listen_at(Address.parse(settings.listen)) as listener:
+        run = (
+            source.resolve().parents[1] if source.resolve().parent.name == "checkpoints" else source
+        )
+        credentials = _guard(listener, settings, run / SERVE)
         host.server.address = listener.getsockname()[:2]
+        host.server.token = credentials.token if credentials else None
         async with open_tasks() as tasks:
-            tasks.start_soon(host.supervise, listener)
+            tasks.start_soon(host.supervise, listener, credentials)
             if settings.reload:
                 tasks.start_soon(host.follow_run, settings.reload)
             yield host.server
             tasks.cancel_scope.cancel()
 
 
-def resolve(listen: str, *, insecure: bool) -> tuple[socket.AddressFamily, Any]:
-    """Return the address that `HOST:PORT` or `PORT` stands for."""
-    host, _, port = listen.strip().rpartition(":")
-    if not (port.isdecimal() and int(port) < 1 << 16):
-        raise UsageError(f"can't listen on '{listen}'. Give HOST:PORT, as in {LISTEN}.")
-    try:
-        found = socket.getaddrinfo(host.strip("[]") or "127.0.0.1", port, type=socket.SOCK_STREAM)
-    except (OSError, ValueError) as error:
-        raise UsageError(f"can't listen on '{listen}': {error}.") from None
-    family, *_, address = min(found)  # IPv4, if the name has both.
-    if not (insecure or ipaddress.ip_address(address[0]).is_loopback):
-        raise UsageError(
-            f"{listen} is not on loopback, and serve neither checks who calls nor encrypts. "
-            "If you trust the network, add --set insecure=true."
-        )
-    return family, address
-
-
-def _bind(family: socket.AddressFamily, address: Any) -> socket.socket:
-    try:
-        listener = socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
-    except OSError as error:
-        reason = os.strerror(error.errno or 0)
-        raise UsageError(f"can't listen on port {address[1]}: {reason}. Choose another.") from None
-    listener.setblocking(False)
-    return listener
+def _guard(listener: socket.socket, settings: ServerSettings, folder: Path) -> Credentials | None:
+    """On loopback, clients need a token only if one was given, or TLS was asked for."""
+    is_private = own_ip(listener).is_loopback
+    tls = bool(settings.certificate or not is_private) if settings.tls is None else settings.tls
+    if is_private and not (tls or given_token()):
+        return None
+    with suppress(OSError):  # It isn't needed if both the token and the certificate were given.
+        folder.mkdir(0o700, exist_ok=True)
+    credentials = keep_credentials(folder, settings, tls=tls)
+    where = TOKEN_VARIABLE if given_token() else folder / TOKEN
+    log.info("clients need the token in %s, and %s", where, "TLS" if tls else "no TLS")
+    return credentials
 
 
 def _nature(policy: TrainedPolicy) -> tuple[Any, ...]:
@@ -131,10 +128,10 @@ class _Host:
         self._publisher, self._version = Publisher(), 0
         self._publisher.publish(policy.spaces.describe(), Weights(0, dict(policy.weights)))
 
-    async def supervise(self, listener: socket.socket) -> None:
+    async def supervise(self, listener: socket.socket, credentials: Credentials | None) -> None:
         """A policy that raises takes its clients' memories with it, so they must connect again."""
         supervisor = Supervisor(
-            [Child("the policy", partial(self._serve, listener))],
+            [Child("the policy", partial(self._serve, listener, credentials))],
             fatal=(UsageError,),
             on_exit=lambda exit: self._faults.add(Fault.of(exit.name, exit.error)),
         )
@@ -166,7 +163,9 @@ class _Host:
         policy = load_policy(path, seed=own.seed, algo=own.algo, encoder=own.encoder)
         return policy.of_actor(own.actor)
 
-    async def _serve(self, listener: socket.socket, actor: Actor) -> None:
+    async def _serve(
+        self, listener: socket.socket, credentials: Credentials | None, actor: Actor
+    ) -> None:
         policy, own, streams = self._policy, self._settings, range(self._settings.clients)
         batching = Batching(**own.inference.model_dump(exclude={"place"}))
         # Unrolls are thrown away here. Longer ones take more memory, and need fewer grants.
@@ -178,4 +177,5 @@ class _Host:
         batcher = Batcher(plan, policy.spaces, self._publisher)
         async with open_tasks() as tasks:
             tasks.start_soon(batcher.run, actor)
-            await Clients(self._seat, batcher, own.clients, self._faults.add).serve(listener)
+            clients = Clients(self._seat, batcher, own.clients, self._faults.add)
+            await clients.serve(listener, credentials)

@@ -1,3 +1,5 @@
+import hashlib
+import hmac
 import re
 import shutil
 import signal
@@ -10,13 +12,16 @@ import gymnasium
 import msgpack
 import numpy as np
 import pytest
+from anyio.streams.tls import TLSAttribute
 
 import asyncrl
 from asyncrl.data import Decision
 from asyncrl.deploy import protocol
-from asyncrl.deploy.server import LISTEN, resolve
 from asyncrl.roles.messages import Snapshot
 from asyncrl.run import checkpoints
+from asyncrl.wire import handshake
+from asyncrl.wire.addresses import Address
+from asyncrl.wire.credentials import client_credentials
 from tests.deploy.worlds import Smoothed, Weather, env_loop, train
 from tests.runs import ROOT, call, launch
 from tests.shops import Clerk, Shop
@@ -223,14 +228,32 @@ def test_the_command_answers_the_example_client():
         assert server.wait() == 143
 
 
-def test_only_loopback_needs_no_consent():
-    assert resolve(LISTEN, insecure=False)[1] == ("127.0.0.1", 7470)
-    assert resolve("[::1]:5", insecure=False)[1][:2] == ("::1", 5)
-    assert resolve("0.0.0.0:5", insecure=True)[1] == ("0.0.0.0", 5)  # Nothing is bound here.
-    for listen, complaint in (
-        ("0.0.0.0:5", "insecure=true"),
-        ("localhost", "HOST:PORT"),
-        ("70000", "HOST:PORT"),
-    ):
-        with pytest.raises(asyncrl.UsageError, match=complaint):
-            resolve(listen, insecure=False)
+@pytest.mark.parametrize("tls", [True, False])
+async def test_with_a_token_only_those_who_prove_it_are_served(abacus, monkeypatch, caplog, tls):
+    """The client is written from docs/protocol.md alone."""
+    monkeypatch.setenv("ASYNCRL_TOKEN", token := "sixteen or more characters")
+    context = client_credentials("", tls=tls).context
+    async with abacus(tls=tls) as server:
+        with pytest.raises(asyncrl.UsageError, match="token is wrong"):
+            wrong = client_credentials("guess", tls=tls)
+            await handshake.call(Address(*server.address), protocol.PROTOCOL, wrong)
+        async with await anyio.connect_tcp(*server.address) as stream:
+            assert "error" in await Client(stream).ask()
+        options = {"ssl_context": context, "tls_standard_compatible": False}
+        async with await anyio.connect_tcp(*server.address, **options) as stream:
+            client, nonce = Client(stream), bytes(range(32))
+            await stream.send(
+                msgpack.packb({"protocol": "asyncrl serve", "version": 1, "nonce": nonce})
+            )
+            text = nonce + (await client.receive())["nonce"]
+            if tls:
+                text += hashlib.sha256(stream.extra(TLSAttribute.peer_certificate_binary)).digest()
+            ours, theirs = (
+                hmac.digest(token.encode(), b"asyncrl serve " + side + text, "sha256")
+                for side in (b"client", b"server")
+            )
+            await stream.send(msgpack.packb({"proof": ours}))
+            assert await client.receive() == {"proof": theirs}
+            assert (await client.receive())["protocol"] == 1
+            assert (await client.ask(info={"long": "x" * 100_000}))["action"][:2] == [1, 1]
+    assert "token is wrong" in caplog.text and token not in caplog.text

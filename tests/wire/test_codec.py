@@ -1,3 +1,4 @@
+import contextlib
 from contextlib import suppress
 
 import msgpack
@@ -97,3 +98,15 @@ def test_frames_survive_any_chopping(payloads, size):
 def test_an_oversized_frame_is_refused_from_its_header():
     with pytest.raises(WireError, match="over the limit of 10"):
         list(FrameReader(limit=10).feed(frame(0, bytes(11))[:5]))
+
+
+@given(
+    st.sampled_from(["<f4", ">i2", "|b1", "O", "V8", "U2", "M8[s]", "f4,f4", "(2,)f4", 7, None])
+    | st.text(max_size=4),
+    st.binary(max_size=16) | st.integers(0, 9),
+    st.lists(st.integers(-2, 4) | st.sampled_from([1 << 40, 1 << 62, 0.5, None, "2"]), max_size=3),
+)
+def test_an_array_holds_only_the_numbers_that_were_sent(dtype, data, shape):
+    with contextlib.suppress(WireError):
+        array = decode(msgpack.packb([msgpack.ExtType(1, b""), dtype, data, *shape]))
+        assert array.dtype.kind in "biufc" and array.tobytes() == data

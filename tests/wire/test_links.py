@@ -2,7 +2,7 @@
 
 import socket
 import tempfile
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 import anyio
@@ -23,18 +23,24 @@ from asyncrl.wire import (
 )
 from asyncrl.wire.frames import frame
 from asyncrl.wire.links import WINDOW
+from tests.wire.servers import open_trunks
 
 pytestmark = pytest.mark.anyio
 LARGE = np.arange(1 << 20)  # Far more than a socket's buffer.
 
 
-@pytest.fixture(params=["channel", "socket"])
-def linked(request):
+@pytest.fixture(params=["channel", "socket", "trunk"])
+def linked(request, tmp_path):
     @asynccontextmanager
     async def open_pair():
-        async with open_tasks() as tasks:
-            sockets = socket.socketpair() if request.param == "socket" else ()
-            left, right = [socket_link(sock, tasks) for sock in sockets] or channel_pair()
+        async with AsyncExitStack() as stack:
+            tasks = await stack.enter_async_context(open_tasks())
+            if request.param == "trunk":
+                near, far = await stack.enter_async_context(open_trunks(tmp_path))
+                left, right = near.open("name"), (await far.accept())[1]
+            else:
+                sockets = socket.socketpair() if request.param == "socket" else ()
+                left, right = [socket_link(sock, tasks) for sock in sockets] or channel_pair()
             yield left, right, tasks
             tasks.cancel_scope.cancel()
 

@@ -1,0 +1,276 @@
+"""Guests that bring envs. `Checker` raises at any row that is out of place."""
+
+import logging
+import shutil
+import sys
+
+import anyio
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import asyncrl
+from asyncrl.cluster.messages import PROTOCOL, VISIT, Knock, Prepared
+from asyncrl.cluster.shares import Shares
+from asyncrl.data.spaces import Spaces
+from asyncrl.roles.messages import CONTROL, UNROLLS, Ask, Grant, Tally
+from asyncrl.wire.addresses import Address
+from asyncrl.wire.credentials import client_credentials
+from asyncrl.wire.handshake import call
+from asyncrl.wire.trunk import open_trunk
+from tests.agents import Checker
+from tests.cluster.guests import HEAD, REPLAYING, faults_of, open_guests, until_it_learns
+from tests.runs import in_turn, launch, on_asyncio, on_trio
+from tests.simulators import Counting, Guess
+from tests.waiting import until
+from tests.wire.servers import open_proxy
+
+pytestmark = pytest.mark.anyio
+
+
+class Quick(Checker):
+    acts_in_workers = True
+
+
+class Counted(Counting):
+    steps, level = 0, 0
+
+    def step(self, action):
+        Counted.steps += 1
+        return super().step(action)
+
+
+@in_turn(
+    ("settings", "workers"),
+    [
+        ({"learn.max_lag": 0}, 0),
+        ({"envs": 3, "workers": 0, "eval_envs": 1}, 0),
+        ({"algo": Quick, "learn.max_lag": 0}, 2),
+        (REPLAYING, 0),
+    ],
+)
+async def test_guests_come_and_go_and_the_run_goes_on(tmp_path, settings, workers):
+    base = REPLAYING if settings is REPLAYING else HEAD
+    async with open_guests() as guests, asyncrl.open_run(**base | settings, dir=tmp_path) as run:
+        own = settings.get("envs", 0)
+        first = guests.start(run, envs=3)
+        await until_it_learns(run, guests=1)
+        guests.start(run, workers=workers)
+        await until_it_learns(run, guests=2)
+        assert (
+            len(set(await run.get_attr("length"))) == own + 5 == own + run.metrics()["guest_envs"]
+        )
+        first.cancel()
+        await until_it_learns(run, guests=1)
+        guests.start(run)
+        await until_it_learns(run, guests=2)
+        start = own + settings.get("eval_envs", 0)
+        assert f"with envs {start}-{start + 1})" in str(run.tree())
+    assert faults_of(run) == [] and run.result.metrics["lost_guests"] == 0
+    assert (await asyncrl.evaluate(run.dir, episodes=1, workers=0)).lengths == [3]
+
+
+async def test_a_guest_that_is_cut_off_comes_back_with_its_envs_and_catches_up(tmp_path):
+    Counted.steps, settings = 0, HEAD | {"env": Counted, "cluster.timeout": 0.3, "learn.max_lag": 0}
+    async with (
+        open_guests() as guests,
+        asyncrl.open_run(**settings, dir=tmp_path) as run,
+        open_proxy(Address.parse(run.address)) as proxy,
+    ):
+        guests.start(run)
+        await run.set_attr("level", 1)
+        cut_off = guests.start(run, str(proxy.address))
+        await until_it_learns(run, guests=2)
+        assert await run.get_attr("level") == [1] * 4
+        await run.set_attr("level", [2, 3, 4, 5])
+        rows, proxy.is_cut = await run.get_attr("row"), True
+        await until_it_learns(run, guests=1)
+        await run.set_attr("level", 6)
+        proxy.is_cut = False
+        await until_it_learns(run, guests=2)
+        assert await run.get_attr("level") == [6] * 4
+        assert (np.array(await run.get_attr("row")) > rows).all()
+        cut_off.cancel()
+        await until_it_learns(run, guests=1)
+    assert "was lost: it did not answer for 0.3 s" in faults_of(run)[0]
+    assert run.result.metrics["lost_guests"] >= 1
+    assert Counted.steps - 40 <= run.result.metrics["env_steps"] <= Counted.steps
+
+
+@on_trio
+async def test_guests_outlast_a_pause_and_a_resume_has_the_same_door(tmp_path):
+    async with open_guests() as guests:
+        async with asyncrl.open_run(**HEAD, dir=tmp_path) as run:
+            guests.start(run)
+            await until_it_learns(run, by=30)
+            run.hold_guests()
+        files = [(tmp_path / name).read_text() for name in ("address", "token", "certificate.pem")]
+        assert files[:2] == [f"{run.address}\n", f"{run.token}\n"]
+        assert run.token not in (tmp_path / "config.yaml").read_text()
+        iterations = run.result.metrics["iterations"] + 3
+        result = await asyncrl.train(dir=tmp_path, stop={"iterations": iterations})
+    assert files == [(tmp_path / n).read_text() for n in ("address", "token", "certificate.pem")]
+    assert result.metrics["env_steps"] < 2 * run.result.metrics["env_steps"]
+
+
+@in_turn("is_slow_at_once", [True, False])
+async def test_on_a_slow_link_inference_moves_to_the_guest(tmp_path, caplog, is_slow_at_once):
+    caplog.set_level(logging.INFO, "asyncrl")
+    settings = HEAD | {"cluster": {"slow_link": 0.03, "timeout": 0.5, "compress": True}}
+    async with (
+        asyncrl.open_run(**settings, dir=tmp_path) as run,
+        open_proxy(Address.parse(run.address), 0.02 * is_slow_at_once) as proxy,
+        open_guests() as guests,
+    ):
+        guest = guests.start(run, str(proxy.address))
+        await until_it_learns(run, by=1)
+        assert ("inference moves" in caplog.text) == is_slow_at_once
+        proxy.delay = 0.02
+        await until(lambda: "inference moves" in caplog.text)
+        await until_it_learns(run)
+        guest.cancel()
+
+
+@on_asyncio
+async def test_a_guest_that_does_not_fit_is_refused_on_both_sides(tmp_path, caplog):
+    async with asyncrl.open_run(**HEAD | {"envs": 1, "workers": 0}, dir=tmp_path) as run:
+        for settings, complaint in (
+            ({"token": "not the token"}, "the token is wrong"),
+            ({"tls": False}, "Turn TLS off at both ends"),
+            ({"env": Guess}, "but this run has observations"),
+            ({"env": "Missing-v0"}, "unknown env 'Missing-v0'"),
+            ({"env_config": {"width": 1}}, "unknown argument 'width'"),
+        ):
+            with pytest.raises(asyncrl.UsageError, match=complaint) as refusal:
+                await asyncrl.join(run.address, **{"token": run.token, "workers": 0} | settings)
+            heard = [r.getMessage() for r in caplog.records if "127.0.0.1" in r.getMessage()]
+            assert complaint in heard[-1] and run.token not in str(refusal.value) + caplog.text
+        await until_it_learns(run, guests=0)
+
+
+@on_asyncio
+async def test_a_guest_runs_the_heads_code_only_if_it_allows_that(tmp_path, monkeypatch):
+    (home := tmp_path / "home").mkdir()
+    (home / "only_here.py").write_text(
+        "from tests.simulators import Counting\n"
+        "def twice(x): return 2 * x\n"
+        "class Sim(Counting):\n    def double(self, x): return twice(x)\n"
+    )
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    settings = HEAD | {"env": f"{home}/only_here.py:Sim"}
+    async with asyncrl.open_run(**settings, dir=tmp_path / "run") as run:
+        shutil.rmtree(home)
+        with pytest.raises(asyncrl.UsageError, match=r"lacks the env: .*--allow-code"):
+            await asyncrl.join(run.address, token=run.token)
+        assert "could not go on: this host lacks the env" in faults_of(run)[0]
+        monkeypatch.setenv("ASYNCRL_TOKEN", run.token)
+        with launch("join", run.address, "--allow-code", "--workers", 1, "--envs", 2) as guest:
+            assert await run.call("double", 4) == [8, 8]
+            guest.terminate()
+            assert await anyio.to_thread.run_sync(guest.wait) == 143
+        assert len(faults_of(run)) == 1
+    del sys.modules["only_here"]
+
+
+@on_asyncio
+async def test_a_guest_follows_no_name_to_a_function(tmp_path):
+    settings = HEAD | {"env": "tests.cluster.test_guests:make_counting"}
+    async with open_guests() as guests, asyncrl.open_run(**settings, dir=tmp_path) as run:
+        with pytest.raises(asyncrl.UsageError, match="Give it again, with --env"):
+            await asyncrl.join(run.address, token=run.token)
+        guests.start(run, env=make_counting, env_config={"length": 7})
+        assert await run.get_attr("length") == [7, 7]
+
+
+def make_counting(length=None):
+    return Counting(length)
+
+
+async def test_whatever_an_admitted_peer_says_costs_only_its_own_visit(tmp_path):
+    spaces = Spaces(Counting.observation_space, Counting.action_space).describe()
+    knock, ready = Knock("x\nforged", [], 1, 1, 2, None), Prepared(spaces)
+    cases = [
+        ([None], None, "was lost"),
+        ([Knock("x", ["king"], 1, None, None, None)], None, "was refused"),
+        ([Knock("x", [], 1, 1, 1 << 40, None)], None, "envs at most"),
+        ([knock, Prepared({"observation": 1})], None, "was lost"),
+        ([knock, ready, Tally(0, 0, [], {"unknown": 1}, [])], None, "was lost"),
+        ([knock], (UNROLLS, Ask([1])), "may not call 'unrolls'"),
+        ([knock, ready], (CONTROL, None), "may not call 'control'"),
+        ([knock, ready], (UNROLLS, Grant([1], 0)), "sent a Grant"),
+        ([knock, ready], (UNROLLS, Ask([0])), "not about the envs that it has"),
+        ([knock, ready], (UNROLLS, Ask("1")), "not about the envs that it has"),
+    ]
+    async with asyncrl.open_run(**HEAD | {"envs": 1, "workers": 0}, dir=tmp_path) as run:
+        credentials = client_credentials(run.token, tls=True)
+        for number, (words, trespass, complaint) in enumerate(cases):
+            sock = await call(Address.parse(run.address), PROTOCOL, credentials)
+            async with open_trunk(sock, is_caller=True, timeout=60) as trunk:
+                link = trunk.open(VISIT)
+                for word in words:
+                    await link.send(word)
+                if trespass:
+                    for _ in words:
+                        await link.receive()
+                    await trunk.open(trespass[0]).send(trespass[1])
+                await until(lambda number=number: len(faults_of(run)) > number)
+            assert complaint in faults_of(run)[number] and "\n" not in faults_of(run)[number]
+        await until_it_learns(run, guests=0)
+    assert run.result.metrics["role_restarts"] == 0
+
+
+@on_trio
+async def test_a_guest_hears_of_a_failed_run_and_gives_up_on_a_head_that_is_gone(tmp_path):
+    async def join():
+        with pytest.raises(asyncrl.RunFailed, match="the run has failed"):
+            await asyncrl.join(run.address, token=run.token, workers=0)
+
+    async with anyio.create_task_group() as tasks:
+        with pytest.raises(asyncrl.RunFailed, match="has not been finite"):
+            async with asyncrl.open_run(**HEAD, learn={"diverge_at": 2}, dir=tmp_path) as run:
+                tasks.start_soon(join)
+                await run.wait()
+    with pytest.raises(asyncrl.RunFailed, match=r"for 0\.1 s: Connection refused"):
+        await asyncrl.join(run.address, token=run.token, patience=0.1)
+
+
+@on_asyncio
+async def test_settings_that_cannot_work_are_refused_at_once(tmp_path):
+    for settings, complaint in (
+        ({"listen": None}, "unless listen lets guests bring envs"),
+        ({"listen": "nowhere"}, "Give HOST:PORT"),
+        ({"deterministic": True}, "can't be deterministic"),
+        ({"listen": None, "envs": 1, "replay.place": "guest"}, "Give --listen"),
+        ({"cluster.key": "a.key"}, "needs its certificate"),
+        ({"cluster.certificate": tmp_path / "none.pem"}, "can't use the certificate"),
+        ({"learners": 2}, "can't share a batch"),
+    ):
+        with pytest.raises(asyncrl.UsageError, match=complaint):
+            await asyncrl.train(**HEAD | settings, dir=tmp_path / "run")
+        assert not (tmp_path / "run").exists()
+    for settings, complaint in (
+        ({"token": None}, "Set ASYNCRL_TOKEN"),
+        ({"learn.lr": 1}, "can't set 'learn.lr'"),
+        ({"role": "replay", "envs": 2}, "either a role or envs"),
+        ({"role": "critic"}, "'replay', 'inference' or 'learner'"),
+    ):
+        with pytest.raises(asyncrl.UsageError, match=complaint):
+            await asyncrl.join("1", **{"token": "token"} | settings)
+
+
+@given(st.lists(st.tuples(st.sampled_from(["new", "leave", "return"]), st.integers(1, 9))))
+def test_no_two_guests_share_an_env_or_a_worker(events):
+    shares, present, gone = Shares(5, 3, 4, "sync"), [], []
+    for event, count in events:
+        if event == "leave" and present:
+            gone.append(present.pop(count % len(present)))
+            continue
+        former = gone.pop() if event == "return" and gone else None
+        sizes = (former.workers, former.envs) if former else (2, count)
+        share = shares.allot(Knock("", [], 1, *sizes, former), present)
+        taken = {index for other in present for index in other.indices}
+        assert not former or (share == former) == taken.isdisjoint(former.indices)
+        assert share.first >= 5 and taken.isdisjoint(share.indices)
+        assert all(set(share.numbers).isdisjoint(other.numbers) for other in present + gone)
+        present.append(share)

@@ -1,0 +1,104 @@
+import os
+import signal
+from functools import partial
+
+import anyio
+import numpy as np
+import psutil
+import pytest
+from gymnasium import spaces
+
+import asyncrl
+from asyncrl.actors import Actor, open_fork_server
+from asyncrl.algorithms.settings import ModelSettings
+from asyncrl.concurrency import open_tasks
+from asyncrl.data import Batch, Transitions
+from asyncrl.data.protocols import AgentPlan
+from asyncrl.data.spaces import Spaces
+from asyncrl.roles import crew
+from asyncrl.roles.agent import Agent, LearnerPlan
+from asyncrl.roles.messages import Begin
+from asyncrl.run.parts import find_algorithm
+from asyncrl.wire import decode, encode
+from tests.cluster.guests import until_it_learns
+from tests.runs import on_asyncio, on_trio
+from tests.simulators import Guess
+from tests.waiting import pid_of, until
+
+pytestmark = pytest.mark.anyio
+CASES = {
+    "ppo": ({}, {"epochs": 2, "minibatch": 15}),
+    "appo": ({"memory": "gru"}, {"minibatch": 15}),
+    "impala": ({}, {}),
+    "dqn": ({}, {}),
+    "td3": ({}, {}),
+    "sac": ({}, {}),
+}
+T, B = 6, 7
+
+
+def make_batch(name, rng):
+    numbers = partial(rng.standard_normal, dtype=np.float32)
+    if name in ("dqn", "td3", "sac"):
+        action, extras = rng.integers(2, size=B), {"unit": np.tanh(numbers((B, 1)))}
+        keys, weight = np.arange(B), rng.random(B)
+        rest = numbers(B), np.full(B, 0.9), numbers((B, 3))
+        return Transitions(keys, keys, weight, numbers((B, 3)), action, extras, *rest)
+    first, action = rng.random((T + 1, B)) < 0.2, rng.integers(2, size=(T, B))
+    extras = {"sample": action[..., None].astype(np.float32), "log_prob": -rng.random((T, B))}
+    rows = numbers((T + 1, B, 3)), numbers((T + 1, B)), first, ~first, ~first
+    state = numbers((B, 64)) if name == "appo" else ()
+    return Batch(np.arange(B), state, *rows, action, extras, 0 * action, ~first[1:], 0)
+
+
+def learn_each(plan):
+    """Return each algorithm's weights before and after three batches, and the last priorities."""
+    results = {}
+    for name, (model, learn) in CASES.items():
+        actions = spaces.Box(-1, 1, (1,)) if name in ("td3", "sac") else spaces.Discrete(2)
+        own = AgentPlan(ModelSettings(**model).model_dump(), learn, 0, "cpu", 1, *plan)
+        begin = Begin(Spaces(spaces.Box(-9, 9, (3,)), actions).describe(), None, {})
+        agent = Agent(LearnerPlan(find_algorithm(name, stored=False).value, own, 1, None), begin)
+        before, rng = agent.weights(), np.random.default_rng(0)
+        priorities = [agent.learn(make_batch(name, rng)) for _ in range(3)][-1]
+        results[name] = before, agent.weights(), priorities
+    return results
+
+
+async def be_one_of_two(folder, rank, actor):
+    plan = LearnerPlan(None, AgentPlan({}, {}, 0, learners=2), 1, None)
+    crew._join_group(plan, str(folder / "meeting"), rank)
+    (folder / str(rank)).write_bytes(encode(await anyio.to_thread.run_sync(learn_each, (2, rank))))
+
+
+@on_asyncio
+async def test_two_learners_on_half_a_batch_each_match_one_on_the_whole(tmp_path):
+    async with open_fork_server(["torch", __name__]) as forks, open_tasks() as tasks:
+        for rank in range(2):
+            tasks.start_soon(forks.run, partial(be_one_of_two, tmp_path, rank), Actor("learner"))
+    first, second = ((tmp_path / str(rank)).read_bytes() for rank in range(2))
+    assert first == second
+    for name, (before, alone, priorities) in (
+        await anyio.to_thread.run_sync(learn_each, ())
+    ).items():
+        _, shared, gathered = decode(first)[name]
+        for key, weights in alone.items():
+            np.testing.assert_allclose(shared[key], weights, atol=2e-6, err_msg=f"{name} {key}")
+        assert max(np.abs(alone[k] - before[k]).max() for k in alone if "weight" in k) > 2e-4
+        assert priorities is None or np.allclose(gathered, priorities, atol=1e-5)
+
+
+@on_trio
+async def test_two_learners_learn_and_are_restarted_together(tmp_path):
+    settings = {"env": Guess, "learners": 2, "workers": 0, "window": 200, "seed": 0}
+    async with asyncrl.open_run(**settings, learn={"unroll": 32}, dir=tmp_path) as run:
+        await until_it_learns(run)
+        lead = psutil.Process(await pid_of(run, "learner"))
+        [other] = [process for process in lead.parent().children() if process != lead]
+        listening = [c.laddr.ip for c in other.net_connections() if c.status == "LISTEN"]
+        assert set(listening) == {"127.0.0.1"}
+        os.kill(other.pid, signal.SIGKILL)
+        await until(lambda: run.metrics()["role_restarts"])
+        await until_it_learns(run)
+        await until(lambda: run.metrics()["episode_return"] > 0.95)
+    assert run.result.metrics["role_restarts"] == 1
