@@ -17,6 +17,11 @@ Route = Callable[[], Awaitable[Trunk]]
 """Waits until there is a trunk that is up, and returns it."""
 
 
+def no_gap(size: int) -> float:
+    """Return the seconds to wait after sending weights of `size` bytes to a host."""
+    return 0.0
+
+
 async def forward(services: Iterable[str], route: Route, board: Switchboard) -> None:
     """Serve `services` until cancelled, by passing each of their links on over `route`."""
 
@@ -42,7 +47,7 @@ async def put_through(
     name: str,
     far: Link,
     vet: Callable[[Any], None] = lambda message: None,
-    weights_gap: float = 0.0,
+    weights_gap: Callable[[int], float] = no_gap,
 ) -> None:
     """The other end of `forward`: join a link that has come to this host's service `name`."""
     with far, suppress(LinkBroken), await board.connect(name) as near:
@@ -62,7 +67,7 @@ async def _mirror_weights(route: Route, board: Switchboard) -> None:
                     publisher.publish(described.spaces, await link.receive())
 
 
-async def _feed_mirror(source: Link, mirror: Link, gap: float) -> None:
+async def _feed_mirror(source: Link, mirror: Link, gap: Callable[[int], float]) -> None:
     newest: deque[Weights] = deque(maxlen=1)
     bell = Bell()
 
@@ -77,5 +82,5 @@ async def _feed_mirror(source: Link, mirror: Link, gap: float) -> None:
         while True:
             await mirror.receive()
             await bell.until(lambda: newest)
-            await mirror.send(newest.pop())
-            await anyio.sleep(gap)
+            await mirror.send(weights := newest.pop())
+            await anyio.sleep(gap(sum(array.nbytes for array in weights.arrays.values())))

@@ -1,6 +1,6 @@
 """One guest's stay at the head, from its `Knock` to the end of its trunk."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,7 +10,7 @@ import anyio
 import numpy as np
 
 from asyncrl.cluster.messages import GOODBYE, Farewell, Share
-from asyncrl.cluster.relay import put_through
+from asyncrl.cluster.relay import no_gap, put_through
 from asyncrl.cluster.shares import Refusal
 from asyncrl.concurrency import open_tasks
 from asyncrl.data.spaces import Spaces
@@ -28,7 +28,7 @@ class Access:
     services: Mapping[str, tuple[type, ...]] = field(default_factory=dict)
     spaces: Spaces | None = None
     """If it has envs, theirs. It may then speak for its own streams only."""
-    weights_gap: float = 0.0
+    weights_gap: Callable[[int], float] = no_gap
 
 
 @dataclass(eq=False)

@@ -11,7 +11,7 @@ from asyncrl.roles.messages import Tally
 from asyncrl.stats.faults import Fault, FaultLog
 from asyncrl.wire import Link
 
-_INTERVAL = 0.05
+INTERVAL = 0.1
 _MAX_KEPT = 1 << 10  # Of faults and of statistics, while the head is out of reach.
 
 
@@ -45,7 +45,7 @@ class Tallies:
     async def keep_sending(self, link: Link) -> NoReturn:
         while True:
             await self.send(link)
-            await anyio.sleep(_INTERVAL)
+            await anyio.sleep(INTERVAL)
             await self._bell.until(lambda: self._has_news)
 
     async def send(self, link: Link) -> None:

@@ -16,7 +16,7 @@ from asyncrl.cluster.relay import forward, put_through
 from asyncrl.concurrency import Bell, open_tasks
 from asyncrl.envs.attributes import Query
 from asyncrl.joining.plan import Planner
-from asyncrl.joining.tallies import Tallies
+from asyncrl.joining.tallies import INTERVAL, Tallies
 from asyncrl.roles.answers import answer_query
 from asyncrl.roles.listener import Listener
 from asyncrl.roles.messages import ACTIONS, ENVS, REPORTS, UNROLLS, WEIGHTS, Assigned, Seated
@@ -74,7 +74,7 @@ class Work:
 
     async def run(self) -> NoReturn:
         purpose, roles, posts = self._cast
-        attend = self._listener.attend
+        attend, posts = self._listener.attend, [replace(p, tally_interval=INTERVAL) for p in posts]
         reporter = Role("reporter", lambda board, _: board.serve(REPORTS, attend), (REPORTS,))
         preload = modules_to_preload(Part(self._plan.recipe.source, ""))
         with sharing_cores():

@@ -26,7 +26,7 @@ from asyncrl.roles.messages import ACTIONS, ENVS, REPORTS, Described, Tally
 from asyncrl.stats.faults import Fault
 from asyncrl.wire import Link, LinkBroken, LinkClosed, Switchboard
 
-_TALLY_INTERVAL = 0.02
+TALLY_INTERVAL = 0.02
 _GOODBYE = 1.0
 _SCOUTS = 64  # No more envs are tried until one has worked, so that a broken one fails quickly.
 
@@ -41,6 +41,7 @@ class WorkerPlan:
     in_halves: bool = False
     actions: str = ACTIONS
     """The service that acts for these envs."""
+    tally_interval: float = TALLY_INTERVAL
 
 
 class EnvWornOut(Exception):
@@ -116,7 +117,7 @@ class _Worker:
                 described = True
             await self._send_tally(link)
             # A young worker reports more often, in case its envs always kill it young.
-            await anyio.sleep(min(_TALLY_INTERVAL, (anyio.current_time() - born) / 8))
+            await anyio.sleep(min(self._plan.tally_interval, (anyio.current_time() - born) / 8))
 
     async def say_goodbye(self, board: Switchboard) -> None:
         """Stay until the last tally has been read, since its reader is the next to be stopped."""

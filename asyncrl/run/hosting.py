@@ -10,6 +10,7 @@ from asyncrl.cluster.head import LOST, Head
 from asyncrl.cluster.lending import Lending
 from asyncrl.cluster.messages import ROLES, Farewell, Share
 from asyncrl.cluster.ray_launcher import launch_on_ray
+from asyncrl.cluster.relay import no_gap
 from asyncrl.cluster.shares import Refusal, Shares
 from asyncrl.cluster.visit import Access, Visit, check_guests_spaces
 from asyncrl.data.digests import Digest
@@ -54,7 +55,7 @@ _FROM_ENVS: dict[str, tuple[type, ...]] = {
     ENVS: (Seated, Answer),
     WEIGHTS: (),
 }
-_OFF_POLICY_GAP = 0.1  # Seconds between the weights that a guest is sent, where any would do.
+_WEIGHTS_GAP, _WEIGHTS_RATE = 0.1, 5e6  # Off-policy: seconds at least, and bytes a second at most.
 _HANDOVER = 30.0  # Seconds that a role gets to save, before a guest takes it over.
 
 
@@ -142,7 +143,7 @@ class Hosting:
             self.desk.add_seat(share.indices)
             services = _FROM_ENVS | ({ACTIONS: (Described, Rows, Away)} if self._is_central else {})
         self._count(share, 1)
-        return Access(services, spaces, _OFF_POLICY_GAP * self._acting.is_off_policy)
+        return Access(services, spaces, self._weights_gap if self._acting.is_off_policy else no_gap)
 
     def see_off(self, visit: Visit, share: Share) -> None:
         for role in visit.roles:
@@ -158,6 +159,11 @@ class Hosting:
         if (reason := self._reporter.reason) in (None, "failed"):
             return None
         return Farewell("paused" if self.is_pausing or reason == "time_limit" else "done")
+
+    def _weights_gap(self, size: int) -> float:
+        """Slightly older weights will do, so sending them is kept from becoming the head's job."""
+        guests: int = self._reporter.ledger.results["guests"]
+        return max(_WEIGHTS_GAP, guests * size / _WEIGHTS_RATE)
 
     def _count(self, share: Share, change: int) -> None:
         results = self._reporter.ledger.results

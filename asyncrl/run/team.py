@@ -30,7 +30,7 @@ from asyncrl.envs.vitals import CALLS
 from asyncrl.errors import RunFailed, UsageError
 from asyncrl.roles.desk import Desk
 from asyncrl.roles.messages import ACTIONS, ENVS, QUERIES, Tally
-from asyncrl.roles.worker import WorkerPlan
+from asyncrl.roles.worker import TALLY_INTERVAL, WorkerPlan
 from asyncrl.run.hosts import Lodger, RoleFunction, host_role
 from asyncrl.run.keeper import Keeper
 from asyncrl.run.plan import Plan
@@ -68,6 +68,7 @@ class Post:
     lodger: Lodger | None = None
     evaluates: EnvRecipe | None = None
     """The envs' recipe, if they are evaluation envs beside a run's own."""
+    tally_interval: float = TALLY_INTERVAL
 
 
 @dataclass(frozen=True)
@@ -219,7 +220,9 @@ class Team:
             **vars(purpose),
         )
         budget = Budget(faults.budget, faults.backoff, faults.max_backoff)
-        return WorkerPlan(group, budget, faults.restart, actions=post.actions)
+        return WorkerPlan(
+            group, budget, faults.restart, actions=post.actions, tally_interval=post.tally_interval
+        )
 
 
 def budget_of(plan: Plan, most: float = math.inf) -> Budget:

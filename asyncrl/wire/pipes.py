@@ -53,6 +53,8 @@ class Pipe:
         except OSError:
             # The peer is gone. The reader says so, once it has delivered the peer's last words.
             self.unsent.clear()
+        if not self.unsent:
+            self.drained.ring()
 
     async def _read(self, on_frame: Callable[[int, bytes], None]) -> None:
         frames = FrameReader(self.max_frame)
@@ -76,5 +78,3 @@ class Pipe:
             await self._backlog.until(lambda: self.unsent)
             await anyio.wait_writable(self._socket)
             self.write(b"")
-            if not self.unsent:
-                self.drained.ring()
