@@ -172,7 +172,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--workers", type=int, default=1, help="of each host, for scale")
     parser.add_argument("--seconds", type=float, default=12)
-    parser.add_argument("--minutes", type=int, default=10)
+    parser.add_argument("--minutes", type=int, default=6)
     options = parser.parse_args()
     if reason := why_not():
         sys.exit(reason)
