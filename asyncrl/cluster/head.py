@@ -23,7 +23,8 @@ from asyncrl.cluster.messages import (
     Welcome,
 )
 from asyncrl.cluster.shares import Refusal, Shares
-from asyncrl.cluster.visit import Access, Visit
+from asyncrl.cluster.vetting import Access, restore_spaces, vet_tally
+from asyncrl.cluster.visit import Visit
 from asyncrl.concurrency import open_tasks, shielded
 from asyncrl.data.spaces import Spaces
 from asyncrl.errors import UsageError, one_line
@@ -129,7 +130,7 @@ class Head:
             try:
                 await self._converse(visit, link, knock)
             except Refusal as refusal:
-                self._note(visit, f"was refused: {refusal}")
+                self._note(visit, f"was refused, as {refusal}")
                 await _see_out(visit, link, Farewell("refused", str(refusal)))
             tasks.cancel_scope.cancel()
 
@@ -143,17 +144,18 @@ class Head:
         while True:
             match await link.receive():
                 case Tally() as tally:
+                    tally = vet_tally(tally)
                     faults = [replace(f, who=f"{f.who} on {visit.name}") for f in tally.faults]
                     party.take_tally(replace(tally, worker=share.number, faults=faults))
                 case Want(part):
                     await link.send(Code(pickle_whole(party.parts[part], part)))
                 case Prepared(spaces) if visit.access is None:
-                    own = None if knock.roles else _restore(spaces)
+                    own = None if knock.roles else restore_spaces(spaces)
                     visit.access = await party.admit(visit, share, own)
                     await link.send(Accepted())
                     log.info("%s joined, %s", visit.name, _describe(visit, share))
                 case Farewell("refused" | "failed", why):
-                    return self._note(visit, f"could not go on: {one_line(why)}")
+                    return self._note(visit, f"could not go on, as {one_line(why)}")
                 case Farewell():
                     return None if visit.is_dismissed else log.info("%s left", visit.name)
                 case other:
@@ -191,13 +193,6 @@ async def _see_out(visit: Visit, link: Link, farewell: Farewell) -> None:
     async with shielded(partial(visit.dismiss, farewell)):
         while not isinstance(await link.receive(), Farewell):
             pass
-
-
-def _restore(spaces: Any) -> Spaces:
-    try:
-        return Spaces.restore(spaces)
-    except UsageError as error:
-        raise WireError(str(error)) from error
 
 
 def _describe(visit: Visit, share: Share) -> str:

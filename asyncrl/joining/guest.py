@@ -148,11 +148,11 @@ class _Guest:
             await self._stop_work()
             return farewell
         except Exception as error:
-            last_word = Farewell("failed", str(error))
+            last_word = Farewell("failed", str(error).partition("\n")[0])
             raise
         except BaseException:
             if self._failure:  # It is what has cancelled us.
-                last_word = Farewell("failed", str(self._failure))
+                last_word = Farewell("failed", str(self._failure).partition("\n")[0])
             raise
         finally:
             with anyio.move_on_after(GOODBYE, shield=True), suppress(LinkBroken):

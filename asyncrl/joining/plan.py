@@ -21,6 +21,15 @@ from asyncrl.sampling.plan import PoolSettings, SamplingPlan
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
 
+_KEYS = {
+    "env": "env",
+    "policy": "algo",
+    "algorithm": "algo",
+    "encoder": "model.encoder",
+    "replay": "replay.factory",
+}
+"""The setting by which a guest may name each part."""
+
 
 def _no_env() -> None:
     """A guest that holds a role needs no simulator."""
@@ -39,6 +48,11 @@ class Planner:
     async def for_envs(self) -> Plan:
         settings = await self._settings(Settings)
         recipe, policy = await self._recipe(settings), await self._policy()
+        if self._brief["first_env"] not in (None, recipe.name):
+            raise UsageError(
+                f"the first guest's env sets the run's spaces, and {recipe.name} is not the head's "
+                f"{self._brief['first_env']}. Join after one that has that, or give the head envs."
+            )
         watch = plan_watch(settings)
         return Plan(settings, self._brief["seed"], self._share.workers, recipe, policy, watch=watch)
 
@@ -62,7 +76,7 @@ class Planner:
 
         algorithm = Part(await self._find("algorithm", find_algorithm), str(settings.algo))
         replay = settings.replay.factory and Part(await self._find("replay", find_replay), "")
-        learn: Any = learn_schema(algorithm, settings.learn)(**settings.learn)
+        learn: Any = check(learn_schema(algorithm, settings.learn), settings.learn, [], ("learn",))
         recipe, policy = EnvRecipe("", _no_env), parts.policy_of(algorithm)
         assert settings.seed is not None
         return TrainingPlan(
@@ -95,11 +109,17 @@ class Planner:
             wrappers = parts.find_wrappers(settings, stored="wrappers" not in self._given)
             return parts.make_recipe(env, settings, wrappers)
 
-        if "env" in self._given:
-            return find()
+        own = self._own_wrappers(settings)
         recipe: EnvRecipe = await self._find("env", find)
         config = merge([Layer("the head", {"env_config": recipe.config}), self._own])
-        return replace(recipe, config=config.get("env_config", {}))
+        wrappers = recipe.wrappers if own is None else own
+        return replace(recipe, config=config.get("env_config", {}), wrappers=wrappers)
+
+    def _own_wrappers(self, settings: Settings) -> tuple[Any, ...] | None:
+        if "wrappers" not in self._given:
+            return None
+        found = parts.find_wrappers(settings, stored=False)
+        return tuple((part.value, arguments) for part, arguments in found)
 
     async def _policy(self) -> Part:
         def find() -> Any:
@@ -113,10 +133,13 @@ class Planner:
         try:
             return by_name()
         except UsageError as error:
+            if (key := _KEYS[part]) in self._given:
+                raise
             if self._fetch is None:
+                flag = "--env ..." if key == "env" else f"--set {key}=..."
                 raise UsageError(
-                    f"this host lacks the {part}: {error} If you trust the head with this host, "
-                    "--allow-code has it sent."
+                    f"this host lacks the {part}: {error} If it is elsewhere here, give {flag}; "
+                    "or if you trust the head with this host, --allow-code has it sent."
                 ) from error
         pickled = await self._fetch(part)
         try:

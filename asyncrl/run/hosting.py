@@ -12,7 +12,8 @@ from asyncrl.cluster.messages import ROLES, Farewell, Share
 from asyncrl.cluster.ray_launcher import launch_on_ray
 from asyncrl.cluster.relay import no_gap
 from asyncrl.cluster.shares import Refusal, Shares
-from asyncrl.cluster.visit import Access, Visit, check_guests_spaces
+from asyncrl.cluster.vetting import Access
+from asyncrl.cluster.visit import Visit, check_guests_spaces
 from asyncrl.data.digests import Digest
 from asyncrl.data.rows import Rows, Unrolls
 from asyncrl.data.seeds import derive_seed
@@ -115,7 +116,9 @@ class Hosting:
             )
         plan = self._plan
         replay = plan.stored["replay"] | {"frames": count_frames(plan)}
+        is_first = not (plan.settings.envs or self._reporter.listener.spaces)
         return {
+            "first_env": plan.recipe.name if is_first else None,
             "settings": plan.stored | {"replay": replay},
             "own_envs": plan.settings.envs,
             "policy": plan.policy.name,
@@ -143,7 +146,8 @@ class Hosting:
             self.desk.add_seat(share.indices)
             services = _FROM_ENVS | ({ACTIONS: (Described, Rows, Away)} if self._is_central else {})
         self._count(share, 1)
-        return Access(services, spaces, self._weights_gap if self._acting.is_off_policy else no_gap)
+        gap = self._weights_gap if self._acting.is_off_policy else no_gap
+        return Access(services, spaces, self._acting.unroll, gap)
 
     def see_off(self, visit: Visit, share: Share) -> None:
         for role in visit.roles:

@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from asyncrl.cluster.messages import Farewell, Share
 from asyncrl.cluster.shares import Refusal, Shares
-from asyncrl.cluster.visit import Access, Visit, check_guests_spaces
+from asyncrl.cluster.vetting import Access
+from asyncrl.cluster.visit import Visit, check_guests_spaces
 from asyncrl.data.seeds import derive_seed
 from asyncrl.data.spaces import Spaces
 from asyncrl.roles.answers import Answer

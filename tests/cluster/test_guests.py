@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 import asyncrl
 from asyncrl.cluster.messages import PROTOCOL, VISIT, Knock, Prepared
 from asyncrl.cluster.shares import Shares
+from asyncrl.data.rows import Rows, Unrolls
 from asyncrl.data.spaces import Spaces
-from asyncrl.roles.messages import CONTROL, UNROLLS, Ask, Grant, Tally
+from asyncrl.roles.messages import ACTIONS, CONTROL, UNROLLS, Ask, Grant, Tally
 from asyncrl.wire.addresses import Address
 from asyncrl.wire.credentials import client_credentials
 from asyncrl.wire.handshake import call
@@ -141,6 +142,9 @@ async def test_a_guest_that_does_not_fit_is_refused_on_both_sides(tmp_path, capl
             ({"env": Guess}, "but this run has observations"),
             ({"env": "Missing-v0"}, "unknown env 'Missing-v0'"),
             ({"env_config": {"width": 1}}, "unknown argument 'width'"),
+            ({"wrappers": ["Bogus"], "allow_code": True}, "unknown wrapper 'Bogus'"),
+            ({"algo": "Bogus", "allow_code": True}, "unknown algo"),
+            ({"algo": "dqn", "role": "learner", "workers": None}, "unknown setting 'learn."),
         ):
             with pytest.raises(asyncrl.UsageError, match=complaint) as refusal:
                 await asyncrl.join(run.address, **{"token": run.token, "workers": 0} | settings)
@@ -163,7 +167,7 @@ async def test_a_guest_runs_the_heads_code_only_if_it_allows_that(tmp_path, monk
         shutil.rmtree(home)
         with pytest.raises(asyncrl.UsageError, match=r"lacks the env: .*--allow-code"):
             await asyncrl.join(run.address, token=run.token)
-        assert "could not go on: this host lacks the env" in faults_of(run)[0]
+        assert "could not go on, as this host lacks the env" in faults_of(run)[0]
         monkeypatch.setenv("ASYNCRL_TOKEN", run.token)
         with launch("join", run.address, "--allow-code", "--workers", 1, "--envs", 2) as guest:
             assert await run.call("double", 4) == [8, 8]
@@ -183,6 +187,17 @@ async def test_a_guest_follows_no_name_to_a_function(tmp_path):
         assert await run.get_attr("length") == [7, 7]
 
 
+@on_trio
+async def test_another_env_cannot_set_the_spaces_by_coming_first(tmp_path):
+    async with open_guests() as guests, asyncrl.open_run(**HEAD, dir=tmp_path) as run:
+        with pytest.raises(asyncrl.UsageError, match="Guess is not the head's Counting"):
+            await asyncrl.join(run.address, token=run.token, workers=0, env=Guess)
+        guests.start(run)
+        await until_it_learns(run, guests=1)
+        guests.start(run, env=Counted)
+        await until_it_learns(run, guests=2)
+
+
 def make_counting(length=None):
     return Counting(length)
 
@@ -196,6 +211,10 @@ async def test_whatever_an_admitted_peer_says_costs_only_its_own_visit(tmp_path)
         ([Knock("x", [], 1, 1, 1 << 40, None)], None, "envs at most"),
         ([knock, Prepared({"observation": 1})], None, "was lost"),
         ([knock, ready, Tally(0, 0, [], {"unknown": 1}, [])], None, "was lost"),
+        ([knock, Tally(0, 0, [(None, 1)], {}, [])], None, "wrong type"),
+        ([knock, Tally(0, 0, [], {}, [], statistics={"base_steps": "1"})], None, "wrong type"),
+        ([knock, ready], (UNROLLS, Unrolls(np.array([1]), *[np.zeros(1)] * 9)), "and shapes"),
+        ([knock, ready], (ACTIONS, Rows(np.array([1]), *[np.zeros(1)] * 5)), "and shapes"),
         ([knock], (UNROLLS, Ask([1])), "may not call 'unrolls'"),
         ([knock, ready], (CONTROL, None), "may not call 'control'"),
         ([knock, ready], (UNROLLS, Grant([1], 0)), "sent a Grant"),
