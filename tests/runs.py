@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests import warm
+
 ROOT = Path(__file__).parents[1]
 CHECKED = {"env": "tests.simulators:Counting", "algo": "tests.agents:Checker", "envs": 4}
 FLAKY = CHECKED | {"env": "tests.simulators:Flaky"}
@@ -55,9 +57,17 @@ def launch(*arguments, cwd=ROOT, python=("-m", "asyncrl"), **options):
             process.kill()
 
 
-def call(*arguments, status=0, **options):
-    """Run the command, check its exit status, and return its standard output and error."""
-    with launch(*arguments, **options) as process:
-        out, err = process.communicate()
-    assert process.returncode == status, err
+def call(*arguments, status=0, cwd=ROOT, program="asyncrl", **options):
+    """Run the command or a script, check its exit status, and return its standard output and error.
+
+    With any option of `launch`, it gets an interpreter of its own.
+    """
+    if options:
+        with launch(*arguments, cwd=cwd, **options) as process:
+            out, err = process.communicate()
+        found = process.returncode
+    else:
+        env = os.environ | {"PYTHONPATH": str(ROOT)}
+        found, out, err = warm.run(list(map(str, (program, *arguments))), cwd, env)
+    assert found == status, err
     return out, err

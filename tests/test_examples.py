@@ -23,7 +23,7 @@ from tests.runs import ROOT, call, read_lines
     ],
 )
 def test_an_example_runs(tmp_path, name, printed):
-    assert re.search(printed, call(python=[ROOT / f"examples/{name}.py"], cwd=tmp_path)[0])
+    assert re.search(printed, call(program=ROOT / f"examples/{name}.py", cwd=tmp_path)[0])
 
 
 def test_the_custom_loss_runs_as_its_docstring_says(tmp_path):

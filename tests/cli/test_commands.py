@@ -12,9 +12,8 @@ from tests.waiting import wait_until
 
 
 def test_train_then_evaluate_then_status(tmp_path):
-    out, _ = call(
-        "train", "--env", "CartPole-v1", "--algo", "PPO", "--stop", "steps=2e3", cwd=tmp_path
-    )
+    command = "train", "--env", "CartPole-v1", "--algo", "PPO", "--stop", "steps=2e3"
+    out, _ = call(*command, cwd=tmp_path, python=["-m", "asyncrl"])
     [folder] = (tmp_path / "runs").iterdir()
     assert out.splitlines()[0] == "ppo on CartPole-v1 stops at steps 2,000" and "\x1b" not in out
     *earlier, saved = sorted((folder / "checkpoints").iterdir())  # A slow stop saves twice.
