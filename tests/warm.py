@@ -17,7 +17,7 @@ from tempfile import TemporaryFile
 
 
 def run(arguments, cwd, env):
-    """`arguments` begin with `asyncrl` or a script. Return the status, the standard output and the standard error."""
+    """`arguments` begin with `asyncrl` or a script. Return the status, output and errors."""
     ours, theirs = socket.socketpair()
     with ours, ours.makefile() as replies, TemporaryFile() as out, TemporaryFile() as err:
         with theirs:
@@ -55,7 +55,7 @@ def _serve():
                 os._exit(0)
             for number, file in enumerate((os.open(os.devnull, os.O_RDONLY), out, err)):
                 os.dup2(file, number)
-            with open(reply) as request:
+            with os.fdopen(reply) as request:
                 return json.loads(request.readline())
         for file in (reply, out, err):
             os.close(file)
