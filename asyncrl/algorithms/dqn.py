@@ -11,6 +11,7 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from asyncrl.algorithms.direct.dqn import DirectDQN
 from asyncrl.algorithms.off_policy import OffPolicyLearner
 from asyncrl.algorithms.settings import (
     BatchSize,
@@ -24,6 +25,7 @@ from asyncrl.data import AgentSpec, Transitions
 from asyncrl.data.trees import Array
 from asyncrl.nets.actions import Choice
 from asyncrl.nets.ensemble import Ensemble, Target
+from asyncrl.nets.tensors import to_numpy
 from asyncrl.nets.value_policies import GreedyPolicy
 
 
@@ -52,26 +54,23 @@ class DQN(OffPolicyLearner):
         self.add("q", self.network, with_target=True, encodes=True)
         if self.encoder and list(self.encoder.parameters()):
             self.targets["encoder"] = Target(self.encoder)
+        self._direct = None
+        is_plain = (type(self).loss, type(self).values) == _OWN_METHODS and not self.encoder
+        if is_plain and self.device.type == "cpu":
+            stacks = self.network.stack(), self.targets["q"].network.stack()
+            kind = self.settings.double, self.settings.dueling
+            self._direct = DirectDQN(*stacks, self.inputs, self.choice, *kind)
 
     def learn(self, batch: Transitions) -> Iterator[dict[str, Any]]:
-        settings, target = self.settings, self.targets["q"]
-        now, later, reward, discount, weight = self.unpack(batch := self.share(batch))
-        with torch.no_grad():
-            encoder = self.targets.get("encoder")
-            trailing = self.encode(later, batch.next_observation, encoder) if encoder else later
-            next_values = self.values(target(trailing))
-            ranking = self.values(self.network(later)) if settings.double else next_values
-            forbidden = self.choice.forbidden(batch.next_observation, len(later))
-            if forbidden is not None:
-                ranking = ranking.masked_fill(self.tensor(forbidden), -math.inf)
-            best = ranking.argmax(1, keepdim=True)
-            goal = reward.addcmul(discount, next_values.gather(1, best)[:, 0])
-
-        taken = self.tensor(self.choice.from_action(batch.action)[:, None])
-        value = self.values(self.network(now)).gather(1, taken).view(-1)
-        loss = torch.nn.functional.huber_loss(value, goal, reduction="none") @ weight / len(goal)
+        settings, optimizer, batch = self.settings, self.optimizers["q"], self.share(batch)
         lr = value_at(settings.lr, self.env_steps)
-        norm = self.optimizers["q"].step(loss, lr, settings.max_grad_norm)
+        if self._direct:
+            loss, gradients, value, error = self._direct.loss(batch)
+            norm = optimizer.step_along(loss, gradients, lr, settings.max_grad_norm)
+        else:
+            losses = self.loss(batch)
+            norm = optimizer.step(losses[0], lr, settings.max_grad_norm)
+            loss, value, error = losses[0].item(), to_numpy(losses[1]), to_numpy(losses[2])
         if not math.isfinite(norm):
             yield {"loss": math.nan}
             return
@@ -81,13 +80,32 @@ class DQN(OffPolicyLearner):
             for network in self.targets.values():
                 network.follow()
         yield {
-            "loss": loss.item(),
-            "value": value.detach().mean().item(),
+            "loss": loss,
+            "value": float(value.sum()) / len(value),
             "grad_norm": norm,
             "epsilon": value_at(settings.epsilon, self.env_steps),
             "lr": lr,
-            "priorities": self.crew.gather((value.detach() - goal).abs()),
+            "priorities": self.crew.gather(self.tensor(np.abs(error))),
         }
+
+    def loss(self, batch: Transitions) -> tuple[Tensor, Tensor, Tensor]:
+        """Also return the value of each action that was taken, and its error."""
+        now, later, reward, discount, weight = self.unpack(batch)
+        with torch.no_grad():
+            encoder = self.targets.get("encoder")
+            trailing = self.encode(later, batch.next_observation, encoder) if encoder else later
+            next_values = self.values(self.targets["q"](trailing))
+            ranking = self.values(self.network(later)) if self.settings.double else next_values
+            forbidden = self.choice.forbidden(batch.next_observation, len(later))
+            if forbidden is not None:
+                ranking = ranking.masked_fill(self.tensor(forbidden), -math.inf)
+            best = ranking.argmax(1, keepdim=True)
+            goal = reward.addcmul(discount, next_values.gather(1, best)[:, 0])
+
+        taken = self.tensor(self.choice.from_action(batch.action)[:, None])
+        value = self.values(self.network(now)).gather(1, taken).view(-1)
+        loss = torch.nn.functional.huber_loss(value, goal, reduction="none") @ weight / len(goal)
+        return loss, value, value - goal
 
     def values(self, outputs: Tensor) -> Tensor:
         """Turn the network's outputs into the value of each action, [N, actions]."""
@@ -100,3 +118,6 @@ class DQN(OffPolicyLearner):
     def weights(self) -> dict[str, Array]:
         epsilon = np.array(value_at(self.settings.epsilon, self.env_steps))
         return self.network.policy_weights() | self.input_weights() | {"epsilon": epsilon}
+
+
+_OWN_METHODS = DQN.loss, DQN.values

@@ -7,8 +7,9 @@ statistics. With no lag and no normalising, that is the textbook loss.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,6 +17,7 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
+from asyncrl.algorithms.direct.ppo import DirectPPO
 from asyncrl.algorithms.on_policy import GradientSettings, OnPolicyLearner
 from asyncrl.algorithms.returns import generalized_advantages
 from asyncrl.algorithms.settings import OnPolicySettings, Schedule, load_presets, value_at
@@ -27,6 +29,9 @@ from asyncrl.nets.tensors import to_numpy
 _MAX_IMPORTANCE = 2.0
 # Rows, without an encoder and with one. The activations of a whole batch can take gigabytes.
 _AT_ONCE, _ENCODED_AT_ONCE = 1 << 14, 1 << 8
+
+Outcome = tuple[float, dict[str, float]]
+"""Of a gradient step: the gradient's norm, and the metrics."""
 
 
 @dataclass(frozen=True)
@@ -65,15 +70,12 @@ class PPO(OnPolicyLearner):
             return
         settings, self.env_steps = self.settings, batch.env_steps
         rows, lr = self.prepare(batch), value_at(settings.lr, self.env_steps)
+        step = self._step_directly(rows, lr) or partial(self._step, rows, lr)
         for _ in range(settings.epochs):
             for chosen in self.split(batch.valid, settings.minibatch, shuffle=True):
-                loss, metrics = self.loss(rows[chosen[self.crew.share(len(chosen))]])
-                norm = self.optimizer.step(loss, lr, settings.max_grad_norm)
-                yield {name: torch.as_tensor(x).item() for name, x in metrics.items()} | {
-                    "loss": loss.item() if math.isfinite(norm) else math.nan,
-                    "grad_norm": norm,
-                    "lr": lr,
-                }
+                norm, metrics = step(chosen[self.crew.share(len(chosen))])
+                loss = metrics["loss"] if math.isfinite(norm) else math.nan
+                yield metrics | {"loss": loss, "grad_norm": norm, "lr": lr}
 
     def loss(self, rows: Minibatch) -> tuple[Tensor, dict[str, Tensor]]:
         """Return what to minimise, and scalars to report."""
@@ -106,12 +108,7 @@ class PPO(OnPolicyLearner):
         """Update the normalisers, estimate advantages, and return the batch's rows, flattened."""
         valid, shape = batch.valid, batch.reward.shape
         observed, sample = self.observe(batch)
-        log_prob, value = torch.empty((2, len(sample)), device=self.device)
-        at_once = _ENCODED_AT_ONCE if self.network.encoder else _AT_ONCE
-        for rows in self.split(np.ones(shape, bool), at_once, shuffle=False):
-            parameters, value[rows] = self.network(observed[rows])
-            log_prob[rows] = self.heads.log_prob(parameters, take(sample, rows))
-
+        log_prob, value = self._evaluate(observed, sample, shape)
         log_importance = to_numpy(log_prob).reshape(shape)[:-1] - batch.extras["log_prob"]
         advantage, target = self.estimate(batch, to_numpy(value).reshape(shape), log_importance)
         if self.settings.normalize_advantages and len(own := advantage[valid]) > 1:
@@ -138,3 +135,43 @@ class PPO(OnPolicyLearner):
         streams = order(np.flatnonzero(wanted.any(0)))
         groups = np.array_split(streams, min(parts, len(streams)))
         return [rows[np.isin(rows % wanted.shape[1], group)] for group in groups]
+
+    def _step(self, rows: Minibatch, lr: float, chosen: Array) -> Outcome:
+        loss, metrics = self.loss(rows[chosen])
+        norm = self.optimizer.step(loss, lr, self.settings.max_grad_norm)
+        return norm, {k: torch.as_tensor(x).item() for k, x in (metrics | {"loss": loss}).items()}
+
+    def _step_directly(self, rows: Minibatch, lr: float) -> Callable[[Array], Outcome] | None:
+        """Return a faster `_step`, unless the loss or the network is another."""
+        if type(self).loss is not _OWN_LOSS or not (direct := DirectPPO.of(self.network)):
+            return None
+        settings, estimates = self.settings, (rows.log_prob, rows.advantage, rows.target)
+        columns = _as_arrays(rows.observed, rows.sample, *estimates)
+        clip, bonus = (value_at(x, self.env_steps) for x in (settings.clip, settings.entropy))
+
+        def step(chosen: Array) -> Outcome:
+            own = [None if column is None else column.take(chosen, 0) for column in columns]
+            gradients, metrics = direct.loss(own, clip, bonus, settings.value_weight)
+            norm = self.optimizer.step_along(metrics["loss"], gradients, lr, settings.max_grad_norm)
+            return norm, metrics
+
+        return step
+
+    def _evaluate(self, observed: Observed, sample: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """Return the log probability and the value of every row."""
+        if direct := DirectPPO.of(self.network):
+            return self.tensor(direct.evaluate(*_as_arrays(observed, sample)))
+        log_prob, value = both = torch.empty((2, len(sample)), device=self.device)
+        at_once = _ENCODED_AT_ONCE if self.network.encoder else _AT_ONCE
+        for rows in self.split(np.ones(shape, bool), at_once, shuffle=False):
+            parameters, value[rows] = self.network(observed[rows])
+            log_prob[rows] = self.heads.log_prob(parameters, take(sample, rows))
+        return both
+
+
+_OWN_LOSS = PPO.loss
+
+
+def _as_arrays(observed: Observed, sample: Tensor, *more: Tensor) -> list[Array | None]:
+    tensors = observed.features, sample, observed.mask, *more
+    return [None if tensor is None else tensor.numpy() for tensor in tensors]

@@ -9,6 +9,7 @@ import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 
+from asyncrl.algorithms.direct.sac import DirectSAC
 from asyncrl.algorithms.off_policy import OffPolicyLearner
 from asyncrl.algorithms.settings import (
     BatchSize,
@@ -56,11 +57,23 @@ class SAC(OffPolicyLearner):
         self.add("actor", self.actor)
         self.add("critics", self.critics, with_target=True, encodes=True)
         self.add("temperature", nn.ParameterDict({"log_alpha": self.log_alpha}))
+        is_plain = (type(self).update, type(self).draw) == _OWN_METHODS and not self.encoder
+        self._direct = DirectSAC(self) if is_plain and self.device.type == "cpu" else None
 
     def learn(self, batch: Transitions) -> Iterator[dict[str, Any]]:
+        batch = self.share(batch)
+        lr, alpha = value_at(self.settings.lr, self.env_steps), math.exp(self.log_alpha.item())
+        if (metrics := (self._direct or self).update(batch, lr, alpha)) is None:
+            yield {"loss": math.nan}
+            return
+        self.updates += 1
+        priorities = self.crew.gather(metrics["priorities"])
+        yield metrics | {"alpha": alpha, "lr": lr, "priorities": priorities}
+
+    def update(self, batch: Transitions, lr: float, alpha: float) -> dict[str, Any] | None:
+        """Step the critics, the actor and the temperature; or none, if the loss is not finite."""
         settings, optimizers, target = self.settings, self.optimizers, self.targets["critics"]
-        now, later, reward, discount, weight = self.unpack(batch := self.share(batch))
-        lr, alpha = value_at(settings.lr, self.env_steps), math.exp(self.log_alpha.item())
+        now, later, reward, discount, weight = self.unpack(batch)
 
         with torch.no_grad():
             next_action, next_log_prob = self.draw(later)
@@ -70,8 +83,7 @@ class SAC(OffPolicyLearner):
         errors = values - goal
         loss = (errors.square() * weight).mean()
         if not math.isfinite(optimizers["critics"].step(loss, lr)):
-            yield {"loss": math.nan}
-            return
+            return None
         target.follow(settings.tau)
 
         action, log_prob = self.draw(now := now.detach())
@@ -81,15 +93,12 @@ class SAC(OffPolicyLearner):
         optimizers["actor"].step(actor_loss, lr)
         optimizers["temperature"].step(self.log_alpha * (entropy.item() - self.target_entropy), lr)
 
-        self.updates += 1
-        yield {
+        return {
             "loss": loss.item(),
             "actor_loss": actor_loss.item(),
             "value": value.item(),
             "entropy": entropy.item(),
-            "alpha": alpha,
-            "lr": lr,
-            "priorities": self.crew.gather(errors.detach().abs().mean(0)),
+            "priorities": errors.detach().abs().mean(0),
         }
 
     def draw(self, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,3 +112,6 @@ class SAC(OffPolicyLearner):
     def weights(self) -> dict[str, Array]:
         exploration = {"untrained": np.array(not self.updates)}
         return self.actor.policy_weights() | self.input_weights() | exploration
+
+
+_OWN_METHODS = SAC.update, SAC.draw

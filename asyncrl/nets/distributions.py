@@ -15,7 +15,7 @@ from asyncrl.data.spaces import LeafSpace
 from asyncrl.data.trees import Array
 from asyncrl.nets.arrays import Values, as_float, library, like, log_softmax, pick, softplus
 
-_FORBIDDEN = -1e9  # Finite, so that 0 * log 0 is 0 and a mask of all zeros allows everything.
+FORBIDDEN = -1e9  # Finite, so that 0 * log 0 is 0 and a mask of all zeros allows everything.
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 _UNBOUNDED = 1e6  # Bounds this wide stand for infinity.
 _NEARLY_ONE = 0.999  # No finite sample is squashed to a bound itself.
@@ -66,9 +66,9 @@ class MultiCategorical:
         xp = library(logits)
         logits = _temper(logits, temperature)
         if mask is not None:
-            logits = xp.where(mask, logits, _FORBIDDEN)
+            logits = xp.where(mask, logits, FORBIDDEN)
         if self._padded:
-            logits = xp.where(like(self._real, logits), logits[:, self._index], 2 * _FORBIDDEN)
+            logits = xp.where(like(self._real, logits), logits[:, self._index], 2 * FORBIDDEN)
         return log_softmax(logits.reshape(logits.shape[0], *self._real.shape))
 
     def sample(self, parameters: Values, rng: np.random.Generator) -> Values:
@@ -116,7 +116,7 @@ class Bernoulli:
 
     def parameters(self, logits: Values, mask: Values = None, temperature: float = 1.0) -> Values:
         logits = _temper(logits, temperature)
-        return logits if mask is None else library(logits).where(mask, logits, _FORBIDDEN)
+        return logits if mask is None else library(logits).where(mask, logits, FORBIDDEN)
 
     def sample(self, parameters: Values, rng: np.random.Generator) -> Values:
         return self.mode(parameters + like(rng.logistic(size=parameters.shape), parameters))
@@ -158,7 +158,7 @@ class Gaussian:
         low, high = np.where(self._bounded, [self.low, self.high], [[-1.0], [1.0]])
         self.centre = np.clip((low + high) / 2, self.low, self.high)
         self.scale = np.where(high > low, (high - low) / 2, 1.0)
-        self._constant = float((np.log(self.scale) + _HALF_LOG_2PI).sum())
+        self.constant = float((np.log(self.scale) + _HALF_LOG_2PI).sum())
         self.width = self.free_size = len(low)
         self.logit_size = 2 * self.width
 
@@ -177,10 +177,10 @@ class Gaussian:
     def log_prob(self, parameters: Any, sample: Values) -> Values:
         mean, log_std = parameters
         distance = (sample - mean) * library(mean).exp(-log_std)
-        return (-0.5 * distance * distance - log_std).sum(-1) - self._constant
+        return (-0.5 * distance * distance - log_std).sum(-1) - self.constant
 
     def entropy(self, parameters: Any) -> Values:
-        return parameters[1].sum(-1) + (self._constant + 0.5 * self.width)
+        return parameters[1].sum(-1) + (self.constant + 0.5 * self.width)
 
     def to_action(self, sample: Array) -> Array:
         action = np.minimum(np.maximum(self.centre + self.scale * sample, self.low), self.high)

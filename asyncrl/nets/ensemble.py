@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from asyncrl.data.trees import Array
 from asyncrl.nets.dense import TORCH_ACTIVATIONS
 from asyncrl.nets.optimizer import flatten
+from asyncrl.nets.stack import Stack
 from asyncrl.nets.tensors import to_numpy
 
 
@@ -26,6 +27,7 @@ class Ensemble(nn.Module):
         count: int = 1,
     ) -> None:
         super().__init__()
+        self._activation_name = model["activation"]
         self._activation = TORCH_ACTIVATIONS[model["activation"]]
         self._layers = []
         for number, (fan_in, fan_out) in enumerate(pairwise([inputs, *model["hidden"], outputs])):
@@ -43,6 +45,10 @@ class Ensemble(nn.Module):
             x = torch.baddbmm(bias, self._activation(x) if number else x, weight)
         return x
 
+    def stack(self) -> Stack:
+        """Return the same networks, in NumPy."""
+        return Stack(self._layers, self._activation_name, transposed=True)
+
     def policy_weights(self) -> dict[str, Array]:
         """Return a copy of the first network, as `NumPyPolicy` takes it."""
         weights = {}
@@ -57,11 +63,11 @@ class Target:
 
     def __init__(self, network: nn.Module) -> None:
         self._source = list(network.parameters())
-        self._copy = copy.deepcopy(network).requires_grad_(False)
-        self.values = flatten(list(self._copy.parameters()))
+        self.network: Any = copy.deepcopy(network).requires_grad_(False)
+        self.values = flatten(list(self.network.parameters()))
 
     def __call__(self, x: Any) -> Tensor:
-        result: Tensor = self._copy(x)
+        result: Tensor = self.network(x)
         return result
 
     @torch.no_grad()

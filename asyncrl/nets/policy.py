@@ -13,10 +13,11 @@ from asyncrl.nets.heads import ActionHeads
 from asyncrl.nets.memory import memory_cell
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "tanh": np.tanh,
-    "relu": lambda x: np.maximum(x, 0),
-    "elu": lambda x: np.maximum(x, np.expm1(np.minimum(x, 0))),
+    "tanh": lambda x: np.tanh(x, out=x),
+    "relu": lambda x: np.maximum(x, np.zeros(x.shape[-1], x.dtype), out=x),  # A scalar is slower.
+    "elu": lambda x: np.maximum(x, np.expm1(np.minimum(x, 0)), out=x),
 }
+"""Each works in place."""
 
 
 class Layers:
@@ -37,7 +38,8 @@ class Layers:
             state = cell(projected, state, self._weights["memory.recurrent"])
             x = np.concatenate([x, state[:, : cell.size]], 1)
         for number, (weight, bias) in enumerate(self._dense):
-            x = (self._activation(x) if number else x) @ weight + bias
+            x = (self._activation(x) if number else x) @ weight
+            x += bias
         return x, state
 
 

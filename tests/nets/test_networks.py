@@ -32,7 +32,9 @@ def test_the_numpy_stack_equals_torchs_layers(activation, activate_last):
     torch.testing.assert_close(*results.values())
 
 
-def test_flat_adam_is_adam_with_clipping():
+@pytest.mark.parametrize("small", [0, 1000])
+def test_flat_adam_is_adam_with_clipping(small, monkeypatch):
+    monkeypatch.setattr("asyncrl.nets.optimizer._SMALL", small)
     torch.manual_seed(0)
     ours = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Linear(5, 1))
     theirs, x = copy.deepcopy(ours), torch.randn(20, 3)
@@ -54,6 +56,15 @@ def test_a_loss_or_gradient_that_is_not_finite_changes_nothing(spoil):
     assert math.isnan(optimizer.step(spoil(layer(torch.ones(2)).sum()), lr=1, max_norm=1))
     torch.testing.assert_close(layer.state_dict(), before, atol=0, rtol=0)
     assert not any(array.any() for array in optimizer.save().values())
+
+
+def test_an_idle_parameters_averages_never_stay_subnormal():
+    layer = torch.nn.Linear(2, 1)
+    optimizer = FlatAdam(layer.parameters())
+    for step in range(1100):
+        optimizer.apply(torch.full((3,), float(step == 0)), lr=0.1, max_norm=9)
+        momentum = np.abs(optimizer.save()["momentum"])
+        assert not ((momentum > 0) & (momentum < np.finfo(np.float32).tiny)).any()
 
 
 @given(st.lists(st.lists(st.floats(-50, 50), min_size=1), min_size=1))

@@ -1,0 +1,52 @@
+"""`DQN.loss`, for dense layers alone. Values are [features, N]."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from asyncrl.data import Transitions
+from asyncrl.data.trees import Array
+from asyncrl.nets.actions import Choice
+from asyncrl.nets.inputs import Inputs
+from asyncrl.nets.stack import Gradients, Stack
+
+
+@dataclass(frozen=True)
+class DirectDQN:
+    network: Stack
+    target: Stack
+    inputs: Inputs
+    choice: Choice
+    double: bool
+    dueling: bool
+
+    def loss(self, batch: Transitions) -> tuple[float, Gradients, Array, Array]:
+        """Also return the value of each action that was taken, and its error."""
+        count, size = len(batch.keys), self.choice.size
+        now, later = (self.inputs(x, count).T for x in (batch.observation, batch.next_observation))
+        next_values = self._values(self.target.forward(later))
+        ranking = self._values(self.network.forward(later)) if self.double else next_values
+        if (forbidden := self.choice.forbidden(batch.next_observation, count)) is not None:
+            ranking = np.where(forbidden.T, -np.inf, ranking)
+        columns = np.arange(count)
+        goal = batch.reward + batch.discount * next_values[ranking.argmax(0), columns]
+
+        layers, taken = self.network.forward(now), (self.choice.from_action(batch.action), columns)
+        error = (value := self._values(layers)[taken]) - goal
+        slope = np.minimum(np.maximum(error, -1), 1)  # Of the Huber loss.
+        weighted = slope * batch.weight / count
+
+        of_outputs = np.zeros(layers[-1].shape[1:], np.float32)
+        of_outputs[taken] = weighted
+        if self.dueling:
+            of_outputs[:size] -= weighted / size
+            of_outputs[size] = weighted
+        self.network.backward(layers, of_outputs[None], gradients := Gradients())
+        return float(weighted @ (error - slope / 2)), gradients, value, error
+
+    def _values(self, layers: list[Array]) -> Array:
+        outputs: Array = layers[-1][0]
+        if not self.dueling:
+            return outputs
+        advantages, value = outputs[:-1], outputs[-1]
+        return np.asarray(advantages + (value - advantages.sum(0) / len(advantages)))
