@@ -33,7 +33,7 @@ class OffPolicyLearner:
                 f"{type(self).__name__} learns from single transitions, so it can't have "
                 "model.memory. Stack frames with FrameStackObservation, or use ppo."
             )
-        torch.set_num_threads(spec.threads)
+        self.set_threads(spec.threads)
         self.device = choose_device(spec.device)
         self.generator = torch.Generator().manual_seed(spec.seed)
         self.rng = np.random.default_rng(spec.seed)
@@ -88,6 +88,9 @@ class OffPolicyLearner:
     def input_weights(self) -> dict[str, Array]:
         """Return what a policy needs in order to make the same features."""
         return self.inputs.weights() | (self.encoder.policy_weights() if self.encoder else {})
+
+    def set_threads(self, count: int) -> None:
+        torch.set_num_threads(count)
 
     def tensor(self, array: Array) -> Tensor:
         return to_tensor(array, self.device)

@@ -49,7 +49,7 @@ class OnPolicyLearner:
     weight_keys: ClassVar[tuple[str, ...]] = ("network", "observations")
 
     def __init__(self, spec: AgentSpec) -> None:
-        torch.set_num_threads(spec.threads)
+        self.set_threads(spec.threads)
         self.settings = self.Settings(**spec.learn)
         self.device = choose_device(spec.device)
         self.rng = np.random.default_rng(spec.seed)
@@ -114,6 +114,9 @@ class OnPolicyLearner:
         loss = policy_loss + self.settings.value_weight * value_loss - bonus * entropy
         parts = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
         return loss, {name: x.item() for name, x in (parts | {"loss": loss}).items()}
+
+    def set_threads(self, count: int) -> None:
+        torch.set_num_threads(count)
 
     def tensor(self, array: Array) -> Tensor:
         return to_tensor(array, self.device)

@@ -74,7 +74,8 @@ def describe_end(result: "Result") -> str:
         "nothing to save yet" if result.checkpoint == result.dir else f"saved {result.checkpoint}"
     )
     best = f"; the best is {result.best}" if result.best else ""
-    return f"the run {describe_reason(result.reason)}; {saved}{best}"
+    ending = f"the run {describe_reason(result.reason)}; {saved}{best}"
+    return "\n".join(filter(None, [result.bottleneck, ending]))
 
 
 def _clock(seconds: float) -> str:

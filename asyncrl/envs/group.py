@@ -24,6 +24,7 @@ from asyncrl.envs.plan import GroupPlan
 from asyncrl.envs.vitals import Vitals
 from asyncrl.envs.watch import Findings
 from asyncrl.errors import UsageError
+from asyncrl.stats.loads import Loads
 
 
 @dataclass(eq=False)
@@ -53,6 +54,7 @@ class EnvGroup(ABC):
         """Rung when a move that took its own time has ended."""
         self.columns = RowColumns(plan, vitals)
         self.findings = Findings()
+        self.loads = Loads()
         self.spaces: Spaces | None = None
         self.overlaps = False
         """Whether the envs move at the same time, each at its own pace."""

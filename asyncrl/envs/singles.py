@@ -12,6 +12,7 @@ from asyncrl.envs.context import CURRENT
 from asyncrl.envs.group import EnvGroup, Unit
 from asyncrl.envs.plan import GroupPlan
 from asyncrl.envs.vitals import CALL, RESET, STEP, Vitals
+from asyncrl.stats.loads import ENVS_BUSY
 
 
 class SingleEnvs(EnvGroup):
@@ -38,7 +39,7 @@ class SingleEnvs(EnvGroup):
             self.moved += chosen
 
     async def _move_one(self, slot: int, action: Any, is_over: bool) -> None:
-        instance, columns = self.units[slot].instance, self.columns
+        instance, columns, began = self.units[slot].instance, self.columns, monotonic()
         try:
             if slot in columns.crashes:
                 raise columns.crashes.pop(slot)
@@ -49,6 +50,7 @@ class SingleEnvs(EnvGroup):
                 columns.write_step(slot, await instance.call(STEP, instance.step, action))
         except Exception as error:
             self._errors[slot] = error
+        self.loads.add_work(ENVS_BUSY, began, len(self.units))
         self.moved.append(slot)
         self.bell.ring()
 

@@ -9,6 +9,7 @@ import anyio
 from asyncrl.concurrency import Bell
 from asyncrl.roles.messages import Tally
 from asyncrl.stats.faults import Fault, FaultLog
+from asyncrl.stats.loads import Loads
 from asyncrl.wire import Link
 
 INTERVAL = 0.1
@@ -23,6 +24,7 @@ class Tallies:
         self._sum = Tally(0, 0, [], Counter(), [])
         self._faults: deque[Fault] = deque(maxlen=_MAX_KEPT)
         self._statistics: deque[Tally] = deque(maxlen=_MAX_KEPT)
+        self._loads = Loads()
         self._log = FaultLog()
         self._has_news = False
         self._bell = Bell()
@@ -34,6 +36,7 @@ class Tallies:
         own.logs.extend(tally.logs)
         own.agent_returns.extend(tally.agent_returns)
         own.counts.update(tally.counts)
+        self._loads.merge(tally.loads)
         for fault in tally.faults:
             self._faults.append(fault)
             self._log.add(fault)
@@ -50,7 +53,7 @@ class Tallies:
 
     async def send(self, link: Link) -> None:
         steps, faults = sum(self._step_calls.values()), list(self._faults)
-        tally = replace(self._sum, step_calls=steps, faults=faults)
+        tally = replace(self._sum, step_calls=steps, faults=faults, loads=self._loads.take())
         self._sum, self._has_news = Tally(0, 0, [], Counter(), []), False
         self._faults.clear()
         await link.send(tally)

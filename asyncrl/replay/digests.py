@@ -21,6 +21,11 @@ class DigestQueue(Gate):
         self._steps = self._version = 0
         self._learning = True
 
+    @property
+    def depth(self) -> float:
+        """How many batches wait."""
+        return len(self._results) / self._size
+
     def put(self, digest: Digest) -> None:
         self._results += digest.results
         self._steps += digest.steps

@@ -33,6 +33,11 @@ class UnrollQueue:
     def _size(self) -> int:
         return max(self._own + len(self._visiting), 1)
 
+    @property
+    def depth(self) -> float:
+        """How many batches wait."""
+        return self._queued / self._size
+
     def ask(self, streams: Iterable[int]) -> None:
         """Note that `streams` want a grant."""
         for stream in streams:

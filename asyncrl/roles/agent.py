@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from time import monotonic
 from typing import Any, Protocol
 
 import anyio
@@ -22,6 +23,7 @@ from asyncrl.data.trees import Array, as_array
 from asyncrl.errors import UsageError
 from asyncrl.roles.loan import Loan
 from asyncrl.roles.messages import Begin, Learned, Snapshot
+from asyncrl.roles.threads import ThreadTuner
 from asyncrl.stats.faults import Fault
 from asyncrl.wire import WireError, decode, encode
 
@@ -48,6 +50,8 @@ class LearnerPlan:
     report_every: float
     loan: Loan | None
     crew: Followers | None = field(default=None, kw_only=True)
+    most_threads: int = field(default=0, kw_only=True)
+    """How many a learner that has `set_threads` may be given, if that proves faster."""
 
 
 class Agent:
@@ -71,6 +75,9 @@ class Agent:
         self._crew = plan.crew
         if plan.crew:
             plan.crew.give(Begin(begin.spaces, decode(_encode_state(learner.save())), {}))
+        self._tuner = None
+        if plan.most_threads > plan.agent.threads and hasattr(learner, "set_threads"):
+            self._tuner = ThreadTuner(plan.agent.threads, plan.most_threads, learner.set_threads)
         self._has_saved = False
         self.reports = hasattr(learner, "report")
         self._history: dict[str, list[Any]] = defaultdict(list)
@@ -80,6 +87,7 @@ class Agent:
         """Train on `batch`, and return its priorities if the learner gave any."""
         if self._crew:
             self._crew.give(batch)
+        began, before = monotonic(), self._updates
         steps, priorities = self._learner.learn(batch), None
         if steps is None or isinstance(steps, Mapping):
             raise UsageError("learn must yield its metrics after each gradient step, not return.")
@@ -96,6 +104,8 @@ class Agent:
                     self._history[name].append(value)
         if self._crew:
             self._crew.done()
+        if self._tuner:
+            self._tuner.note(self._updates - before, monotonic() - began)
         return priorities
 
     def account(self) -> tuple[dict[str, int], dict[str, float]]:

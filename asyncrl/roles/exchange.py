@@ -1,6 +1,7 @@
 """A worker's end of `ACTIONS`: each env that is up has one row, or one action, under way."""
 
 from collections.abc import Callable
+from time import monotonic
 
 import anyio
 import numpy as np
@@ -9,6 +10,7 @@ from asyncrl.concurrency import open_tasks
 from asyncrl.data.trees import Array, Tree, tree_get
 from asyncrl.envs.group import EnvGroup, Unit
 from asyncrl.roles.messages import Actions, Away, Described, Reset
+from asyncrl.stats.loads import ENVS_BUSY
 from asyncrl.wire import Link, Outbox
 
 
@@ -74,8 +76,11 @@ class Exchange:
     def _move(self, slots: Array, action: Tree) -> None:
         if len(self._up) < self._count and not self._up.issuperset(slots.tolist()):
             return  # The worker is stopping, and has closed envs whose actions were on their way.
+        began = monotonic()
         self._group.move(slots, action)
         self._collect()
+        if not self._group.overlaps:
+            self._group.loads.add_work(ENVS_BUSY, began)
 
     def _reset(self, slots: set[int]) -> None:
         self._unsent -= slots

@@ -23,6 +23,7 @@ from asyncrl.data.table import UnrollTable
 from asyncrl.data.trees import Array
 from asyncrl.errors import UsageError
 from asyncrl.roles.lines import WorkerLines
+from asyncrl.roles.loads import report_loads
 from asyncrl.roles.messages import (
     ACTIONS,
     UNROLLS,
@@ -33,6 +34,7 @@ from asyncrl.roles.messages import (
     Grant,
     Weights,
 )
+from asyncrl.stats.loads import INFERENCE_BATCH, INFERENCE_BUSY, Loads
 from asyncrl.wire import Link, LinkBroken, Outbox, Switchboard
 
 
@@ -63,6 +65,7 @@ class InferencePlan:
     """Whether the policy's digest of each unroll is sent in its place."""
     overdraft: int = 0
     """How many unrolls a stream may go on to make while its next grant is on its way."""
+    reports_loads: bool = False
 
 
 async def run_inference(plan: InferencePlan, board: Switchboard, actor: Actor) -> None:
@@ -79,6 +82,8 @@ async def run_inference(plan: InferencePlan, board: Switchboard, actor: Actor) -
         tasks.start_soon(board.stay_linked, WEIGHTS, server.follow_weights)
         tasks.start_soon(board.stay_linked, plan.unrolls, server.feed_replay)
         tasks.start_soon(board.serve, plan.actions, server.lines.attend)
+        if plan.reports_loads:
+            tasks.start_soon(report_loads, server.loads, board)
         await server.act_forever()
 
 
@@ -107,24 +112,28 @@ class _Server:
         self._weights: deque[Weights] = deque(maxlen=None if plan.lockstep else 1)
         self._in_use: Weights | None = None
         self._oldest_allowed = 0
+        self.loads = Loads()
         self._bell = Bell()
 
     async def act_forever(self) -> None:
         while True:
             await self._bell.until(self._can_act)
             if self._acts_at_once:
+                began = monotonic()
                 self._act_now()
+                self.loads.add_work(INFERENCE_BUSY, began)
                 continue
             if self._plan.batching.max_wait:
                 await self._fill_batch()
             if self._can_act():
                 self._take_up_weights()
-                self._is_acting = True
+                self._is_acting, began = True, monotonic()
                 async with open_tasks() as tasks:
                     for slots in self._choose_batches():
                         tasks.start_soon(self._act_for, slots)
                 self._is_acting = False
                 self._read_news()
+                self.loads.add_work(INFERENCE_BUSY, began)
 
     async def feed_replay(self, link: Link) -> None:
         # What was posted for an earlier link is void: this replay knows nothing of it.
@@ -151,12 +160,14 @@ class _Server:
     def _on_news(self) -> None:
         if self._is_acting:
             return
+        began = monotonic()
         self._read_news()
         # With several workers, others' rows may have come too, and can share the batch.
         if len(self.lines) == 1 and self._acts_at_once and self._can_act():
             self._act_now()
         elif self._can_act():
             self._bell.ring()
+        self.loads.add_work(INFERENCE_BUSY, began)
 
     def _grow(self, slots: int) -> None:
         self._table.grow(self._first + np.arange(had := len(self._waiting), slots))
@@ -245,6 +256,7 @@ class _Server:
         self._table.record(slots, decision, self._in_use.version)
         self._waiting[slots] = False
         self.lines.send_actions(slots, decision)
+        self.loads.add(INFERENCE_BATCH, len(slots))
 
     def _send_away(self, slots: Array) -> None:
         self._drop_waiting_rows(slots)

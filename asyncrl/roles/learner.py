@@ -12,8 +12,10 @@ from asyncrl.data.digests import Digest
 from asyncrl.data.rows import Unrolls, slice_unrolls
 from asyncrl.data.scores import Scorekeeper
 from asyncrl.roles.agent import Agent, LearnerPlan
+from asyncrl.roles.loads import report_loads
 from asyncrl.roles.messages import BATCHES, CONTROL, WEIGHTS, Begin, Learned, Ready, Weights
 from asyncrl.roles.publisher import Publisher
+from asyncrl.stats.loads import LAG, LEARNER_BATCH, LEARNER_BUSY, Loads
 from asyncrl.wire import Link, Switchboard
 
 
@@ -31,12 +33,14 @@ async def run_learner(plan: OnPolicyPlan, board: Switchboard, actor: Actor) -> N
     trainer = _Trainer(plan, board, actor)
     async with open_tasks() as tasks:
         tasks.start_soon(board.serve, WEIGHTS, trainer.publisher.attend)
+        tasks.start_soon(report_loads, trainer.loads, board)
         await board.stay_linked(CONTROL, trainer.train)
 
 
 class _Trainer:
     def __init__(self, plan: OnPolicyPlan, board: Switchboard, actor: Actor) -> None:
         self.publisher = Publisher(1 + plan.max_lag * plan.lockstep)
+        self.loads = Loads()
         self._plan = plan
         self._board = board
         self._actor = actor
@@ -61,8 +65,11 @@ class _Trainer:
                 assert learned.snapshot is not None
                 self.publisher.publish(begin.spaces, Weights(version, learned.snapshot.weights))
                 await batches.send(Ready(version))
-                batch, counts = self._prepare(await batches.receive(), version, env_steps)
+                news, began = await batches.receive(), monotonic()
+                batch, counts = self._prepare(news, version, env_steps)
                 learned = await thread.call(self._iterate, agent, batch, counts)
+                self.loads.add_work(LEARNER_BUSY, began)
+                self.loads.add(LEARNER_BATCH, counts["trained_steps"])
                 version, env_steps = version + 1, env_steps + sum(counts.values())
                 self._actor.progressed()
 
@@ -74,6 +81,7 @@ class _Trainer:
         if self._plan.lockstep:  # They come in the order in which the workers finished.
             news = slice_unrolls(news, np.argsort(news.streams))
         valid = news.stepped & (version - news.version <= self._plan.max_lag)
+        self.loads.add(LAG, version - float(news.version.mean()))
         trained, stepped = int(valid.sum()), int(news.stepped.sum())
         counts = {"trained_steps": trained, "stale_steps": stepped - trained}
         return Batch(**vars(news), valid=valid, env_steps=env_steps), counts

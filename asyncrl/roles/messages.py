@@ -99,6 +99,8 @@ class Trained:
     """By the whole run."""
     priorities: list[tuple[Array, Array]]
     """Keys, and their new priorities."""
+    version: int = 0
+    """Of the learner's weights."""
 
 
 @message
@@ -180,6 +182,8 @@ class Tally:
     """For each episode of many agents, what each earned; NaN if it took no part."""
     statistics: dict[str, Any] | None = None
     """What the envs' events have added to the epoch, if they are monitored."""
+    loads: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """For `Loads.merge`. Other roles send tallies of these alone."""
 
 
 @message

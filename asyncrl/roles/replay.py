@@ -22,6 +22,7 @@ from asyncrl.replay.gate import EvaluationGate, Gate
 from asyncrl.replay.limiter import Limiter
 from asyncrl.replay.storage import check_room
 from asyncrl.roles.grants import Grants
+from asyncrl.roles.loads import report_loads
 from asyncrl.roles.messages import (
     ARCHIVE,
     BATCHES,
@@ -35,6 +36,7 @@ from asyncrl.roles.messages import (
     Trained,
 )
 from asyncrl.stats.faults import Fault
+from asyncrl.stats.loads import LAG, Loads
 from asyncrl.wire import Link, Outbox, Switchboard, WireError
 
 _STOCK_BYTES = 1 << 26  # Of the batches that a learner holds, unless that is fewer than two.
@@ -67,6 +69,7 @@ async def run_replay(plan: ReplayPlan, board: Switchboard, actor: Actor) -> None
         tasks.start_soon(board.serve, UNROLLS, server.training.attend)
         tasks.start_soon(board.serve, EVAL_UNROLLS, server.evaluation.attend)
         tasks.start_soon(board.serve, BATCHES, server.attend_learner)
+        tasks.start_soon(report_loads, server.loads, board)
 
 
 def _build_buffers(plan: ReplayPlan, space: Space) -> dict[str, Buffer]:
@@ -95,7 +98,8 @@ class _Server:
         self._senders: dict[int, Link] = {}
         self._learner: Outbox | None = None
         self._handed_out: deque[Array] = deque(maxlen=max(learn.ahead, 2))  # Each batch's keys.
-        self._env_steps = 0
+        self._env_steps = self._version = 0
+        self.loads = Loads()
 
     async def keep_archives(self, link: Link) -> None:
         restore: Restore = await link.receive()
@@ -107,13 +111,15 @@ class _Server:
     async def attend_learner(self, link: Link) -> None:
         hello: Trained = await link.receive()
         self._limiter.meet_learner(hello.rows)
+        self._version = hello.version
         self._learner = outbox = Outbox()
         async with open_tasks() as tasks:
             tasks.start_soon(outbox.deliver, link)
             while self._learner is outbox:
                 self._dispatch()
                 match await link.receive():
-                    case Trained(rows, priorities) if self._learner is outbox:
+                    case Trained(rows, priorities, version) if self._learner is outbox:
+                        self._version = version
                         self._limiter.note_trained(rows)
                         for keys, values in priorities:
                             self.buffers["training"].prioritize(keys, values)
@@ -154,6 +160,7 @@ class _Server:
         self._pace.count(unrolls, evaluation=False)
         self._limiter.add_steps(steps := int(unrolls.stepped.sum()))
         self._env_steps += steps
+        self.loads.add(LAG, max(self._version - float(unrolls.version.mean()), 0))
         self._actor.progressed()
 
     def _take_evaluation(self, unrolls: Unrolls, sender: Link) -> None:

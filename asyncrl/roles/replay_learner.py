@@ -12,6 +12,7 @@ from asyncrl.data.samples import PRIORITIES, Samples
 from asyncrl.data.trees import Array
 from asyncrl.errors import UsageError
 from asyncrl.roles.agent import Agent, LearnerPlan
+from asyncrl.roles.loads import report_loads
 from asyncrl.roles.messages import (
     BATCHES,
     CONTROL,
@@ -26,6 +27,7 @@ from asyncrl.roles.messages import (
     Weights,
 )
 from asyncrl.roles.publisher import Publisher
+from asyncrl.stats.loads import LEARNER_BATCH, LEARNER_BUSY, QUEUED, Loads
 from asyncrl.wire import Link, Outbox, Switchboard
 
 _STINT = 0.05  # Seconds in the thread, after which it begins no further batch.
@@ -48,6 +50,7 @@ async def run_replay_learner(plan: OffPolicyPlan, board: Switchboard, actor: Act
             agent = await thread.call(Agent, plan, begin)
             trainer = _Trainer(plan, agent, thread, begin, publisher)
             tasks.start_soon(trainer.take_orders, control)
+            tasks.start_soon(report_loads, trainer.loads, board)
             tasks.start_soon(board.stay_linked, BATCHES, trainer.take_batches)
             await trainer.work(control, actor)
 
@@ -67,6 +70,7 @@ class _Trainer:
         begin: Begin,
         publisher: Publisher,
     ) -> None:
+        self.loads = Loads()
         self._plan = plan
         self._agent = agent
         self._thread = thread
@@ -88,7 +92,7 @@ class _Trainer:
     async def take_batches(self, link: Link) -> None:
         # What an earlier replay handed out, and its keys, mean nothing to this one.
         self._replay, self._stock, self._peeked = Outbox(), deque(), None
-        self._replay.post(Trained(self._rows, []))
+        self._replay.post(Trained(self._rows, [], self._updates))
         async with open_tasks() as tasks:
             tasks.start_soon(self._replay.deliver, link)
             if self._agent.reports:
@@ -130,11 +134,15 @@ class _Trainer:
             await self._bell.until(lambda: not self._peeked)
 
     async def _train(self) -> Learned:
-        replay = self._replay
+        replay, began = self._replay, monotonic()
+        self.loads.add(QUEUED, len(self._stock))
         count, priorities, weights = await self._thread.call(self._stint, self._stock)
         (counts, metrics), rows = self._agent.account(), count * self._plan.batch_rows
         self._updates, self._rows = self._updates + counts["updates"], self._rows + rows
-        self._replay.post(Trained(self._rows, priorities if replay is self._replay else []))
+        priorities = priorities if replay is self._replay else []
+        self._replay.post(Trained(self._rows, priorities, self._updates))
+        self.loads.add_work(LEARNER_BUSY, began)
+        self.loads.add(LEARNER_BATCH, rows, count)
         if weights is not None:
             self._publisher.publish(self._spaces, Weights(self._updates, weights))
         return Learned(counts=counts | {"trained_steps": rows}, metrics=metrics)

@@ -101,6 +101,8 @@ class Reporter:
         for fault in tally.faults:
             self._on_fault(fault)
         self.listener.add_statistics(tally, self.ledger, prefix)
+        if not tally.evaluation:
+            self.ledger.add_loads(tally.loads)
         counts = {**tally.counts, "env_steps": max(tally.step_calls - known, 0)}
         counts = {prefix * (name in EVAL_COUNTERS) + name: n for name, n in counts.items()}
         self._count(counts, () if self._lockstep and not prefix else tally.episodes, prefix)

@@ -221,6 +221,7 @@ class _Worker:
             group.evaluation,
             columns.agent_returns,
             None if group.watch.declared is None else findings.inbox.take(),
+            self._group.loads.take(),
         )
         columns.agent_returns = []
         columns.finished, columns.logs, columns.interrupted, columns.silent = [], [], 0, 0

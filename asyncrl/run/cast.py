@@ -131,6 +131,7 @@ def cast_learner(plan: TrainingPlan, loan: Loan | None) -> Role:
     else:
         run, own = run_replay_learner, OffPolicyPlan(*common, _batch_rows(learn))
     if count == 1:
+        own = replace(own, most_threads=plan.most_threads)
         return Role("learner", partial(run, own), (WEIGHTS,), settings.learner.place)
     others = tuple(partial(follow_crew, own, rank) for rank in range(1, count))
     lead = partial(lead_crew, run, own)

@@ -21,6 +21,7 @@ from asyncrl.roles.desk import repeat_for
 from asyncrl.roles.replay_reporter import ReplayReporter
 from asyncrl.roles.reporter import Reporter
 from asyncrl.run import checkpoints
+from asyncrl.run.bottleneck import find_bottleneck
 from asyncrl.run.cast import cast_roles, find_loan
 from asyncrl.run.checkpoints import Checkpoint
 from asyncrl.run.folder import Folder
@@ -43,6 +44,7 @@ log = logging.getLogger("asyncrl")
 
 MAX_UNREAD_ROWS = 1000
 _STATUS_INTERVAL = 1.0
+_TELLING = 2.0  # Seconds of training, before which loads say little.
 _SLOW_STOP = 0.5  # After this many seconds of stopping, save without waiting for the envs.
 
 
@@ -59,6 +61,8 @@ class Result:
     """The key of `stop` that was met, or else `time_limit` or `interrupted`."""
     best: Path | None = None
     """The checkpoint that `eval.every_steps` has found best, if it has found one."""
+    bottleneck: str | None = None
+    """What held this invocation back, and what to do about it, if it ran long enough to tell."""
 
 
 class Engine:
@@ -239,8 +243,12 @@ class Engine:
         assert self.reporter.reason is not None
         checkpoint = self._newest or self.folder.path
         best = max(checkpoints.numbered(self.folder.path / BEST), default=None)
+        bottleneck, row = None, self.ledger.row()
+        if row["seconds"] >= max(self._resumed_at["seconds"], 0) + _TELLING and row["cpu_percent"]:
+            loads = self.ledger.loads.ratios()
+            bottleneck = find_bottleneck(self._plan, loads, row["cpu_percent"] / 100)
         self.result = Result(
-            self.folder.path, checkpoint, self.ledger.row(), self.reporter.reason, best
+            self.folder.path, checkpoint, row, self.reporter.reason, best, bottleneck
         )
         self.reporter.changed.ring()
 
@@ -328,6 +336,7 @@ class Engine:
         # The last row is to show the epoch that met the stop rule, if one did.
         if not str(self.reporter.reason).removeprefix(EVAL).startswith(STATS):
             self.ledger.close_epoch()
+        self.ledger.close_loads()
         row = self.ledger.row()
         self.rows.append(tuple(row.items()))
         self.folder.add_row(row)

@@ -78,9 +78,8 @@ def place_inference(
         how = explore, lockstep, batching, keeps_states, actions, unrolls, digests, overdraft
         if number and place == "auto":  # Only the central server is to open a GPU.
             agent = replace(agent, device="cpu")
-        return partial(
-            run_inference, InferencePlan(plan.policy.value, agent, streams, unroll, *how)
-        )
+        own = InferencePlan(plan.policy.value, agent, streams, unroll, *how, not purpose.evaluation)
+        return partial(run_inference, own)
 
     streams = range(posts[0].indices.start, posts[-1].indices.stop) if posts else range(0)
     name = "evaluation inference" if beside else "inference"

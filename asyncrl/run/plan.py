@@ -56,6 +56,13 @@ class Plan:
         """Whether envs are kept out of this process. A head may have only evaluation envs."""
         return self.workers > 0 or (not self.settings.envs and self.settings.workers != 0)
 
+    @property
+    def most_threads(self) -> int:
+        """How many threads the learner may try, or 0 if its count is to stay as it is."""
+        settings = self.settings
+        is_fixed = settings.learner.threads or settings.deterministic or settings.device != "cpu"
+        return 0 if is_fixed else min(granted_cpus(), _MAX_THREADS)
+
     def agent(self, seed: int) -> AgentPlan:
         settings = self.settings
         threads = settings.learner.threads or min(granted_cpus() - self.workers, _MAX_THREADS)

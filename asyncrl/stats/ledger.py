@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from time import monotonic
 from typing import Any, TypeAlias
 
-from asyncrl.stats import usage
+from asyncrl.stats import loads, usage
 from asyncrl.stats.rollup import STATS, TOTALS, Declared, Epochs
 
 Row: TypeAlias = dict[str, Any]
@@ -57,6 +57,10 @@ class Ledger:
         self.counts: dict[str, int] = dict.fromkeys(counters, 0) | saved.get("counts", {})
         self.usage: dict[str, float] = dict(saved.get("usage", {}))
         self.learner_metrics: dict[str, float] = dict(saved.get("learner_metrics", {}))
+        self.loads = loads.Loads()
+        """Of this invocation."""
+        self._new_loads = loads.Loads()
+        self._last_loads: dict[str, float] = dict(saved.get("loads", {}))
         self._window = window
         self._recent: dict[str, deque[float]] = {}  # By statistic: its value in the last episodes.
         for name in (*AVERAGES, *(EVAL + name for name in AVERAGES if evaluates)):
@@ -74,7 +78,8 @@ class Ledger:
 
     @property
     def names(self) -> list[str]:
-        return ["seconds", *self.counts, *self._recent, "steps_per_second", *usage.NAMES]
+        rates = "steps_per_second", *usage.NAMES, *loads.NAMES
+        return ["seconds", *self.counts, *self._recent, *rates]
 
     @property
     def later_names(self) -> list[str]:
@@ -104,6 +109,16 @@ class Ledger:
         for name, value in () if self._frozen else episode.items():
             self._recent.setdefault(prefix + name, deque(maxlen=self._window)).append(value)
 
+    def add_loads(self, sums: loads.Sums) -> None:
+        if not self._frozen:
+            self.loads.merge(sums)
+            self._new_loads.merge(sums)
+
+    def close_loads(self) -> None:
+        """Have the metrics show the loads since the last call. One not heard of since stands."""
+        self._last_loads |= self._new_loads.ratios()
+        self._new_loads.take()
+
     def add_policy_returns(self, returns: Mapping[str, float], prefix: str = "") -> None:
         self.add_statistics({f"{POLICY}{k}/episode_return": v for k, v in returns.items()}, prefix)
 
@@ -118,6 +133,8 @@ class Ledger:
             return self.seconds
         if name == "steps_per_second":
             return self._rate()
+        if name in loads.NAMES:
+            return self._last_loads.get(name)
         if name.removeprefix(EVAL).startswith((TOTALS, "base_steps")):
             return (self.results | self._totals()).get(name)
         own = self.usage if name in usage.NAMES else self.learner_metrics
@@ -143,6 +160,7 @@ class Ledger:
             "counts": dict(self.counts),
             "recent": {name: list(values) for name, values in self._recent.items()},
             "usage": dict(self.usage),
+            "loads": dict(self._last_loads),
             "learner_metrics": dict(self.learner_metrics),
             "totals": {prefix: epochs.save() for prefix, epochs in self.epochs.items()},
         }

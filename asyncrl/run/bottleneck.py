@@ -1,0 +1,50 @@
+"""Name what held a run back, and the setting that would relieve it."""
+
+from collections.abc import Mapping
+
+from asyncrl.actors.platform import granted_cpus
+from asyncrl.run.cast import Acting
+from asyncrl.run.placement import acts_in_workers
+from asyncrl.run.plan import TrainingPlan
+from asyncrl.stats.loads import ENVS_BUSY, INFERENCE_BUSY, LEARNER_BUSY
+
+_BUSY = 0.6  # A role with less than this share mostly waits for the others.
+_FULL = 0.85  # Of the CPUs.
+
+
+def find_bottleneck(plan: TrainingPlan, loads: Mapping[str, float], cores: float) -> str | None:
+    """`loads` are those of the whole invocation, and `cores` how many it kept busy of late."""
+    if not {ENVS_BUSY, INFERENCE_BUSY, LEARNER_BUSY} <= loads.keys():
+        return None
+    envs, inference, learner = loads[ENVS_BUSY], loads[INFERENCE_BUSY], loads[LEARNER_BUSY]
+    settings, acting = plan.settings, Acting.of(plan)
+    in_workers = not plan.uses_processes or acts_in_workers(plan, digests=acting.digests)
+    sampling = envs + inference if in_workers else max(envs, inference)
+    has_room = cores < _FULL * granted_cpus()
+    if max(sampling, learner) < _BUSY or (acting.keeps_pace and min(sampling, learner) > 0.25):
+        what = "waiting, of each role for the others"
+        is_in_turn = acting.keeps_pace and not settings.deterministic
+        remedy = "set learn.max_lag=1" if is_in_turn else "raise envs, so that more is under way"
+    elif learner >= sampling:
+        what = "the learner"
+        work = "learn.train_ratio" if acting.is_off_policy else "learn.epochs"
+        ways = [
+            *["raise learner.threads"] * has_room,
+            *[f"lower {work}"] * hasattr(plan.learn, work.removeprefix("learn.")),
+            *["set device=cuda"] * (settings.device == "cpu"),
+        ]
+        remedy = ", or ".join(ways or ["raise learners"])
+    elif inference > envs:
+        what = "inference"
+        remedy = (
+            "raise envs, so that it acts for more at once"
+            if in_workers
+            else "set inference.place=worker, or device=cuda"
+        )
+    else:
+        what = "the envs"
+        remedy = "raise workers and envs" if has_room else "add hosts, with listen"
+        if settings.vectorize == "sync" and cores < plan.workers * envs / 2:
+            remedy = "raise envs, as they mostly wait; and if they block, set vectorize=threads"
+    shares = f"envs {envs:.0%}, inference {inference:.0%}, learner {learner:.0%}"
+    return f"busy: {shares}. The bottleneck was {what}. To go faster, {remedy}"
