@@ -1,82 +1,86 @@
-"""Race asyncrl against Stable-Baselines3: python benchmarks/versus.py [WORKLOAD]... [--rounds N]
+"""Race asyncrl against its peers: python benchmarks/versus.py [WORKLOAD]... [--rounds N]
 
-The contestants alternate, each in a fresh process: asyncrl with one worker and with two (or,
-off-policy, learner threads), and Stable-Baselines3 with one torch thread and with two. Ratios are
-to the better of the latter.
+It installs the peers in .peers/ first. Each library enters with the settings that might suit this
+machine, and the entries alternate, each in a fresh process. See docs/performance.md.
 """
 
 import argparse
-import subprocess
-import sys
-import time
-from contextlib import suppress
-from pathlib import Path
+import math
 from statistics import median
-from tempfile import TemporaryFile
 
-from processes import footprint
-from workloads import THROUGHPUT, UPDATES
+from ceilings import ceiling
+from contestants import OURS, Measure, install, measure
+from peers.workloads import SOLVE, THROUGHPUT, UPDATES
 
-SOLVE = "solve-cartpole"
-OURS, THEIRS = "drive_asyncrl.py", "drive_sb3.py"
-UNITS = dict.fromkeys(THROUGHPUT, "steps/s") | dict.fromkeys(UPDATES, "updates/s") | {SOLVE: "s"}
-
-
-def measure(driver: str, name: str, *arguments: int) -> tuple[float, float]:
-    """Return the driver's rate or seconds, and the most memory that it was seen to hold."""
-    command = [sys.executable, Path(__file__).with_name(driver), name, *map(str, arguments)]
-    began, memory = time.time(), 0.0
-    with (
-        TemporaryFile() as errors,
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors) as process,
-    ):
-        while process.returncode is None:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(1)
-            memory = max(memory, footprint(process.pid).mebibytes)
-        if process.returncode:
-            errors.seek(0)
-            sys.exit(errors.read().decode())
-        value = float(process.stdout.read())
-    return value - began if name == SOLVE else value, memory
+SB3, RLLIB, FACTORY = PEERS = "sb3", "rllib", "sample_factory"
+_OUTCLASSED, _SEEDS = 0.65, 5
 
 
-def race(name: str, rounds: int) -> None:
-    results = {(driver, count): [] for count in (1, 2) for driver in (OURS, THEIRS)}
-    for seed in range(rounds):
-        for (driver, count), values in results.items():
-            values.append(measure(driver, name, seed, count))
-    print(f"{name}, in {UNITS[name]}")
-    varied = "threads" if name in UPDATES else "workers"
-    labels = {OURS: f"asyncrl, {varied}", THEIRS: "Stable-Baselines3, threads"}
-    scores = {entry: [value for value, _ in values] for entry, values in results.items()}
-    best = (min if name == SOLVE else max)(scores[THEIRS, 1], scores[THEIRS, 2], key=median)
-    for (driver, count), values in scores.items():
-        ratios = [value / theirs for value, theirs in zip(values, best, strict=True)]
+def list_entries(workload: str) -> list[tuple[str, dict]]:
+    sb3 = [(SB3, {"threads": count}) for count in (1, 2)]
+    if workload == "ppo-wide":  # Its yardstick is another workload.
+        return [(OURS, {}), *sb3]
+    if workload in UPDATES:
+        return [(OURS, {}), *sb3, (RLLIB, {"threads": 2})]
+    if workload == SOLVE:
+        return [(OURS, {}), *sb3, (RLLIB, {"runners": 0, "threads": 1}), (FACTORY, {})]
+    ours = [{"workers": count} for count in (1, 2)]
+    ours += [{"workers": 2, "learn.max_lag": 0}] * (workload == "ppo-cartpole")
+    rllib = [(RLLIB, {"runners": runners, "threads": 2}) for runners in (0, 2)]
+    factory = [(FACTORY, {"workers": count}) for count in (0, 2)]
+    return [*((OURS, setting) for setting in ours), *sb3, *rllib, *factory]
+
+
+def race(workload: str, rounds: int, peers: list[str]) -> None:
+    """A peer's entry that the first round leaves far behind another's is not run again."""
+    entries = [entry for entry in list_entries(workload) if entry[0] in (OURS, *peers)]
+    results: list[list[Measure]] = [[] for _ in entries]
+    theirs = [own for (library, _), own in zip(entries, results, strict=True) if library != OURS]
+
+    def speed(own: list[Measure]) -> float:
+        return median(m.value for m in own) ** (-1 if workload == SOLVE else 1)
+
+    ceilings = []
+    for seed in range(max(rounds, _SEEDS) if workload == SOLVE else rounds):
+        ceilings += [ceiling(workload)] if workload != SOLVE else []
+        least = _OUTCLASSED * max(speed(own[:1]) for own in theirs) if seed else 0
+        for (library, setting), own in zip(entries, results, strict=True):
+            if library == OURS or not seed or speed(own[:1]) >= least:
+                name = "ppo-cartpole" if workload == "ppo-wide" and library != OURS else workload
+                own.append(measure(library, name, seed, setting))
+
+    best = max((own for own in theirs if len(own) == len(results[0])), key=speed)
+    print(
+        workload,
+        "in",
+        "s" if workload == SOLVE else "updates/s" if workload in UPDATES else "steps/s",
+    )
+    for (library, setting), own in zip(entries, results, strict=True):
+        ratios = [a.value / b.value for a, b in zip(own, best, strict=False)]
+        shares = [m.value / most for m, most in zip(own, ceilings, strict=False)]
+        value, share = (
+            median(m.value for m in own),
+            shares and f"; {median(shares):.0%} of the limit",
+        )
         print(
-            f"  {labels[driver]}={count}: {median(values):,.1f}; ratio {median(ratios):.2f} "
-            f"({min(ratios):.2f} to {max(ratios):.2f}); "
-            f"{max(memory for _, memory in results[driver, count]):.0f} MiB",
+            f"  {library} {setting}: {f'{value:,.1f}' if value < math.inf else 'unsolved'} in "
+            f"{len(own)} rounds; ratio {median(ratios):.2f} ({min(ratios):.2f} to "
+            f"{max(ratios):.2f}); {max(m.mebibytes for m in own):,.0f} MiB{share or ''}",
             flush=True,
         )
 
 
-def time_help() -> None:
-    times = []
-    for _ in range(10):
-        began = time.perf_counter()
-        subprocess.run([sys.executable, "-m", "asyncrl", "--help"], capture_output=True, check=True)
-        times.append(time.perf_counter() - began)
-    print(f"asyncrl --help: {median(times):.2f} s ({min(times):.2f} to {max(times):.2f})")
-
-
 if __name__ == "__main__":
+    known = [*THROUGHPUT, *UPDATES, SOLVE]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(UNITS))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("workloads", nargs="*", default=known)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--peer", action="append", choices=PEERS, help="by default, all")
     options = parser.parse_args()
-    for workload in options.workloads:
-        if workload not in UNITS:
-            parser.error(f"unknown workload '{workload}'")
-        race(workload, options.rounds)
-    time_help()
+    for name in set(options.workloads) - set(known):
+        parser.error(f"unknown workload '{name}'; choose from {', '.join(known)}")
+    chosen = [SB3, *(options.peer or PEERS)]
+    for peer in chosen:
+        install(peer)
+    for name in options.workloads:
+        race(name, options.rounds, chosen)

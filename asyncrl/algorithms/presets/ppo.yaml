@@ -14,6 +14,26 @@ Pendulum:
   stop: {steps: 400_000}
   learn: {unroll: 128, epochs: 10, minibatch: 256, lr: 1.0e-3, gamma: 0.9}
   model: {log_std: -0.5}
+Acrobot:
+  envs: 32
+  stop: {steps: 1_000_000}
+  learn: {unroll: 64, epochs: 4, minibatch: 512, lr: [[0, 2.0e-3], [1_000_000, 5.0e-5]]}
+LunarLander:
+  envs: 32
+  stop: {steps: 1_000_000}
+  learn:
+    epochs: 8
+    minibatch: 512
+    gamma: 0.999
+    gae_lambda: 0.98
+    lr: [[0, 1.5e-3], [1_000_000, 5.0e-5]]
+    entropy: [[0, 0.01], [1_000_000, 0]]
+Hopper: &walking
+  envs: 32
+  stop: {steps: 1_000_000}
+  learn: {unroll: 64, minibatch: 512, lr: [[0, 1.0e-3], [1_000_000, 3.0e-5]]}
+  model: {log_std: -0.5}
+HalfCheetah: *walking
 
 ALE:
   stop: {steps: 10_000_000}
