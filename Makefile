@@ -10,7 +10,7 @@ quickstart: $(VENV)/installed
 	$(BIN)/asyncrl evaluate runs/quickstart
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 3
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

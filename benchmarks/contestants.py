@@ -42,7 +42,7 @@ def install(peer: str) -> None:
         return
     subprocess.run([sys.executable, "-m", "venv", "--clear", venv], check=True)
     torch = f"torch=={version('torch').partition('+')[0]}"
-    pip = venv / "bin/pip", "install", "--quiet", "--no-compile"
+    pip = venv / "bin/pip", "install", "--quiet"
     subprocess.run([*pip, torch, "-r", requirements], check=True)
     done.write_text(requirements.read_text())
 

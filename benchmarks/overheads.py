@@ -63,7 +63,10 @@ def growth() -> None:
     ratios = []
     for _ in range(ROUNDS):
         rows = anyio.run(partial(rows_of, **CARTPOLE, envs=64, stop={"steps": 600_000}))
-        ratios.append(rate([row for row in rows if row["env_steps"] <= 60_000]) / rate(rows))
+        early, late = (
+            [r for r in rows if n <= r["env_steps"] <= n + 60_000] for n in (40_000, 540_000)
+        )
+        ratios.append(rate(early) / rate(late))
     show("cost of a step, ten times the steps", ratios)
 
 

@@ -13,7 +13,7 @@ from contestants import OURS, Measure, install, measure
 from peers.workloads import SOLVE, THROUGHPUT, UPDATES
 
 SB3, RLLIB, FACTORY = PEERS = "sb3", "rllib", "sample_factory"
-_OUTCLASSED, _SEEDS = 0.65, 5
+_OUTCLASSED, _SEEDS = 0.55, 5
 
 
 def list_entries(workload: str) -> list[tuple[str, dict]]:
@@ -32,7 +32,7 @@ def list_entries(workload: str) -> list[tuple[str, dict]]:
 
 
 def race(workload: str, rounds: int, peers: list[str]) -> None:
-    """A peer's entry that the first round leaves far behind another's is not run again."""
+    """An entry of the two slow starters is run only once, if that leaves it far behind a peer."""
     entries = [entry for entry in list_entries(workload) if entry[0] in (OURS, *peers)]
     results: list[list[Measure]] = [[] for _ in entries]
     theirs = [own for (library, _), own in zip(entries, results, strict=True) if library != OURS]
@@ -45,7 +45,7 @@ def race(workload: str, rounds: int, peers: list[str]) -> None:
         ceilings += [ceiling(workload)] if workload != SOLVE else []
         least = _OUTCLASSED * max(speed(own[:1]) for own in theirs) if seed else 0
         for (library, setting), own in zip(entries, results, strict=True):
-            if library == OURS or not seed or speed(own[:1]) >= least:
+            if library in (OURS, SB3) or not seed or speed(own[:1]) >= least:
                 name = "ppo-cartpole" if workload == "ppo-wide" and library != OURS else workload
                 own.append(measure(library, name, seed, setting))
 

@@ -4,6 +4,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -54,12 +55,6 @@ class DQN(OffPolicyLearner):
         self.add("q", self.network, with_target=True, encodes=True)
         if self.encoder and list(self.encoder.parameters()):
             self.targets["encoder"] = Target(self.encoder)
-        self._direct = None
-        is_plain = (type(self).loss, type(self).values) == _OWN_METHODS and not self.encoder
-        if is_plain and self.device.type == "cpu":
-            stacks = self.network.stack(), self.targets["q"].network.stack()
-            kind = self.settings.double, self.settings.dueling
-            self._direct = DirectDQN(*stacks, self.inputs, self.choice, *kind)
 
     def learn(self, batch: Transitions) -> Iterator[dict[str, Any]]:
         settings, optimizer, batch = self.settings, self.optimizers["q"], self.share(batch)
@@ -119,5 +114,10 @@ class DQN(OffPolicyLearner):
         epsilon = np.array(value_at(self.settings.epsilon, self.env_steps))
         return self.network.policy_weights() | self.input_weights() | {"epsilon": epsilon}
 
-
-_OWN_METHODS = DQN.loss, DQN.values
+    @cached_property
+    def _direct(self) -> DirectDQN | None:
+        """Made at the first update, when any subclass has put its own parts in place."""
+        if not self.is_plain(DQN, "loss", "values", "unpack"):
+            return None
+        stacks, settings = (self.network.stack(), self.targets["q"].network.stack()), self.settings
+        return DirectDQN(*stacks, self.inputs, self.choice, settings.double, settings.dueling)

@@ -12,7 +12,7 @@ from asyncrl.data.trees import Array, Tree, tree_get
 from asyncrl.errors import UsageError
 from asyncrl.nets.crew import Crew
 from asyncrl.nets.encoders import Encoder
-from asyncrl.nets.ensemble import Target
+from asyncrl.nets.ensemble import Ensemble, Target
 from asyncrl.nets.inputs import Inputs
 from asyncrl.nets.optimizer import FlatAdam
 from asyncrl.nets.tensors import choose_device, to_numpy, to_tensor
@@ -88,6 +88,12 @@ class OffPolicyLearner:
     def input_weights(self) -> dict[str, Array]:
         """Return what a policy needs in order to make the same features."""
         return self.inputs.weights() | (self.encoder.policy_weights() if self.encoder else {})
+
+    def is_plain(self, kind: type, *methods: str) -> bool:
+        """Say whether it has only dense layers, on the CPU, and those methods of `kind`."""
+        networks = [self.networks[name] for name in self.networks if name != "temperature"]
+        is_dense = self.device.type == "cpu" and all(type(own) is Ensemble for own in networks)
+        return is_dense and all(getattr(type(self), m) is getattr(kind, m) for m in methods)
 
     def set_threads(self, count: int) -> None:
         torch.set_num_threads(count)

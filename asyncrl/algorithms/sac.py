@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -57,8 +58,6 @@ class SAC(OffPolicyLearner):
         self.add("actor", self.actor)
         self.add("critics", self.critics, with_target=True, encodes=True)
         self.add("temperature", nn.ParameterDict({"log_alpha": self.log_alpha}))
-        is_plain = (type(self).update, type(self).draw) == _OWN_METHODS and not self.encoder
-        self._direct = DirectSAC(self) if is_plain and self.device.type == "cpu" else None
 
     def learn(self, batch: Transitions) -> Iterator[dict[str, Any]]:
         batch = self.share(batch)
@@ -113,5 +112,7 @@ class SAC(OffPolicyLearner):
         exploration = {"untrained": np.array(not self.updates)}
         return self.actor.policy_weights() | self.input_weights() | exploration
 
-
-_OWN_METHODS = SAC.update, SAC.draw
+    @cached_property
+    def _direct(self) -> DirectSAC | None:
+        """Made at the first update, when any subclass has put its own parts in place."""
+        return DirectSAC(self) if self.is_plain(SAC, "update", "draw", "unpack") else None

@@ -26,8 +26,10 @@ _SLOPES: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def suits_numpy(parameter: Tensor) -> bool:
-    return parameter.is_cpu and parameter.dtype == torch.float32 and torch.get_num_threads() == 1
+def suits_numpy(values: Tensor, *, is_small: bool = False) -> bool:
+    """Torch's threads are worth its bookkeeping, unless the network `is_small`."""
+    is_plain = values.is_cpu and values.dtype == torch.float32
+    return is_plain and (is_small or torch.get_num_threads() == 1)
 
 
 class Stack:

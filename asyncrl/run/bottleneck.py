@@ -19,6 +19,7 @@ def find_bottleneck(plan: TrainingPlan, loads: Mapping[str, float], cores: float
     envs, inference, learner = loads[ENVS_BUSY], loads[INFERENCE_BUSY], loads[LEARNER_BUSY]
     settings, acting = plan.settings, Acting.of(plan)
     in_workers = not plan.uses_processes or acts_in_workers(plan, digests=acting.digests)
+    in_workers = in_workers and not settings.deterministic
     sampling = envs + inference if in_workers else max(envs, inference)
     has_room = cores < _FULL * granted_cpus()
     if max(sampling, learner) < _BUSY or (acting.keeps_pace and min(sampling, learner) > 0.25):
@@ -28,19 +29,18 @@ def find_bottleneck(plan: TrainingPlan, loads: Mapping[str, float], cores: float
     elif learner >= sampling:
         what = "the learner"
         work = "learn.train_ratio" if acting.is_off_policy else "learn.epochs"
+        is_held = bool(settings.learner.threads) and not settings.deterministic
         ways = [
-            *["raise learner.threads"] * has_room,
+            *["set learner.threads=null, so that it tries more"] * (has_room and is_held),
             *[f"lower {work}"] * hasattr(plan.learn, work.removeprefix("learn.")),
             *["set device=cuda"] * (settings.device == "cpu"),
         ]
         remedy = ", or ".join(ways or ["raise learners"])
     elif inference > envs:
         what = "inference"
-        remedy = (
-            "raise envs, so that it acts for more at once"
-            if in_workers
-            else "set inference.place=worker, or device=cuda"
-        )
+        remedy = "raise envs, so that it acts for more at once"
+        if not (in_workers or settings.deterministic):
+            remedy = "set inference.place=worker, or device=cuda"
     else:
         what = "the envs"
         remedy = "raise workers and envs" if has_room else "add hosts, with listen"

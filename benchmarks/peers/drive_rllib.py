@@ -15,8 +15,13 @@ from ray.tune import register_env
 from workloads import SOLVED, WARM_UP_STEPS, WINDOW, make_env, rate
 
 NATURE = {
-    "conv_filters": [[32, 8, 4, "valid"], [64, 4, 2, "valid"], [64, 3, 1, "valid"]],
-    "head_fcnet_hiddens": [512],
+    "conv_filters": [
+        [32, 8, 4, "valid"],
+        [64, 4, 2, "valid"],
+        [64, 3, 1, "valid"],
+        [512, 7, 1, "valid"],
+    ],
+    "head_fcnet_hiddens": [],  # Each head would get its own. The last filter is the dense layer.
     "vf_share_layers": True,
 }
 DENSE = {"fcnet_hiddens": [64, 64], "fcnet_activation": "tanh", "vf_share_layers": False}

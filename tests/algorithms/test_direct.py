@@ -88,7 +88,7 @@ def test_ppo(action, model, monkeypatch):
 
     agent = PPO(spec)
     direct = agent.prepare(batch)
-    monkeypatch.setattr(direct_ppo, "suits_numpy", lambda x: False)
+    monkeypatch.setattr(direct_ppo.DirectPPO, "of", lambda network: None)
     plain = PPO(spec).prepare(batch)
     for name in ("log_prob", "advantage", "target"):
         torch.testing.assert_close(vars(direct)[name], vars(plain)[name], rtol=1e-4, atol=1e-4)
@@ -118,3 +118,21 @@ def test_sac(critics, threads, monkeypatch):
     spec = make_spec(BOX, {}, {"critics": critics, "lr": 0.01, "alpha": 0.3, "tau": 0.5})
     spec = dataclasses.replace(spec, threads=threads)
     assert_learn_alike(SAC, "update", spec, [transitions(seed) for seed in range(4)], monkeypatch)
+
+
+@pytest.mark.parametrize(("kind", "action", "name"), [(DQN, CHOICE, "q"), (SAC, BOX, "critics")])
+def test_a_subclass_keeps_its_own_optimiser_and_inputs(kind, action, name):
+    class Refitted(kind):
+        def __init__(self, spec):
+            super().__init__(spec)
+            self.optimizers[name] = FlatAdam(self.networks[name].parameters(), 1e-8)
+
+    class Rewarded(kind):
+        def unpack(self, batch):
+            return super().unpack(dataclasses.replace(batch, reward=batch.reward + 50))
+
+    def losses(own):
+        agent = own(make_spec(action, {}, {"lr": 0.05}))
+        return [step["loss"] for _ in range(3) for step in agent.learn(transitions(0))]
+
+    assert losses(Refitted) == losses(kind) and losses(Rewarded)[0] > 10 * losses(kind)[0]

@@ -14,6 +14,7 @@ from asyncrl.nets.heads import ActionHeads
 from asyncrl.nets.stack import Gradients, Stack, add, suits_numpy
 
 _CACHED = 1 << 17  # Numbers in a layer's output, so that a pass stays in the CPU's own cache.
+_SMALL = 1 << 15  # Parameters.
 _METRICS = "policy_loss", "value_loss", "entropy", "kl", "clipped"
 
 Backward = Callable[[Array, float, Gradients], Array]
@@ -47,7 +48,8 @@ class DirectPPO:
         layers = [*network.actor, *(network.critic or ()), network.action, network.value]
         kinds = [type(head) for head in network.heads.heads]
         is_known = type(network.heads) is ActionHeads and kinds in ([Categorical], [Gaussian])
-        suits = is_known and are_plain(layers) and suits_numpy(network.log_std)
+        is_small = sum(parameter.numel() for parameter in network.parameters()) <= _SMALL
+        suits = is_known and are_plain(layers) and suits_numpy(network.log_std, is_small=is_small)
         return cls(network) if suits else None
 
     def evaluate(self, *columns: Array | None) -> Array:

@@ -8,12 +8,13 @@ CartPole:
   stop: {steps: 500_000}
   learn: {unroll: 32, epochs: 8, minibatch: 320, lr: [[0, 3.0e-3], [30_000, 3.0e-4]]}
 Pendulum:
-  envs: 16
+  envs: 10
   workers: 1
   learner: {threads: 1}
-  stop: {steps: 400_000}
-  learn: {unroll: 128, epochs: 10, minibatch: 256, lr: 1.0e-3, gamma: 0.9}
-  model: {log_std: -0.5}
+  stop: {steps: 100_000}
+  # Its episodes all end together, so a shorter unroll would show only one phase of them.
+  learn: {unroll: 201, epochs: 20, gamma: 0.95, lr: [[0, 3.0e-3], [100_000, 1.0e-4]]}
+  model: {log_std: -0.3}
 Acrobot:
   envs: 32
   stop: {steps: 1_000_000}
