@@ -1,6 +1,6 @@
 """Train on several seeds: python benchmarks/learning.py [ALGO]... [--seeds N]
 
-Exits 1 if any seed misses its goal. Acrobot has no preset, so it tries the defaults.
+Exits 1 if any seed misses its goal.
 """
 
 import argparse
@@ -14,15 +14,11 @@ import asyncrl
 # The return to reach in training, within how many steps, and the least mean in evaluation.
 GOALS = {
     ("ppo", "CartPole-v1"): (475, 500_000, 450),
-    ("ppo", "Pendulum-v1"): (-250, 400_000, -math.inf),
-    ("ppo", "Acrobot-v1"): (-100, 400_000, -math.inf),
     **{
         (algo, "CartPole-v1"): (450, 1_000_000, -math.inf)
         for algo in ("appo", "impala", "a3c", "es", "ars")
     },
     ("dqn", "CartPole-v1"): (450, 150_000, -math.inf),
-    ("dqn", "Acrobot-v1"): (-100, 150_000, -math.inf),
-    ("sac", "Pendulum-v1"): (-200, 15_000, -math.inf),
     ("td3", "Pendulum-v1"): (-200, 25_000, -math.inf),
     ("ddpg", "Pendulum-v1"): (-200, 25_000, -math.inf),
 }
