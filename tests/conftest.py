@@ -1,3 +1,4 @@
+import gc
 import os
 
 import psutil
@@ -7,6 +8,11 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 os.environ.pop("ASYNCRL_TOKEN", None)  # A developer's own would make `serve` ask for it.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # Threads that spin would take the other tests' cores.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would go through all of torch.
 
 
 @pytest.fixture(params=["asyncio", "trio"])
