@@ -91,8 +91,8 @@ class OffPolicyLearner:
 
     def is_plain(self, kind: type, *methods: str) -> bool:
         """Say whether it has only dense layers, on the CPU, and those methods of `kind`."""
-        networks = [self.networks[name] for name in self.networks if name != "temperature"]
-        is_dense = self.device.type == "cpu" and all(type(own) is Ensemble for own in networks)
+        kinds = {type(network) for network in self.networks.values()}
+        is_dense = self.device.type == "cpu" and kinds <= {Ensemble, nn.ParameterDict}
         return is_dense and all(getattr(type(self), m) is getattr(kind, m) for m in methods)
 
     def set_threads(self, count: int) -> None:

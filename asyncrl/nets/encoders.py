@@ -1,25 +1,19 @@
-"""Encoders, which turn what can't just be flattened into features: CNNs, or the user's own."""
+"""Encoders, which turn what can't just be flattened into features: `Images`, or the user's own."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 
 from asyncrl.data.spaces import Opaque, Space, leaves
-from asyncrl.data.trees import Array, Tree, follow, tree_map
+from asyncrl.data.trees import Array, Tree, tree_map
 from asyncrl.envs.edge import example
 from asyncrl.errors import UsageError
-from asyncrl.nets.features import image_axes
+from asyncrl.nets.images import Images
 from asyncrl.nets.tensors import to_numpy, to_tensor
 
-# Each layer's channels, kernel and stride. The first is Mnih et al.'s (2015).
-_NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
-_SMALL = ((16, 4, 2), (32, 3, 2))
-_NATURE_FROM = 36  # The smallest side that it fits.
 PREFIX = "encoder."
 
 
@@ -36,7 +30,7 @@ class Encoder(nn.Module):
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(seed)
             has_own = model["encoder"] is not None
-            self.module = _build_own(space, model) if has_own else _Images(space, model["cnn"])
+            self.module = _build_own(space, model) if has_own else Images(space, model["cnn"])
             self.eval()
             self.size = self._measure(space)
 
@@ -108,48 +102,3 @@ def _build_own(space: Space, model: Mapping[str, Any]) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise UsageError(f"model.encoder gave a {type(module).__name__}. Give a torch.nn.Module.")
     return module
-
-
-class _Images(nn.Module):
-    """A CNN for each image in `space`."""
-
-    def __init__(self, space: Any, layers: Sequence[Sequence[int]] | None) -> None:
-        super().__init__()
-        images: list[Any] = leaves(space)
-        self._paths = [path for path, _ in images]
-        self.networks = nn.ModuleList(_Convolutions(image, layers) for _, image in images)
-
-    def forward(self, observation: Tree) -> Tensor:
-        each = zip(self.networks, self._paths, strict=True)
-        return torch.cat([network(follow(observation, path)) for network, path in each], 1)
-
-
-class _Convolutions(nn.Module):
-    def __init__(self, space: spaces.Box, layers: Sequence[Sequence[int]] | None) -> None:
-        super().__init__()
-        axes = image_axes(space)
-        assert axes is not None
-        self._axes = [axis + 1 for axis in axes]
-        bound = float(max(np.abs(x.astype(np.float64)).max() for x in (space.low, space.high)))
-        self._scale = 1 / bound if 0 < bound < 1 << 16 else 1.0
-        sides = [space.shape[axis] for axis in axes]
-        channels, side = math.prod(space.shape) // math.prod(sides), min(sides)
-        self.layers = nn.Sequential()
-        for outputs, kernel, stride in layers or (_NATURE if side >= _NATURE_FROM else _SMALL):
-            if kernel > side:
-                raise UsageError(
-                    f"model.cnn shrinks an image of {space.shape} to nothing. Use fewer layers, "
-                    "or smaller kernels and strides."
-                )
-            layer = nn.Conv2d(channels, outputs, kernel, stride)
-            nn.init.orthogonal_(layer.weight, math.sqrt(2))
-            nn.init.zeros_(layer.get_parameter("bias"))
-            self.layers.extend([layer, nn.ReLU(inplace=True)])
-            channels, side = outputs, (side - kernel) // stride + 1
-
-    def forward(self, images: Tensor) -> Tensor:
-        # With its channels last in memory, a convolution is faster.
-        images = images.movedim(self._axes, (1, 2))
-        images = images.reshape(*images.shape[:3], -1).contiguous()
-        features: Tensor = self.layers((images.float() * self._scale).permute(0, 3, 1, 2))
-        return features.permute(0, 2, 3, 1).flatten(1)

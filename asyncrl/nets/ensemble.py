@@ -27,8 +27,7 @@ class Ensemble(nn.Module):
         count: int = 1,
     ) -> None:
         super().__init__()
-        self._activation_name = model["activation"]
-        self._activation = TORCH_ACTIVATIONS[model["activation"]]
+        self._activation = model["activation"]
         self._layers = []
         for number, (fan_in, fan_out) in enumerate(pairwise([inputs, *model["hidden"], outputs])):
             layer = []
@@ -40,14 +39,15 @@ class Ensemble(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Map [N, inputs] to [count, N, outputs]."""
+        activation = TORCH_ACTIVATIONS[self._activation]
         x = x.expand(len(self._layers[0][0]), -1, -1)
         for number, (weight, bias) in enumerate(self._layers):
-            x = torch.baddbmm(bias, self._activation(x) if number else x, weight)
+            x = torch.baddbmm(bias, activation(x) if number else x, weight)
         return x
 
     def stack(self) -> Stack:
         """Return the same networks, in NumPy."""
-        return Stack(self._layers, self._activation_name, transposed=True)
+        return Stack(self._layers, self._activation, transposed=True)
 
     def policy_weights(self) -> dict[str, Array]:
         """Return a copy of the first network, as `NumPyPolicy` takes it."""

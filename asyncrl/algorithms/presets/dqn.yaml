@@ -5,7 +5,6 @@ default:
   learn: {unroll: 32, ahead: 64}  # Its updates are so quick that messages would slow them.
 CartPole:
   workers: 1
-  learner: {threads: 1}
   stop: {steps: 150_000}
   model: {hidden: [128, 128]}
   learn: {train_ratio: 16, target_every: 100, epsilon: [[1000, 1.0], [10_000, 0.01]]}

@@ -4,13 +4,11 @@
 CartPole:
   envs: 20
   workers: 1
-  learner: {threads: 1}
   stop: {steps: 500_000}
   learn: {unroll: 32, epochs: 8, minibatch: 320, lr: [[0, 3.0e-3], [30_000, 3.0e-4]]}
 Pendulum:
   envs: 10
   workers: 1
-  learner: {threads: 1}
   stop: {steps: 100_000}
   # Its episodes all end together, so a shorter unroll would show only one phase of them.
   learn: {unroll: 201, epochs: 20, gamma: 0.95, lr: [[0, 3.0e-3], [100_000, 1.0e-4]]}

@@ -5,7 +5,6 @@ default:
 Pendulum:
   envs: 1
   workers: 1
-  learner: {threads: 1}
   stop: {steps: 25_000}
   model: {hidden: [128, 128]}
   learn: {lr: 1.0e-3, gamma: 0.98, batch: 128, train_ratio: 128}
