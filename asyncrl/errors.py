@@ -39,4 +39,8 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        raise UsageError(f"this needs {error.name}. Install asyncrl's extra: .[{extra}].") from None
+        raise UsageError(f"this needs {error.name}. {how_to_install(extra)}") from None
+
+
+def how_to_install(extra: str) -> str:
+    return f"Install it with: pip install 'asyncrl[{extra}]'"

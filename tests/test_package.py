@@ -8,7 +8,7 @@ LAYERS = [
     ["__init__", "__main__"],
     ["cli"],
     ["joining"],
-    ["sampling", "deploy"],
+    ["sampling", "deploy", "checking", "plotting"],
     ["run"],
     ["cluster"],
     ["roles"],
@@ -18,7 +18,8 @@ LAYERS = [
     ["data", "stats"],
     ["actors"],
     ["wire"],
-    ["concurrency", "errors", "files"],
+    ["concurrency", "files", "secret_values"],
+    ["errors"],
 ]
 
 

@@ -16,7 +16,9 @@ class ARS(EvolutionLearner):
     class Settings(EvolutionSettings):
         batch: int = Field(16, ge=1, le=1 << 16)
         lr: Schedule = 0.02
+        """The step size. It may be a schedule."""
         top: float = Field(0.5, gt=0, le=1)
+        """The share of pairs that is used, by their better return."""
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = load_presets("ars")
     metrics: ClassVar[tuple[str, ...]] = ("return_spread", "step_norm", "lr")

@@ -21,6 +21,7 @@ from asyncrl.data.trees import Array, tree_get, tree_map
 from asyncrl.errors import UsageError
 from asyncrl.nets.memory import memory_cell
 from asyncrl.nets.observed import Observed
+from asyncrl.secret_values import note_secrets
 
 _AT_ONCE = 1 << 14
 
@@ -28,18 +29,27 @@ _AT_ONCE = 1 << 14
 def _absolute(folders: Any) -> Any:
     if isinstance(folders, list | tuple):
         return [str(_absolute(folder)) for folder in folders]
-    return None if folders is None else str(Path(str(folders)).expanduser().absolute())
+    if folders is None or note_secrets(folders):
+        return folders
+    return str(Path(str(folders)).expanduser().absolute())
 
 
 class BC(OnPolicyLearner):
     class Settings(OnPolicySettings):
         dataset: Annotated[str | list[str] | None, BeforeValidator(_absolute)] = None
+        """A folder of episodes with the env's spaces, or a list of them."""
         steps: PositiveInt = 100
+        """Updates for each batch that the envs play."""
         minibatch: PositiveInt = 256
+        """Steps in each update."""
         length: int = Field(64, ge=1, le=1 << 14)
+        """With memory, the length of the windows that episodes are cut into."""
         lr: Schedule = 1e-3
+        """Adam's step size. It may be a schedule."""
         entropy: Schedule = 0.0
+        """The weight of the entropy bonus. It may be a schedule."""
         max_grad_norm: PositiveFloat = 0.5
+        """A longer gradient is scaled down to this."""
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = load_presets("bc")
     metrics: ClassVar[tuple[str, ...]] = ("loss", "entropy", "grad_norm", "lr")

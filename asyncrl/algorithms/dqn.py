@@ -36,11 +36,17 @@ class DQN(OffPolicyLearner):
         train_ratio: TrainRatio = 32.0
         n_step: int = Field(3, ge=1, le=1 << 10)
         lr: Schedule = 5e-4
+        """Adam's step size. It may be a schedule."""
         epsilon: Schedule = Field(default_factory=lambda: [[1000.0, 1.0], [20_000.0, 0.05]])
+        """The chance of a random action. It may be a schedule."""
         target_every: PositiveInt = 250
+        """Updates between copies to the target network."""
         double: bool = True
+        """Have the network choose the next action, and the target value it."""
         dueling: bool = True
+        """Learn a state's value and its actions' advantages apart."""
         max_grad_norm: PositiveFloat = 10.0
+        """A longer gradient is scaled down to this."""
 
     policy = GreedyPolicy
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = load_presets("dqn")

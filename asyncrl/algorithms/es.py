@@ -24,7 +24,9 @@ def centred_ranks(returns: Array) -> Array:
 class ES(EvolutionLearner):
     class Settings(EvolutionSettings):
         lr: Schedule = 0.02
+        """Adam's step size. It may be a schedule."""
         weight_decay: NonNegativeFloat = 0.005
+        """How strongly the weights are pulled to zero."""
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = load_presets("es")
     metrics: ClassVar[tuple[str, ...]] = ("return_spread", "step_norm", "lr")

@@ -30,7 +30,9 @@ _MAX_UNSENT = 1 << 20  # In a sampler, nobody calls `digest`.
 
 class EvolutionSettings(DigestSettings):
     batch: int = Field(32, ge=1, le=1 << 16)
+    """The fewest pairs of episodes in a generation."""
     noise: PositiveFloat = 0.05
+    """The perturbations' standard deviation."""
 
 
 def perturbation(seed: int, size: int) -> Array:

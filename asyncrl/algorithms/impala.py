@@ -22,7 +22,9 @@ class IMPALA(OnPolicyLearner):
         gae_lambda: Fraction = 1.0
         entropy: Schedule = 0.003
         max_rho: PositiveFloat = 1.0
+        """Where V-trace clips the ratios of its errors."""
         max_c: PositiveFloat = 1.0
+        """Where it clips those of its traces."""
 
     shares_batches = True
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = load_presets("impala")

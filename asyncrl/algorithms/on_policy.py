@@ -25,13 +25,21 @@ from asyncrl.nets.tensors import choose_device, to_numpy, to_tensor
 
 class GradientSettings(Section):
     lr: Schedule = 5e-4
+    """Adam's step size. It may be a schedule."""
     gamma: Fraction = 0.99
+    """The discount."""
     gae_lambda: Fraction = 0.95
+    """How far advantages look ahead: 0 is one step, and 1 the whole unroll."""
     entropy: Schedule = 0.0
+    """The weight of the entropy bonus. It may be a schedule."""
     value_weight: NonNegativeFloat = 0.5
+    """The weight of the value's loss."""
     max_grad_norm: PositiveFloat = 0.5
+    """A longer gradient is scaled down to this."""
     normalize_rewards: bool = True
+    """Divide rewards by the spread of the discounted return, and clip them at 10."""
     clip_rewards: bool = False
+    """Clip rewards to between -1 and 1, for learning only."""
 
 
 @dataclass(frozen=True)

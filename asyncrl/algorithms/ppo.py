@@ -55,9 +55,14 @@ class PPO(OnPolicyLearner):
     class Settings(GradientSettings, OnPolicySettings):
         unroll: int = Field(128, ge=1, le=1 << 20)
         epochs: PositiveInt = 10
+        """Passes over each batch."""
         minibatch: PositiveInt = 256
+        """The most rows in a gradient step; a batch is split evenly. With memory it is split by
+        stream, so this is at least one unroll."""
         clip: Schedule = 0.2
+        """How far from 1 the probability ratio may gain. It may be a schedule."""
         normalize_advantages: bool = True
+        """Standardise them over the batch."""
 
     shares_batches = True
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = load_presets("ppo")

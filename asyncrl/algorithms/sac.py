@@ -35,10 +35,15 @@ class SAC(OffPolicyLearner):
         batch: BatchSize = 256
         train_ratio: TrainRatio = 256.0
         lr: Schedule = 3e-4
+        """Adam's step size. It may be a schedule."""
         tau: Fraction = 0.005
+        """How far the targets move at a time."""
         critics: int = Field(2, ge=1, le=64)
+        """How many there are. The lowest value is the target."""
         alpha: PositiveFloat = 1.0
+        """Where the learned temperature starts."""
         target_entropy: float | None = None
+        """What the temperature steers to. Unset, it is -1 for each entry of an action."""
 
     policy = SquashedPolicy
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = load_presets("sac")

@@ -1,5 +1,6 @@
 """The settings that algorithms share: the `model` section, and the four kinds of `learn`."""
 
+from contextlib import suppress
 from importlib.resources import files
 from itertools import pairwise
 from typing import Annotated, Any, Literal
@@ -15,6 +16,9 @@ from pydantic import (
     PositiveFloat,
     TypeAdapter,
     ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    field_validator,
 )
 from ruamel.yaml import YAML
 
@@ -24,9 +28,34 @@ _NUMBER = TypeAdapter(NonNegativeFloat, config=ConfigDict(allow_inf_nan=False))
 
 
 class Section(BaseModel):
-    """A group of settings, which refuses names that it doesn't know."""
+    """A group of settings, which refuses names that it doesn't know.
+
+    The docstring under a field is its meaning, in `asyncrl settings` and docs/reference.md.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _read_as_meant(
+        cls, value: Any, check: ValidatorFunctionWrapHandler, info: ValidationInfo
+    ) -> Any:
+        """Take a heading with nothing under it, and a choice in any letter case."""
+        if value is None:
+            default = cls.model_fields[info.field_name or ""].get_default(call_default_factory=True)
+            if isinstance(default, Section) or default in ([], {}):
+                return default
+        try:
+            checked = check(value)
+        except ValidationError as error:
+            kind = error.errors()[0]["type"]
+            if isinstance(value, str) and kind in ("literal_error", "string_pattern_mismatch"):
+                with suppress(ValidationError):
+                    return check(value.lower())
+            raise
+        if isinstance(value, bool) and type(checked) in (int, float):
+            raise ValueError("it should be a number")
+        return checked
 
 
 def _read_schedule(value: Any) -> Any:
@@ -64,35 +93,55 @@ _Convolution = Annotated[list[_Width], Field(min_length=3, max_length=3)]
 
 class ModelSettings(Section):
     hidden: list[_Width] = Field([64, 64], max_length=64)
+    """The width of each dense layer."""
     activation: Literal["tanh", "relu", "elu"] = "tanh"
+    """`tanh`, `relu` or `elu`."""
     shared: bool = False
+    """Use one trunk for the policy and the value."""
     normalize_observations: bool = True
+    """Scale Box entries by running statistics, and clip them at 10. Those are saved with the
+    policy, and frozen outside training."""
     distributions: dict[str, str] = {}
+    """By space type or head, as in `{Box: squashed_gaussian, arm/grip: gaussian}`."""
     log_std: float = 0.0
+    """Where Gaussians start."""
     temperature: PositiveFloat = 1.0
+    """It divides logits, and multiplies standard deviations. `evaluate` may change it."""
     memory: Annotated[Literal["none", "gru", "lstm"], BeforeValidator(lambda x: x or "none")] = (
         "none"
     )
+    """`none`, `gru` or `lstm`. It is cleared as each episode begins, and trained through
+    `learn.unroll` rows."""
     memory_size: int = Field(64, ge=1, le=1 << 13)
+    """The memory's width."""
     cnn: list[_Convolution] | None = Field(None, min_length=1, max_length=64)
+    """`[channels, kernel, stride]` for each layer. Unset, it goes by the image's size."""
     encoder: Any = None
+    """A `torch.nn.Module` of yours that reads observations, named like an env."""
     encoder_config: dict[str, Any] = {}
+    """The encoder's keyword arguments."""
     ignore: list[Annotated[str, Field(coerce_numbers_to_str=True)]] = []
+    """Entries that no network is to see, as in `[mission, arm/serial]`."""
 
 
 class OnPolicySettings(Section):
     """An on-policy learner's: it gets each `Batch` once."""
 
     unroll: int = Field(64, ge=1, le=1 << 20)
+    """Rows of each env in a batch."""
     max_lag: int = Field(1, ge=0, le=64)
+    """How many batches acting may be ahead of learning. With 0, they take turns."""
 
 
 class DigestSettings(Section):
     """The policy digests its own unrolls, and the learner gets at least `batch` `Results`."""
 
     unroll: int = Field(64, ge=1, le=1 << 20)
+    """Rows between an env's messages."""
     max_lag: int = Field(1, ge=0, le=64)
+    """How many batches may wait before the envs pause."""
     batch: int = Field(1, ge=1, le=1 << 20)
+    """The fewest results in an iteration."""
 
 
 def free_or_positive(value: float) -> float:
@@ -109,26 +158,38 @@ class OffPolicySettings(Section):
     """What every learner from replay has. Derive yours from one of the next two."""
 
     train_ratio: TrainRatio = 32.0
+    """Rows trained for each env step; -1 lets both sides run free. With batches of 64, 16 is one
+    update in four steps."""
     batch: BatchSize = 16
+    """Samples in a batch."""
     warmup: int = Field(1000, ge=0)
+    """Env steps before learning begins. They earn no training."""
     ahead: int = Field(32, ge=1, le=1 << 12)
+    """How many batches the envs may be ahead of the learner."""
     unroll: int = Field(8, ge=1, le=1 << 20)
+    """Rows that an env sends at a time."""
     iteration_steps: int = Field(1000, ge=1)
+    """Env steps that count as an iteration."""
     clip_rewards: bool = False
+    """Store rewards clipped to between -1 and 1."""
 
 
 class TransitionSettings(OffPolicySettings):
     """The learner gets `Transitions`."""
 
     gamma: Fraction = 0.99
+    """The discount."""
     n_step: int = Field(1, ge=1, le=1 << 10)
+    """Steps of reward in a transition."""
 
 
 class SequenceSettings(OffPolicySettings):
     """The learner gets `Sequences`."""
 
     length: int = Field(64, ge=1, le=1 << 14)
+    """Rows of a sequence that are trained on."""
     context: int = Field(0, ge=0, le=1 << 14)
+    """Rows before those, to warm a memory up."""
 
 
 def load_presets(algorithm: str) -> dict[str, dict[str, Any]]:

@@ -32,12 +32,19 @@ class TD3(OffPolicyLearner):
         batch: BatchSize = 256
         train_ratio: TrainRatio = 256.0
         lr: Schedule = 1e-3
+        """Adam's step size. It may be a schedule."""
         tau: Fraction = 0.005
+        """How far the targets move at a time."""
         noise: Schedule = 0.1
+        """The standard deviation of exploration. It may be a schedule."""
         critics: int = Field(2, ge=1, le=64)
+        """How many there are. The lowest value is the target."""
         policy_delay: PositiveInt = 2
+        """Updates of the critics for each of the actor."""
         target_noise: NonNegativeFloat = 0.2
+        """The standard deviation of the noise on the target's actions."""
         target_noise_clip: NonNegativeFloat = 0.5
+        """Where that noise is clipped."""
 
     policy = NoisyPolicy
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = load_presets("td3")

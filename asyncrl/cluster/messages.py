@@ -1,4 +1,4 @@
-"""What a guest and its head say on the first link of their trunk. See docs/protocol.md."""
+"""What a guest and its head say on the first link of their trunk. See docs/formats.md."""
 
 from typing import Any, Literal
 

@@ -1,4 +1,4 @@
-"""Move episodes to and from Minari's local datasets, losing nothing. See docs/recording.md."""
+"""Move episodes to and from Minari's local datasets, losing nothing. See docs/data.md."""
 
 import os
 import shutil

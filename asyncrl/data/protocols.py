@@ -10,6 +10,7 @@ from asyncrl.data.rows import Rows
 from asyncrl.data.spaces import Space, Spaces, assemble, empty_column, leaves
 from asyncrl.data.trees import Array, Tree, as_array, follow, path_name, tree_map
 from asyncrl.errors import UsageError
+from asyncrl.secret_values import fill_secrets
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class AgentPlan:
     rank: int = 0
 
     def spec(self, spaces: Spaces) -> AgentSpec:
-        return AgentSpec(spaces.observation, spaces.action, **vars(self))
+        return AgentSpec(spaces.observation, spaces.action, **fill_secrets(vars(self)))
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from asyncrl.envs.seats import Seats
 from asyncrl.envs.taps import has_many_agents
 from asyncrl.envs.wrappers import EachAgent
 from asyncrl.errors import UsageError, suggest
+from asyncrl.secret_values import fill_secrets
 
 Env = gymnasium.Env[Any, Any]
 Factory = Callable[..., Any]
@@ -86,7 +87,7 @@ class EnvRecipe:
 
     def _build_bare(self, count: int) -> Any:
         source, owner, creator = self.source, f"env_config of {self.name}", self.creator()
-        config = {key: _private(value) for key, value in self.config.items()}
+        config = {key: _private(fill_secrets(value)) for key, value in self.config.items()}
         size = {"num_envs": count} if self.is_vector else {}
         if self.is_vector and not _takes_size(creator):
             raise UsageError(
@@ -129,7 +130,7 @@ class EnvRecipe:
 
 def wrap(env: Any, wrapper: Factory, arguments: Mapping[str, Any]) -> Any:
     """Return `env` in `wrapper`. One that only changes a lone agent's actions suits many too."""
-    owner = f"the wrapper {_name(wrapper)}"
+    owner, arguments = f"the wrapper {_name(wrapper)}", fill_secrets(dict(arguments))
     if not (has_many_agents(env) and gymnasium.Wrapper in getattr(wrapper, "__mro__", ())):
         return _call(wrapper, owner, arguments, env)
     if not only_changes_actions(wrapper):

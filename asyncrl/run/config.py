@@ -8,6 +8,7 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import YAMLError
+from ruamel.yaml.nodes import MappingNode
 from ruamel.yaml.representer import SafeRepresenter
 
 from asyncrl.errors import UsageError
@@ -15,6 +16,11 @@ from asyncrl.run.layers import MAX_DEPTH, Layer
 
 MAX_BYTES = 1 << 20
 _MAX_VALUES = 1 << 20
+_REMEDIES = {
+    "'\\t'": " Use spaces.",
+    "duplicate key": " Keep one of the two.",
+    "unacceptable character": " Save it as UTF-8.",
+}
 
 
 class _Constructor(SafeConstructor):
@@ -33,20 +39,18 @@ _Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.constru
 def read_config(file_or_json: str | Path, flag: str = "--config") -> Layer:
     """Read `--config`: the name of a file, or a JSON object."""
     if isinstance(file_or_json, str) and file_or_json.lstrip().startswith("{"):
-        source, values = flag, _parse(file_or_json, flag)
-    else:
-        source = str(file_or_json)
-        try:
-            with Path(file_or_json).expanduser().open("rb") as file:
-                data = file.read(MAX_BYTES + 1)
-        except OSError as error:
-            raise UsageError(f"can't read the settings in {source}: {error.strerror}.") from None
-        if len(data) > MAX_BYTES:
-            raise UsageError(f"{source} is over 1 MiB. Give the env a path to large data instead.")
-        values = _parse(data, source)
-    if not isinstance(values, dict | None):
+        return Layer(flag, _parse(file_or_json, flag))
+    source = str(file_or_json)
+    try:
+        with Path(file_or_json).expanduser().open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"can't read the settings in {source}: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise UsageError(f"{source} is over 1 MiB. Give the env a path to large data instead.")
+    if not isinstance(values := _parse(data, source), dict | None):
         raise UsageError(f"{source} should map settings to values, as in 'env: CartPole-v1'.")
-    return Layer(source, values or {})
+    return Layer(source, values or {}, _find_lines(data, source))
 
 
 def read_assignments(flag: str, assignments: Sequence[str], prefix: str = "") -> list[Layer]:
@@ -93,9 +97,33 @@ def _parse(text: str | bytes, source: str) -> Any:
         problem = " ".join(str(getattr(error, "problem", None) or error).split())
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        raise UsageError(f"{source} is not valid YAML or JSON{where}: {problem}.") from None
+        remedy = next((text for sign, text in _REMEDIES.items() if sign in problem), "")
+        problem = problem.partition(" with value ")[0].replace("character '\\t'", "a tab")
+        problem = problem.removesuffix(" that cannot start any token")
+        raise UsageError(f"{source} is not valid YAML or JSON{where}: {problem}.{remedy}") from None
     _check_size(value, source)
     return value
+
+
+def _find_lines(text: bytes, source: str) -> dict[tuple[str, ...], int]:
+    """Also refuse a setting that is given both with dots and within its section."""
+    lines: dict[tuple[str, ...], int] = {}
+
+    def visit(node: Any, parent: tuple[str, ...]) -> None:
+        for key, value in node.value if isinstance(node, MappingNode) else ():
+            path = (*parent, str(key.value)) if parent else tuple(str(key.value).split("."))
+            line = key.start_mark.line + 1
+            if path in lines and not isinstance(value, MappingNode):
+                raise UsageError(
+                    f"{source} has the duplicate key '{'.'.join(path)}', at line {lines[path]} "
+                    f"and line {line}. Keep one of the two."
+                )
+            lines[path] = line
+            if key.value != "<<":
+                visit(value, path)
+
+    visit(YAML(typ="safe", pure=True).compose(text), ())
+    return lines
 
 
 def _check_size(value: Any, source: str) -> None:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +14,7 @@ from asyncrl.actors import ForkServer
 from asyncrl.algorithms.settings import OffPolicySettings, OnPolicySettings
 from asyncrl.cluster.door import Door
 from asyncrl.concurrency import open_tasks
-from asyncrl.data.trees import Array
+from asyncrl.data.spaces import Spaces
 from asyncrl.errors import RunFailed, UsageError
 from asyncrl.roles.desk import repeat_for
 from asyncrl.roles.replay_reporter import ReplayReporter
@@ -28,21 +27,19 @@ from asyncrl.run.folder import Folder
 from asyncrl.run.hosting import Hosting
 from asyncrl.run.placement import sharing_cores
 from asyncrl.run.plan import TrainingPlan
+from asyncrl.run.records import Records
 from asyncrl.run.roster import add_roster
 from asyncrl.run.selection import BEST, Selection
 from asyncrl.run.settings import PolicySettings
-from asyncrl.run.sinks import Sink
+from asyncrl.run.sizes import check_unrolls
 from asyncrl.run.team import HURRY, Team
-from asyncrl.stats.faults import Fault, FaultLog
-from asyncrl.stats.ledger import EVAL, Ledger, Row
-from asyncrl.stats.rollup import STATS
+from asyncrl.stats.faults import Fault
+from asyncrl.stats.ledger import Ledger, Row
 from asyncrl.stats.stop import StopRule
-from asyncrl.stats.usage import Usage
 from asyncrl.wire import WireError
 
 log = logging.getLogger("asyncrl")
 
-MAX_UNREAD_ROWS = 1000
 _STATUS_INTERVAL = 1.0
 _TELLING = 2.0  # Seconds of training, before which loads say little.
 _SLOW_STOP = 0.5  # After this many seconds of stopping, save without waiting for the envs.
@@ -65,6 +62,11 @@ class Result:
     """What held this invocation back, and what to do about it, if it ran long enough to tell."""
 
 
+def _accept_spaces(plan: TrainingPlan, spaces: Spaces) -> Spaces:
+    check_unrolls(plan.settings, plan.learn.unroll, spaces)
+    return add_roster(plan, spaces)
+
+
 class Engine:
     def __init__(
         self,
@@ -82,35 +84,32 @@ class Engine:
             evaluates=settings.eval_envs > 0,
             declared=plan.watch.declared,
         )
+        self.records = Records(self.ledger, folder, plan.sinks)
         whole = isinstance(learn, OnPolicySettings)
         self.rule = StopRule(settings.limits, reproducible=settings.deterministic, in_batches=whole)
-        duties = self.ledger, self.rule, self._on_fault, self._on_report
+        duties = self.ledger, self.rule, self.records.add_fault, self.records.add_report
         if isinstance(learn, OffPolicySettings):
             self.reporter: Reporter = ReplayReporter(*duties, iteration_steps=learn.iteration_steps)
         else:
             self.reporter = Reporter(*duties, lockstep=settings.deterministic)
-        self.reporter.listener.accept = partial(add_roster, plan)
+        self.reporter.listener.accept = partial(_accept_spaces, plan)
         self.folder = folder
-        self.rows: deque[tuple[tuple[str, Any], ...]] = deque(maxlen=MAX_UNREAD_ROWS)
-        """The items of each. Dicts this large and long-lived would fragment the C heap."""
         self.result: Result | None = None
         self.hurry = anyio.Event()
         self._plan = plan
         self._forks = forks
         self._deadline = deadline
-        self._faults = FaultLog()
         self._saving = anyio.Lock()
         self._newest = resumed[0] if resumed else None
         self._resumed_at = {"seconds": self.ledger.seconds if resumed else -1, **self.ledger.counts}
         self._has_taken_over = False
-        self._sinks = [Sink(factory, folder.path, self._on_fault) for factory in plan.sinks]
         if saved:
             self.reporter.listener.spaces = saved.spaces
             self.reporter.snapshot = saved.snapshot
             self.reporter.replay = saved.replay if settings.replay.save else None
         self._selection, self._last_evaluation = None, anyio.CancelScope(deadline=deadline)
         if settings.eval.every_steps:
-            needs = self.reporter, folder.path, self._take_checkpoint, self._on_fault
+            needs = self.reporter, folder.path, self._take_checkpoint, self.records.add_fault
             self._selection = Selection(plan, *needs)
         loan = None if saved else find_loan(plan)
         purpose, roles, posts = cast_roles(plan, self.reporter, folder.path, loan)
@@ -134,10 +133,10 @@ class Engine:
                 self._conclude()
                 return
             async with open_tasks() as tasks:
-                for sink in self._sinks:
+                for sink in self.records.sinks:
                     tasks.start_soon(sink.run)
                 error = await self._work_and_finish()
-                for sink in self._sinks:
+                for sink in self.records.sinks:
                     sink.close()
             if error:
                 raise error
@@ -158,7 +157,7 @@ class Engine:
                 fault = Fault(
                     "checkpoint", f"could not be saved, so the older ones are kept: {error}"
                 )
-                self._on_fault(fault)
+                self.records.add_fault(fault)
                 raise RunFailed(f"the {fault}") from error
             return self._newest or self.folder.path
 
@@ -260,17 +259,11 @@ class Engine:
             tasks.start_soon(self._keep_saving, every.save)
             if every.save_iterations:
                 tasks.start_soon(self._save_by_iterations, every.save_iterations)
-            tasks.start_soon(self._measure_usage, max(every.log, _STATUS_INTERVAL))
+            tasks.start_soon(self.records.measure_usage, max(every.log, _STATUS_INTERVAL))
             while True:
                 await anyio.sleep(every.log)
                 if self.reporter.reason is None:
                     self._add_row()
-
-    async def _measure_usage(self, interval: float) -> None:
-        usage = Usage()
-        while True:
-            self.ledger.usage = await anyio.to_thread.run_sync(usage.measure)
-            await anyio.sleep(interval)
 
     async def _keep_saving(self, interval: float) -> None:
         while True:
@@ -333,27 +326,9 @@ class Engine:
 
     def _add_row(self) -> None:
         self._take_over()
-        # The last row is to show the epoch that met the stop rule, if one did.
-        if not str(self.reporter.reason).removeprefix(EVAL).startswith(STATS):
-            self.ledger.close_epoch()
-        self.ledger.close_loads()
-        row = self.ledger.row()
-        self.rows.append(tuple(row.items()))
-        self.folder.add_row(row)
-        for sink in self._sinks:
-            sink.write(row)
+        self.records.add_row(self.reporter.reason)
         self.reporter.check_rule()
         self.reporter.changed.ring()
-
-    def _on_report(self, arrays: dict[str, Array]) -> None:
-        env_steps = self.ledger.counts["env_steps"]
-        self.folder.write_report(arrays, env_steps)
-        for sink in self._sinks:
-            sink.write({"seconds": self.ledger.seconds, "env_steps": env_steps, **arrays})
-
-    def _on_fault(self, fault: Fault) -> None:
-        self._faults.add(fault)
-        self.folder.add_fault(fault, self.ledger.seconds)
 
     def _write_status(self, error: Exception | None, *, ended: bool) -> None:
         self.folder.write_status(

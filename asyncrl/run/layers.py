@@ -1,19 +1,21 @@
 """Settings come in layers, of which the later wins. Errors name the layer at fault."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from asyncrl.errors import UsageError, suggest
 from asyncrl.run.settings import CONFIG_VERSION, Settings, StatisticSettings
+from asyncrl.secret_values import note_secrets
 
 Model = TypeVar("Model", bound=BaseModel)
 
 MAX_DEPTH = 32
+_TAKING_SECRETS = "env_config.", "eval.env_config.", "wrappers.", "model.encoder_config.", "learn."
 _SECTIONS = {"learn", "stop", "statistics"} | {
-    name for name, field in Settings.model_fields.items() if isinstance(field.default, BaseModel)
+    name for name, own in Settings.model_fields.items() if isinstance(own.default, BaseModel)
 }
 
 
@@ -23,6 +25,8 @@ class Layer:
 
     source: str
     values: Mapping[str, Any]
+    lines: Mapping[tuple[str, ...], int] = field(default_factory=dict)
+    """In a file, the line of each setting, by its path."""
 
     def nested(self) -> dict[str, Any]:
         """Return the values with dotted keys, such as `learn.lr`, moved into their sections."""
@@ -60,6 +64,13 @@ def check(
     schema: type[Model], values: Any, layers: Sequence[Layer], section: tuple[str, ...] = ()
 ) -> Model:
     """Validate `values`, which came from `layers` and belong under `section`."""
+    for name, value in flatten({".".join(section): values} if section else values):
+        if note_secrets(value) and not f"{name}.".startswith(_TAKING_SECRETS):
+            raise UsageError(
+                f"'{name}'{_source_of(tuple(name.split('.')), layers)} can't have ${{env:...}}, "
+                f"which is for {', '.join(key[:-1] for key in _TAKING_SECRETS)}. "
+                f'Have the shell fill it in, as in --set {name}="$NAME".'
+            )
     try:
         return schema.model_validate(values)
     except ValidationError as invalid:
@@ -73,9 +84,11 @@ def check(
     problem = error["msg"].removeprefix("Value error, ")
     if error["type"] in ("model_type", "dict_type"):
         problem = f"it is a section, so give keys within it, as in {name}.KEY=VALUE"
+    elif error["type"] == "list_type":
+        problem = "it should be a list, in [brackets]"
     elif error["type"] == "string_pattern_mismatch":
         problem = "it should be cpu, cuda, cuda:N or auto"
-    problem = problem.replace("Input should", "it should")
+    problem = problem.replace("Input should", "it should").partition(", unable to")[0]
     raise UsageError(f"'{name}'{source} can't be {error['input']!r:.80}: {problem}.")
 
 
@@ -105,7 +118,9 @@ def _source_of(path: tuple[Any, ...], layers: Sequence[Layer]) -> str:
                     break
                 values = values[key]
         else:
-            return f" in {layer.source}"
+            known = (layer.lines.get(path[:end]) for end in range(len(path), 0, -1))
+            line = next(filter(None, known), None)
+            return f" in {layer.source}{f', line {line}' if line else ''}"
     return ""
 
 
@@ -127,7 +142,7 @@ def _hint(schema: type[BaseModel], section: tuple[str, ...], path: tuple[Any, ..
 
 
 def _names(schema: type[BaseModel], prefix: str) -> Iterator[str]:
-    for name, field in schema.model_fields.items():
+    for name, own in schema.model_fields.items():
         yield prefix + name
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from _names(field.annotation, f"{prefix}{name}.")
+        if isinstance(own.default, BaseModel):
+            yield from _names(type(own.default), f"{prefix}{name}.")

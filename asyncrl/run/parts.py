@@ -20,7 +20,7 @@ from gymnasium.envs.registration import EnvSpec
 from asyncrl.algorithms import BUILT_IN
 from asyncrl.envs.recipe import EnvRecipe, pickle_registry, portable
 from asyncrl.envs.wrappers import OWN_WRAPPERS
-from asyncrl.errors import UsageError, import_extra, suggest
+from asyncrl.errors import UsageError, how_to_install, import_extra, suggest
 from asyncrl.run import names, zoo
 from asyncrl.run.settings import Settings
 
@@ -65,7 +65,7 @@ def find_env(env: Any, *, stored: bool, key: str = "env") -> Part:
     if colon:
         known += [key for key, value in vars(names.load_module(home)).items() if callable(value)]
     remedy = "If a script registered it, give it again, as in --env module:Id. " * stored
-    raise UsageError(f"unknown env '{env}'. {remedy}{zoo.remedy(name)}{suggest(name, known)}")
+    raise UsageError(f"unknown env '{env}'. {remedy}{suggest(name, known)}{zoo.remedy(name)}")
 
 
 def find_wrappers(settings: Settings, *, stored: bool) -> list[tuple[Part, dict[str, Any]]]:
@@ -203,7 +203,7 @@ def _from_module(key: str, module: ModuleType, name: str, *, stored: bool) -> Pa
 
 def _register_atari() -> None:
     if not (find_spec("ale_py") and find_spec("cv2")):
-        raise UsageError("Atari games need ale-py and OpenCV. Install asyncrl's extra: .[atari].")
+        raise UsageError(f"Atari games need ale-py and OpenCV. {how_to_install('atari')}")
     import_module("ale_py")
 
 

@@ -21,7 +21,7 @@ from asyncrl.data.protocols import AgentPlan
 from asyncrl.envs.recipe import EnvRecipe
 from asyncrl.envs.watch import WatchPlan
 from asyncrl.errors import UsageError
-from asyncrl.run import names, parts
+from asyncrl.run import names, parts, sizes
 from asyncrl.run.layers import Layer, check, flatten, merge
 from asyncrl.run.parts import Part
 from asyncrl.run.settings import Settings
@@ -179,6 +179,8 @@ def plan_training(
     if settings.launcher:
         launched, workers = (workers, settings.envs), 0
         settings = settings.model_copy(update={"envs": 0})
+    sizes.check_envs(settings, workers)
+    sizes.check_network(settings)
     return TrainingPlan(
         settings,
         seed,

@@ -26,7 +26,6 @@ from asyncrl.cluster.relay import Route, forward
 from asyncrl.concurrency import open_tasks
 from asyncrl.envs.plan import GroupPlan
 from asyncrl.envs.recipe import EnvRecipe
-from asyncrl.envs.vitals import CALLS
 from asyncrl.errors import RunFailed, UsageError
 from asyncrl.roles.desk import Desk
 from asyncrl.roles.messages import ACTIONS, ENVS, QUERIES, Tally
@@ -212,7 +211,7 @@ class Team:
             post.indices,
             post.number,
             watch=replace(watch, record=None) if post.evaluates else watch,
-            timeouts={call: getattr(faults, f"{call}_timeout") or math.inf for call in CALLS[1:]},
+            timeouts=faults.timeouts,
             threads=settings.vectorize == "threads",
             deterministic=settings.deterministic,
             crash_reward=faults.crash_reward if faults.restart else None,

@@ -90,10 +90,10 @@ class Run(EnvAccess):
 
     async def __anext__(self) -> Row:
         engine = self._engine
-        await engine.reporter.changed.until(lambda: engine.rows or engine.result)
-        if not engine.rows:
+        await engine.reporter.changed.until(lambda: engine.records.unread or engine.result)
+        if not engine.records.unread:
             raise StopAsyncIteration
-        return dict(engine.rows.popleft())
+        return dict(engine.records.unread.popleft())
 
 
 async def train(**settings: Any) -> Result:

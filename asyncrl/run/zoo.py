@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from asyncrl.errors import UsageError
+from asyncrl.errors import UsageError, how_to_install
 from asyncrl.run import names
 
 
@@ -33,8 +33,9 @@ def find_id(name: str) -> tuple[Callable[..., Any], str] | None:
 def remedy(name: str) -> str:
     """Say what to install, if `name` looks like an id from a registry that is missing."""
     if "/" in name and not find_spec("pettingzoo"):
-        return "If it is one of PettingZoo's, install asyncrl's extra: .[pettingzoo]. "
-    return "Install mpe2 for it. " if name.startswith("mpe/") and not find_spec("mpe2") else ""
+        return f" It may be one of PettingZoo's. {how_to_install('pettingzoo')}"
+    lacks_mpe = name.startswith("mpe/") and not find_spec("mpe2")
+    return " It needs mpe2. Install it with: pip install mpe2" * lacks_mpe
 
 
 def ids() -> list[str]:

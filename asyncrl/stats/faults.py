@@ -6,6 +6,7 @@ from typing import Self
 
 from asyncrl.actors import ProcessDied, Restart
 from asyncrl.actors.child import printable
+from asyncrl.secret_values import hide_secrets
 from asyncrl.wire import message
 
 log = logging.getLogger("asyncrl")
@@ -67,6 +68,6 @@ class FaultLog:
 
 
 def _shorten(text: str, limit: int) -> str:
-    if len(text) > limit:
+    if len(text := hide_secrets(text)) > limit:
         text = f"{text[: limit // 2]}\n[...]\n{text[-limit // 2 :]}"
     return printable(text)

@@ -1,4 +1,4 @@
-"""Roll events up from step to episode to epoch, as statistics declare. See docs/statistics.md."""
+"""Roll events up from step to episode to epoch, as statistics declare. See docs/data.md."""
 
 import threading
 from collections import defaultdict
