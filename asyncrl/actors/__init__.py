@@ -1,4 +1,4 @@
-"""Supervision trees of tasks and processes, in Erlang/OTP's vocabulary. See docs/actors.md."""
+"""Supervision trees of tasks and processes, in Erlang/OTP's vocabulary."""
 
 from asyncrl.actors.child import Inherited
 from asyncrl.actors.processes import ForkServer, Process, ProcessDied, open_fork_server

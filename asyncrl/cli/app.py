@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from asyncrl.errors import RunFailed, UsageError
+from asyncrl.errors import RunFailed, UsageError, import_extra
 
 app = typer.Typer(
     help="Train, evaluate and deploy reinforcement-learning policies.",
@@ -29,13 +29,13 @@ Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Any setting, as in learn.lr=1e-3."),
 ]
-RllibRun = Annotated[
-    str | None,
-    typer.Option("--run", metavar="NAME", help="As --algo, but --config has RLlib's keys."),
+Configs = Annotated[
+    list[str] | None,
+    typer.Option("--config", metavar="FILE_OR_JSON", help="Settings, as YAML or JSON."),
 ]
 
 
-@app.command()
+@app.command(epilog="`asyncrl settings --algo NAME` lists every setting.")
 def train(
     env: Env = None,
     algo: Annotated[
@@ -47,14 +47,10 @@ def train(
     ] = None,
     dir: Annotated[
         Path | None,
-        typer.Option(
-            "--dir", "--local-dir", help="The run's folder. If it holds a run, that is resumed."
-        ),
+        typer.Option("--dir", metavar="DIR", help="The run's folder. A run in it is resumed."),
     ] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="By default, a random one.")] = None,
-    config: Annotated[
-        list[str] | None, typer.Option(metavar="FILE_OR_JSON", help="Settings, as YAML or JSON.")
-    ] = None,
+    config: Configs = None,
     assignments: Assignments = None,
     stop: Annotated[
         list[str] | None,
@@ -73,7 +69,9 @@ def train(
     launcher: Annotated[
         str | None, typer.Option(metavar="NAME", help="ray, to have Ray place the workers.")
     ] = None,
-    run: RllibRun = None,
+    # The rest are RLlib's.
+    run: Annotated[str | None, typer.Option(hidden=True)] = None,
+    local_dir: Annotated[Path | None, typer.Option(hidden=True)] = None,
     checkpoint_freq: Annotated[int, typer.Option(hidden=True)] = 0,
     always_so: Annotated[
         bool, typer.Option("--checkpoint-at-end", "--no-ray-ui", hidden=True)
@@ -85,9 +83,14 @@ def train(
     from asyncrl.run.config import read_assignments, read_config
     from asyncrl.run.layers import Layer
 
-    flags = {"env": env, "algo": algo or run, "dir": dir, "seed": seed, "time_limit": time_limit}
+    flags: dict[str, object] = {
+        "env": env,
+        "algo": algo or run,
+        "dir": dir or local_dir,
+        "seed": seed,
+    }
     flags |= {"restore": restore, "every.save_iterations": checkpoint_freq or None}
-    flags |= {"listen": listen, "launcher": launcher}
+    flags |= {"time_limit": time_limit, "listen": listen, "launcher": launcher}
     files = [read_config(text) for text in config or []]
     layers = [
         *(rllib.translate_config(layer, run) if run else layer for layer in files),
@@ -223,8 +226,67 @@ def export(
 
 
 @app.command()
+def check(
+    env: Annotated[str, typer.Argument(metavar="ENV")],
+    config: Configs = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="A setting, as in env_config.level=2."),
+    ] = None,
+) -> None:
+    """Try an env, and suggest how to train on it."""
+    from asyncrl.cli.check import run_check
+    from asyncrl.run.config import read_assignments, read_config
+    from asyncrl.run.layers import Layer
+
+    layers = [*map(read_config, config or []), Layer("ENV", {"env": env})]
+    given = {"--env": [env], "--config": config or [], "--set": assignments or []}
+    flags = [word for flag, values in given.items() for value in values for word in (flag, value)]
+    raise typer.Exit(run_check(layers + read_assignments("--set", assignments or []), flags))
+
+
+@app.command()
+def settings(
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME]...", help="Only these, or these sections.")
+    ] = None,
+    algo: Annotated[str, typer.Option(metavar="NAME", help="Whose settings.")] = "ppo",
+    env: Annotated[
+        str | None, typer.Option("--env", metavar="ENV", help="Apply this env's preset.")
+    ] = None,
+) -> None:
+    """List every setting, with its default and meaning."""
+    from asyncrl.cli.listing import describe_settings
+    from asyncrl.cli.process import open_console
+
+    with open_console() as console:
+        console.print(describe_settings(algo, env, names or []))
+
+
+@app.command()
+def plot(
+    folders: Annotated[
+        list[Path], typer.Argument(metavar="DIR...", help="Runs, or folders of runs.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A .png or .svg.")] = Path("curves.png"),
+    metric: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="By default, episode_return.")
+    ] = None,
+    x: Annotated[
+        str, typer.Option("--x", metavar="NAME", help="Or seconds, or any metric.")
+    ] = "env_steps",
+) -> None:
+    """Draw learning curves, with bands over seeds."""
+    from asyncrl.plotting.curves import read_curves
+
+    figure, x = import_extra("asyncrl.plotting.figure", "plot"), {"steps": "env_steps"}.get(x, x)
+    figure.draw(read_curves(folders, metric or ["episode_return"], x), x, out.expanduser())
+    print(f"wrote {out}")
+
+
+@app.command()
 def status(dir: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
-    """Show a live run's tree, rates and restarts, or how a finished run ended."""
+    """Show how a run is going, or how it ended."""
     from asyncrl.cli.status import describe
 
     print(describe(dir.expanduser()))

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _REFRESH = 0.25
 _STATISTICS_SHOWN = 6
+_GAP = "  "
 
 
 async def show_progress(run: "Run", console: Console) -> None:
@@ -27,12 +28,27 @@ async def show_progress(run: "Run", console: Console) -> None:
     ) as live:
         try:
             while True:
-                live.update(Text(describe_row(run.metrics(), run.seconds_left())), refresh=True)
+                live.update(
+                    _lay_out(run.metrics(), run.seconds_left(), console.width), refresh=True
+                )
                 with anyio.move_on_after(_REFRESH):
                     await run.wait()
                     return
         finally:
-            live.update(Text(describe_row(run.metrics())))
+            live.update(_lay_out(run.metrics(), None, console.width))
+
+
+def _lay_out(row: Mapping[str, Any], seconds_left: float | None, width: int) -> Text:
+    """On a narrow terminal, lines break between fields."""
+    lines = [""]
+    for field in describe_row(row, seconds_left).split(_GAP):
+        if lines[-1] and len(lines[-1] + _GAP + field) > width:
+            lines.append("")
+        lines[-1] += _GAP * bool(lines[-1]) + field
+    text = Text("\n".join(lines))
+    text.highlight_regex(r"(return|evaluated) \S+", "bold green")
+    text.highlight_regex(r"restarts [1-9]\S*", "yellow")
+    return text
 
 
 def describe_row(row: Mapping[str, Any], seconds_left: float | None = None) -> str:
@@ -51,7 +67,7 @@ def describe_row(row: Mapping[str, Any], seconds_left: float | None = None) -> s
         fields.append(f"guests {row['guests']:,}")
     if seconds_left:
         fields.append(f"{_clock(seconds_left)} left")
-    return "  ".join(filter(None, [*fields, describe_statistics(row, _STATISTICS_SHOWN)]))
+    return _GAP.join(filter(None, [*fields, describe_statistics(row, _STATISTICS_SHOWN)]))
 
 
 def describe_statistics(row: Mapping[str, Any], most: int) -> str:
@@ -61,7 +77,7 @@ def describe_statistics(row: Mapping[str, Any], most: int) -> str:
         for name, value in row.items()
         if name.startswith(("stats/", "totals/")) and isinstance(value, int | float)
     ]
-    return "  ".join(numbers[:most] + [f"and {len(numbers) - most} more"] * (len(numbers) > most))
+    return _GAP.join(numbers[:most] + [f"and {len(numbers) - most} more"] * (len(numbers) > most))
 
 
 def describe_reason(reason: str) -> str:

@@ -1,4 +1,4 @@
-"""Translate RLlib's `--config` and `--stop` into settings. See docs/rllib.md."""
+"""Translate RLlib's `--config` and `--stop` into settings. See docs/migrating.md."""
 
 import math
 import sys

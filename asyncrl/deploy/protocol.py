@@ -1,4 +1,4 @@
-"""What `serve` and its clients say: plain msgpack maps, one after another. See docs/serving.md."""
+"""What `serve` and its clients say: msgpack maps, one after another. See docs/deployment.md."""
 
 import socket
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""`open_server`: answer outside simulators over TCP. See docs/serving.md."""
+"""`open_server`: answer outside simulators over TCP. See docs/deployment.md."""
 
 import logging
 import os

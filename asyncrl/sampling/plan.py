@@ -1,4 +1,4 @@
-"""Resolve the arguments of `open_sampler` and `open_pool`. See docs/sampling.md."""
+"""Resolve the arguments of `open_sampler` and `open_pool`. See docs/agents.md."""
 
 import inspect
 import secrets

@@ -1,4 +1,4 @@
-"""Both ends prove that they hold the token, without sending it. See docs/protocol.md.
+"""Both ends prove that they hold the token, without sending it. See docs/formats.md.
 
 Each proof covers the server's certificate as its maker sees it. So one who stands in between,
 with a certificate of their own, can pass on neither.

@@ -1,4 +1,4 @@
-"""A trunk carries all the links between two hosts over one socket. See docs/protocol.md."""
+"""A trunk carries all the links between two hosts over one socket. See docs/formats.md."""
 
 import socket
 import struct

@@ -1,5 +1,5 @@
 # The head, the volume that holds its run, and the name by which workers find it.
-# See docs/launchers.md.
+# See docs/clusters.md.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

@@ -1,5 +1,5 @@
 # Guests that step envs. Scale them at any time, and delete them when the run has ended.
-# See docs/launchers.md.
+# See docs/clusters.md.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

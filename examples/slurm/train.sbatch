@@ -1,5 +1,5 @@
 #!/bin/bash
-# Train on Slurm, in as many attempts as it takes. See docs/launchers.md.
+# Train on Slurm, in as many attempts as it takes. See docs/clusters.md.
 #
 #     sbatch examples/slurm/train.sbatch runs/a --env CartPole-v1 --stop steps=1e8
 #

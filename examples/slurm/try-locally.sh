@@ -1,6 +1,6 @@
 #!/bin/bash
 # Try train.sbatch on a real Slurm of one node, which lasts as long as this script.
-# Run it as root on Debian, with asyncrl on PATH. See docs/launchers.md.
+# Run it as root on Debian, with asyncrl on PATH. See docs/clusters.md.
 set -euo pipefail
 
 here=$(dirname "$(realpath "$0")")

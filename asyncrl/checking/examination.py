@@ -1,0 +1,72 @@
+"""Hold a trial in a worker's process, so that a hang or a crash is only one more finding."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from time import monotonic
+
+import anyio
+
+from asyncrl.actors import Actor, Inherited, Process, ProcessDied, open_fork_server
+from asyncrl.actors.platform import scratch_file
+from asyncrl.checking.findings import Findings, Problem
+from asyncrl.checking.trial import Trial
+from asyncrl.envs.plan import GroupPlan
+from asyncrl.envs.vitals import Vitals
+from asyncrl.envs.watch import WatchPlan
+from asyncrl.errors import UsageError
+from asyncrl.run import parts
+from asyncrl.run.layers import Layer, check, merge
+from asyncrl.run.plan import env_preset
+from asyncrl.run.settings import Settings
+from asyncrl.wire import decode, encode
+
+_COPIES, _LOOK_EVERY = range(2), 0.1
+_SURVIVED = "Training replaces the worker and goes on. With vectorize=async, no other env is lost."
+
+
+@dataclass(frozen=True)
+class Examination:
+    env: parts.Part
+    settings: Settings
+    findings: Findings
+
+
+async def examine(given: Sequence[Layer]) -> Examination:
+    env = parts.find_env((values := merge(given)).get("env"), stored=False)
+    layers = [Layer("the preset", env_preset(env, values)), *given]
+    settings = check(Settings, merge(layers), layers)
+    if settings.is_vector:
+        raise UsageError("check steps one env at a time. Leave vectorize out.")
+    recipe = parts.make_recipe(env, settings, parts.find_wrappers(settings, stored=False))
+    plan = GroupPlan(recipe, _COPIES, 1, settings.seed or 0, settings.faults.timeouts, WatchPlan())
+    with scratch_file() as page, scratch_file() as answer:
+        page.truncate(Vitals.size(len(_COPIES)))
+        vitals = Vitals(len(_COPIES), page.fileno())
+        work = partial(_hold_trial, plan, Inherited(page.fileno()), Inherited(answer.fileno()))
+        async with open_fork_server([]) as forks, forks.open_process(work, Actor("env")) as process:
+            ending = await _watch(process, plan, vitals)
+        answer.seek(0)
+        return Examination(env, settings, Findings([ending]) if ending else decode(answer.read()))
+
+
+async def _hold_trial(plan: GroupPlan, page: Inherited, answer: Inherited, actor: Actor) -> None:
+    plan.recipe.register()
+    findings = await Trial(plan, Vitals(len(_COPIES), page.descriptor)).run()
+    os.write(answer.descriptor, encode(findings))
+
+
+async def _watch(process: Process, plan: GroupPlan, vitals: Vitals) -> Problem | None:
+    while True:
+        try:
+            with anyio.move_on_after(_LOOK_EVERY):
+                await process.wait()
+                return None
+        except ProcessDied as death:
+            where = f" in {call.name}" if (call := vitals.call()) else ""
+            return Problem(f"{death}{where}", f"{_SURVIVED}\n{death.details}".strip(), True)
+        if (call := vitals.call()) and monotonic() > call.since + plan.timeouts[call.name]:
+            what = f"hung in {call.name} for over {plan.timeouts[call.name]:g} s"
+            remedy = f"If it is only slow, raise faults.{call.name}_timeout. {_SURVIVED}"
+            return Problem(what, f"{remedy}\n{await process.abort()}".strip(), True)

@@ -1,0 +1,211 @@
+"""Build and step an env as a worker would, with random actions, and note all that goes wrong."""
+
+import inspect
+import math
+import traceback
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from statistics import fmean
+from time import monotonic, process_time
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.utils.env_checker import data_equivalence
+
+from asyncrl.algorithms.joint_policy import build_policy
+from asyncrl.algorithms.settings import ModelSettings
+from asyncrl.checking import standards
+from asyncrl.checking.findings import Findings, Problem
+from asyncrl.data import Rows
+from asyncrl.data.joint import is_joint, split_spaces
+from asyncrl.data.protocols import AgentPlan
+from asyncrl.data.roster import Roster, agent_name
+from asyncrl.data.spaces import Spaces, leaves
+from asyncrl.data.trees import Tree, follow, path_name
+from asyncrl.envs import edge, watch
+from asyncrl.envs.context import EnvContext
+from asyncrl.envs.instance import EnvInstance
+from asyncrl.envs.plan import GroupPlan
+from asyncrl.envs.vitals import CALL, CALLS, RESET, STEP, Vitals
+from asyncrl.errors import UsageError
+from asyncrl.nets.uniform import RandomPolicy
+from asyncrl.stats.faults import Fault
+
+_STEPS, _SECONDS, _REPEATED_STEPS, _SETTLED = 2000, 5.0, 50, 20
+_COLLIDES = (
+    "If it holds a port or a file, derive that from asyncrl.env_context().index. "
+    "If two can't share a process, set vectorize=async."
+)
+_UNSEEDED = (
+    "Call super().reset(seed=seed) first in reset, and draw only from self.np_random. "
+    "Until then, training works but can't be repeated."
+)
+_OLD = (
+    "That is Gym's old interface. Define reset(self, *, seed=None, options=None) to return "
+    "(observation, info), and have step return (observation, reward, terminated, truncated, info)."
+)
+# By a word of the `BadValue`.
+_REMEDIES = {
+    "Gymnasium envs": _OLD,
+    "reward that is not": "Return float(reward). Of several objectives, return a weighted sum.",
+    "the reward": "Return a finite reward: look for a division by zero, or a state that blows up.",
+    "NaN": "Look for a division by zero. If the state can blow up, end the episode before it does.",
+    "shape": "Make observation_space's shape that of what is returned.",
+}
+
+
+class Trial:
+    def __init__(self, plan: GroupPlan, vitals: Vitals) -> None:
+        self._plan, self._vitals = plan, vitals
+        self._problems: dict[str, Problem] = {}
+        self._seconds: dict[str, list[float]] = defaultdict(list)
+        self._computing, self._episodes = 0.0, 0
+
+    async def run(self) -> Findings:
+        """Two copies are open at once, and have one seed, so they should play alike."""
+        first, second = (
+            EnvInstance(self._plan, EnvContext(index, 1, 0, self._plan.seed, False), self._vitals)
+            for index in self._plan.indices
+        )
+        found: Spaces | None = None
+        trace: list[Any] = []
+        is_cut_short = False
+        try:
+            found = await self._build(first)
+            await self._play(first, found, _STEPS, trace)
+        except UsageError:
+            raise
+        except Exception as error:
+            self._note([_explain(error, len(trace))])
+            is_cut_short = True
+        steps, episodes = len(self._seconds["step"]), self._episodes
+        if not any(problem.is_error for problem in self._problems.values()) and found:
+            await self._compare(second, found, trace)
+            if is_joint(found.observation) and not (first.is_coroutine or is_cut_short):
+                self._note(await first.call(CALL, list, standards.check_agents(first.env.env)))
+            if not episodes and not is_cut_short:
+                remedy = (
+                    "If none can end, add --set 'wrappers=[{TimeLimit: {max_episode_steps: N}}]'."
+                )
+                self._note([Problem(f"ended no episode in {steps:,} random steps", remedy)])
+        for instance in (first, second):
+            try:
+                await instance.close()
+            except Exception as error:
+                self._note([replace(_explain(error), is_error=False)])
+        return Findings(
+            list(self._problems.values()),
+            found.describe() if found else None,
+            first.is_coroutine,
+            {call: fmean(each) for call, each in self._seconds.items() if each},
+            self._computing / (sum(self._seconds["step"]) or 1),
+            steps,
+            episodes,
+        )
+
+    async def _build(self, instance: EnvInstance) -> Spaces:
+        began = monotonic()
+        found = await instance.build(watch.Findings())
+        self._seconds["start"].append(monotonic() - began)
+        if not is_joint(found.observation):
+            self._note(standards.check_spaces(instance.env))
+            taken = inspect.signature(getattr(instance.env, "unwrapped", instance.env).reset)
+            if not any(
+                p.name == "seed" or p.kind is p.VAR_KEYWORD for p in taken.parameters.values()
+            ):
+                raise edge.BadValue("has a reset that takes no seed, as Gymnasium envs' do")
+        return found
+
+    async def _compare(self, second: EnvInstance, found: Spaces, trace: list[Any]) -> None:
+        again: list[Any] = []
+        try:
+            if await self._build(second) != found:
+                raise edge.BadValue("has other spaces in its second copy")
+            await self._play(second, found, _REPEATED_STEPS, again)
+        except Exception as error:
+            problem = _explain(error, _SETTLED)
+            collision = Problem(f"fails beside another copy: it {problem.what}", _COLLIDES, True)
+            self._note([problem if len(again) > 1 else collision])
+        if not all(map(data_equivalence, trace, again)):
+            self._note([Problem("plays differently with the same seed and actions", _UNSEEDED)])
+
+    async def _play(
+        self, instance: EnvInstance, found: Spaces, steps: int, trace: list[Any]
+    ) -> None:
+        """Add the first observations and rewards to `trace`. A bad value is only noted."""
+        policy, actions = _random_policy(found), edge.Actions(found.action)
+        copy, observation = edge.Copier(found.observation), edge.example(found.observation)
+        is_over, deadline, no = True, monotonic() + _SECONDS, np.zeros(1, bool)
+        while steps and (monotonic() < deadline or len(trace) < 2):
+            reward, was_over = 0.0, is_over
+            if was_over:
+                result = await self._call(instance, RESET, instance.reset)
+                value, is_over = edge.reset_values(result)[0], False
+            else:
+                rows = Rows(np.zeros(1, np.int64), observation, np.zeros(1), no, no, no)
+                [action] = actions.split(policy.act(rows, (), True).action)
+                result = await self._call(instance, STEP, instance.step, action)
+                value, reward, *ends, _ = edge.step_values(result)
+                steps, is_over = steps - 1, any(ends)
+                self._episodes += is_over
+            try:
+                observation = copy(value)
+                if not math.isfinite(reward := edge.as_reward(reward)):
+                    raise edge.BadValue(f"returned the reward {reward}")
+                if not is_joint(found.observation):
+                    call = "reset" if was_over else "step"
+                    self._note(standards.check_result(instance.env, call, result))
+                self._note(_check_bounds(found, observation))
+            except edge.BadValue as error:
+                self._note([_explain(error)])
+            if len(trace) < _REPEATED_STEPS:
+                trace.append((observation, reward))
+
+    async def _call(self, instance: EnvInstance, kind: int, *call: Any) -> Any:
+        used, began = process_time(), monotonic()
+        result = await instance.call(kind, *call)
+        self._seconds[CALLS[kind]].append(monotonic() - began)
+        self._computing += (process_time() - used) * (kind == STEP)
+        return result
+
+    def _note(self, problems: Iterable[Problem]) -> None:
+        """Those that differ only in the value that they quote are one."""
+        for problem in problems:
+            kind = problem.what.partition(": ")[0] if problem.is_error else problem.what
+            self._problems.setdefault(kind, problem)
+
+
+def _explain(error: Exception, rows: int = 0) -> Problem:
+    """An exception that came after many good `rows` is one that training can live with."""
+    if isinstance(error, edge.BadValue):
+        remedies = (remedy for sign, remedy in _REMEDIES.items() if sign in str(error))
+        return Problem(str(error), next(remedies, "Make it agree with its spaces."), True)
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    what = Fault.of("it", error).what
+    if "to unpack (expected" in what and "gymnasium" in place.filename:  # In a wrapper.
+        return Problem("returned too few or too many values from step or reset", _OLD, True)
+    remedy = (
+        f"See {place.filename}, line {place.lineno}. "
+        "If it happens only now and then, training rebuilds the env and goes on."
+    )
+    return Problem(what, remedy, rows < _SETTLED)
+
+
+def _check_bounds(found: Spaces, observation: Tree) -> Iterable[Problem]:
+    for path, leaf in leaves(found.observation):
+        values = follow(observation, path)
+        if isinstance(leaf, spaces.Box) and ((values < leaf.low) | (values > leaf.high)).any():
+            entry = f" '{path_name(path)}'" if path else ""
+            remedy = "Widen the space's bounds, or clip it. Until then, asyncrl takes it as it is."
+            yield Problem(f"returned an observation{entry} beyond its space's bounds", remedy)
+
+
+def _random_policy(found: Spaces) -> Any:
+    if is_joint(found.observation):
+        names = [agent_name(agent) for agent in split_spaces(found)]
+        found = replace(found, roster=Roster({name: name for name in names}, [], names))
+    plan = AgentPlan(ModelSettings().model_dump(), {}, seed=0)
+    kind: Any = RandomPolicy.of
+    return build_policy(kind, plan, found)

@@ -1,0 +1,29 @@
+"""`asyncrl settings`: each setting's name, default and meaning."""
+
+import shutil
+import textwrap
+from collections.abc import Sequence
+
+from asyncrl.errors import UsageError, suggest
+from asyncrl.run.catalog import list_settings
+from asyncrl.run.parts import find_algorithm, find_env
+
+
+def describe_settings(algo: str, env: str | None, wanted: Sequence[str]) -> str:
+    """`wanted` are settings or sections. With none, all are."""
+    found = find_env(env, stored=False) if env else None
+    entries = list_settings(find_algorithm(algo, stored=False), found)
+    chosen = [] if wanted else entries
+    for name in wanted:
+        if not (own := [entry for entry in entries if f".{name}." in f".{entry.name}."]):
+            known = {part for entry in entries for part in (entry.name, *entry.name.split("."))}
+            raise UsageError(f"{algo} has no setting or section '{name}'. {suggest(name, known)}")
+        chosen += own
+    width, indent = min(shutil.get_terminal_size().columns, 100), " " * 4
+    lines = []
+    for entry in chosen:
+        lines.append(f"{entry.name}={entry.default}")
+        lines += textwrap.wrap(
+            entry.meaning, width, initial_indent=indent, subsequent_indent=indent
+        )
+    return "\n".join(lines)

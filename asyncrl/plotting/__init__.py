@@ -1,0 +1,1 @@
+"""`asyncrl plot`: learning curves, with bands over seeds."""
