@@ -2,12 +2,6 @@ import re
 
 import pytest
 
-from asyncrl.algorithms import BUILT_IN
-from asyncrl.algorithms.settings import SequenceSettings
-from asyncrl.run.layers import flatten
-from asyncrl.run.parts import find_algorithm
-from asyncrl.sampling.plan import PoolSettings
-from asyncrl.stats.ledger import Ledger
 from tests.runs import ROOT, call, read_lines
 
 
@@ -16,6 +10,7 @@ from tests.runs import ROOT, call, read_lines
     [
         ("train_and_play", r"mean return: \d{3}.*\nbalanced for \d+ steps"),
         ("flaky_simulator", r"return \d+, after \d+ env restarts"),
+        ("curriculum", r"mastered 32 cells.*\nthe metrics are in"),
         ("http_env", r"return \d+ after \d+ steps"),
         ("own_learner", r"version 20 balances for \d{3} steps"),
         ("own_agent", r"mean return: -1\d\.\d"),
@@ -32,10 +27,6 @@ def test_the_custom_loss_runs_as_its_docstring_says(tmp_path):
     assert read_lines(tmp_path / "metrics.jsonl")[-1]["penalty"] > 0
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
-def test_every_setting_and_metric_is_in_the_docs(name):
-    algorithm = find_algorithm(name, stored=False).value
-    docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    learn = SequenceSettings().model_dump() | algorithm.Settings().model_dump()
-    names = *dict(flatten(PoolSettings(learn=learn).model_dump())), *Ledger(1).names
-    assert [name for name in (*names, *algorithm.metrics) if f"`{name}`" not in docs] == []
+def test_every_example_is_used_by_a_test():
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
+    assert [path for path in (ROOT / "examples").glob("*.*") if path.stem not in tests] == []

@@ -230,7 +230,7 @@ def test_the_command_answers_the_example_client():
 
 @pytest.mark.parametrize("tls", [True, False])
 async def test_with_a_token_only_those_who_prove_it_are_served(abacus, monkeypatch, caplog, tls):
-    """The client is written from docs/protocol.md alone."""
+    """The client is written from docs/formats.md alone."""
     monkeypatch.setenv("ASYNCRL_TOKEN", token := "sixteen or more characters")
     context = client_credentials("", tls=tls).context
     async with abacus(tls=tls) as server:
