@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from asyncrl.deploy.export import export
     from asyncrl.deploy.server import open_server
     from asyncrl.envs.context import RestartEnv, env_context
-    from asyncrl.envs.wrappers import DiscretizeHeads, SplitHead, TimeLimit
+    from asyncrl.envs.wrappers import DiscretizeHeads, SplitHead, SumRewards, TimeLimit
     from asyncrl.errors import CallFailed, RunFailed, UsageError
     from asyncrl.joining.guest import join
     from asyncrl.nets.uniform import RandomPolicy
@@ -41,6 +41,7 @@ __all__ = [
     "Sampler",
     "Scores",
     "SplitHead",
+    "SumRewards",
     "TimeLimit",
     "UsageError",
     "emit",
@@ -74,7 +75,7 @@ _HOMES = {
     "deploy.export": ("export",),
     "deploy.server": ("open_server",),
     "envs.context": ("RestartEnv", "env_context"),
-    "envs.wrappers": ("DiscretizeHeads", "SplitHead", "TimeLimit"),
+    "envs.wrappers": ("DiscretizeHeads", "SplitHead", "SumRewards", "TimeLimit"),
     "errors": ("CallFailed", "RunFailed", "UsageError"),
     "joining.guest": ("join",),
     "nets.uniform": ("RandomPolicy",),

@@ -18,14 +18,14 @@ class CallFailed(RuntimeError):
     """A call into a worker raised, or its process died. The text has the remote traceback."""
 
 
-def suggest(name: str, choices: Iterable[str]) -> str:
-    """Return a sentence that offers the nearest of `choices`, or lists some if none is near."""
+def suggest(name: str, choices: Iterable[str], otherwise: str = "") -> str:
+    """Return a sentence that offers the nearest of `choices`; or `otherwise`, or a list of some."""
     by_lower = {choice.lower(): choice for choice in choices}
     if nearest := difflib.get_close_matches(name.lower(), by_lower, n=1):
         return f"Did you mean '{by_lower[nearest[0]]}'?"
     names = sorted(by_lower.values())
-    if not names:
-        return "There is none to choose from."
+    if otherwise or not names:
+        return otherwise or "There is none to choose from."
     return f"Choose from: {', '.join(names[:24])}{', ...' if len(names) > 24 else '.'}"
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import resource
 import traceback
 from collections import defaultdict
 from collections.abc import Iterable
@@ -38,6 +39,7 @@ _COLLIDES = (
     "If it holds a port or a file, derive that from asyncrl.env_context().index. "
     "If two can't share a process, set vectorize=async."
 )
+_ENDLESS = "If none can end, add --set 'wrappers=[{TimeLimit: {max_episode_steps: N}}]'."
 _UNSEEDED = (
     "Call super().reset(seed=seed) first in reset, and draw only from self.np_random. "
     "Until then, training works but can't be repeated."
@@ -49,7 +51,7 @@ _OLD = (
 # By a word of the `BadValue`.
 _REMEDIES = {
     "Gymnasium envs": _OLD,
-    "reward that is not": "Return float(reward). Of several objectives, return a weighted sum.",
+    "reward that is not": "A learner needs one number. SumRewards can also take weights.",
     "the reward": "Return a finite reward: look for a division by zero, or a state that blows up.",
     "NaN": "Look for a division by zero. If the state can blow up, end the episode before it does.",
     "shape": "Make observation_space's shape that of what is returned.",
@@ -61,7 +63,7 @@ class Trial:
         self._plan, self._vitals = plan, vitals
         self._problems: dict[str, Problem] = {}
         self._seconds: dict[str, list[float]] = defaultdict(list)
-        self._computing, self._episodes = 0.0, 0
+        self._computing, self._waits, self._episodes = 0.0, 0, 0
 
     async def run(self) -> Findings:
         """Two copies are open at once, and have one seed, so they should play alike."""
@@ -85,11 +87,8 @@ class Trial:
             await self._compare(second, found, trace)
             if is_joint(found.observation) and not (first.is_coroutine or is_cut_short):
                 self._note(await first.call(CALL, list, standards.check_agents(first.env.env)))
-            if not episodes and not is_cut_short:
-                remedy = (
-                    "If none can end, add --set 'wrappers=[{TimeLimit: {max_episode_steps: N}}]'."
-                )
-                self._note([Problem(f"ended no episode in {steps:,} random steps", remedy)])
+            if not episodes and steps == _STEPS:
+                self._note([Problem(f"ended no episode in {steps:,} random steps", _ENDLESS)])
         for instance in (first, second):
             try:
                 await instance.close()
@@ -100,7 +99,8 @@ class Trial:
             found.describe() if found else None,
             first.is_coroutine,
             {call: fmean(each) for call, each in self._seconds.items() if each},
-            self._computing / (sum(self._seconds["step"]) or 1),
+            # On a busy machine, an env that never waits also gets only a share of the time.
+            self._computing / sum(self._seconds["step"]) if self._waits > steps / 4 else 1.0,
             steps,
             episodes,
         )
@@ -110,6 +110,10 @@ class Trial:
         found = await instance.build(watch.Findings())
         self._seconds["start"].append(monotonic() - began)
         if not is_joint(found.observation):
+            try:
+                leaves(found.observation), leaves(found.action)
+            except UsageError as error:
+                raise edge.BadValue(f"has other spaces than Gymnasium envs: {error}"[:-1]) from None
             self._note(standards.check_spaces(instance.env))
             taken = inspect.signature(getattr(instance.env, "unwrapped", instance.env).reset)
             if not any(
@@ -164,10 +168,12 @@ class Trial:
                 trace.append((observation, reward))
 
     async def _call(self, instance: EnvInstance, kind: int, *call: Any) -> Any:
-        used, began = process_time(), monotonic()
+        waits, used, began = _count_waits(), process_time(), monotonic()
         result = await instance.call(kind, *call)
         self._seconds[CALLS[kind]].append(monotonic() - began)
-        self._computing += (process_time() - used) * (kind == STEP)
+        if kind == STEP:
+            self._computing += process_time() - used
+            self._waits += _count_waits() > waits
         return result
 
     def _note(self, problems: Iterable[Problem]) -> None:
@@ -175,6 +181,10 @@ class Trial:
         for problem in problems:
             kind = problem.what.partition(": ")[0] if problem.is_error else problem.what
             self._problems.setdefault(kind, problem)
+
+
+def _count_waits() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
 
 
 def _explain(error: Exception, rows: int = 0) -> Problem:

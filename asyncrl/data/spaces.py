@@ -75,8 +75,8 @@ def leaves(space: Space, path: Path = ()) -> list[tuple[Path, Space]]:
         return [(path, space)]
     where = f" at '{path_name(path)}'" if path else ""
     raise UsageError(
-        f"the space {space!r}{where} is not supported. Wrap the env so that it uses "
-        "Gymnasium's spaces, or subclasses of gymnasium.Space."
+        f"the space {space!r}{where} is not supported: it is a {type(space).__module__}."
+        f"{type(space).__name__}. Use those of gymnasium.spaces, or subclasses of gymnasium.Space."
     )
 
 

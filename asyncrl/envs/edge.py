@@ -224,7 +224,9 @@ def as_reward(value: Any) -> float:
     try:
         return float(value if isinstance(value, _NUMBERS) else np.asarray(value).item())
     except (TypeError, ValueError):
-        raise BadValue(f"returned a reward that is not one number: {value!r:.80}") from None
+        remedy = ". To add them up, use --set 'wrappers=[SumRewards]'"
+        remedy *= isinstance(value, list | tuple | np.ndarray)
+        raise BadValue(f"returned a reward that is not one number: {value!r:.80}{remedy}") from None
 
 
 def reset_values(result: Any) -> Any:

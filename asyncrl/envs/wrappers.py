@@ -1,4 +1,4 @@
-"""Wrappers that settings can name: two that reshape actions, and a time limit that can change."""
+"""Wrappers that settings can name: two that reshape actions, a sum of rewards, and a time limit."""
 
 import math
 import sys
@@ -131,6 +131,26 @@ class DiscretizeHeads(gymnasium.ActionWrapper[Any, Any, Any], RecordConstructorA
         )
 
 
+class SumRewards(gymnasium.RewardWrapper[Any, Any], RecordConstructorArgs):
+    """Makes one reward of several, such as those of objectives or of a team's members."""
+
+    def __init__(self, env: Env, weights: ArrayLike = 1.0) -> None:
+        RecordConstructorArgs.__init__(self, weights=weights)
+        super().__init__(env)
+        self._weights = np.asarray(weights, np.float64)
+
+    def reward(self, reward: Any) -> float:
+        rewards = np.asarray(reward, np.float64)
+        if not rewards.ndim:  # As in a deployment, which is given the sum.
+            return float(rewards)
+        if self._weights.shape not in ((), rewards.shape):
+            raise UsageError(
+                f"SumRewards has {self._weights.size} weights for {rewards.size} rewards. "
+                "Give one for each."
+            )
+        return float((rewards * self._weights).sum())
+
+
 class TimeLimit(gymnasium.wrappers.TimeLimit[Any, Any]):
     """Gymnasium's, in the place of any within it. `max_episode_steps` may be set at any time."""
 
@@ -185,7 +205,7 @@ class EachAgent(Tap):
         return wrapper.action(action) if wrapper and action is not None else action
 
 
-OWN_WRAPPERS = {kind.__name__: kind for kind in (DiscretizeHeads, SplitHead, TimeLimit)}
+OWN_WRAPPERS = {kind.__name__: kind for kind in (DiscretizeHeads, SplitHead, SumRewards, TimeLimit)}
 
 
 def lift_time_limits(env: Env) -> None:

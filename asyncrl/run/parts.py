@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
+from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -55,6 +56,10 @@ def find_env(env: Any, *, stored: bool, key: str = "env") -> Part:
         return find_env(getattr(module, name).__name__, stored=stored, key=key)
     if name.startswith("ALE/"):
         _register_atari()
+    if not _registered(name):  # A package may declare what registers its namespace.
+        for plugin in entry_points(group="gymnasium.envs", name=name.partition("/")[0]):
+            if callable(register := plugin.load()):
+                register()
     if spec := _registered(name):
         return Part(portable(spec), names.absolute(home + colon + spec.id))
     if found := zoo.find_id(name):
@@ -64,8 +69,9 @@ def find_env(env: Any, *, stored: bool, key: str = "env") -> Part:
     known = [*gymnasium.registry, *zoo.ids()]
     if colon:
         known += [key for key, value in vars(names.load_module(home)).items() if callable(value)]
-    remedy = "If a script registered it, give it again, as in --env module:Id. " * stored
-    raise UsageError(f"unknown env '{env}'. {remedy}{suggest(name, known)}{zoo.remedy(name)}")
+    remedy = f"If a package or a script registers it, name that too, as in --env module:{name}."
+    hint = suggest(name, known, otherwise="Check its name.") + ("" if colon else f" {remedy}")
+    raise UsageError(f"unknown env '{env}'. {hint}{zoo.remedy(name)}")
 
 
 def find_wrappers(settings: Settings, *, stored: bool) -> list[tuple[Part, dict[str, Any]]]:

@@ -4,6 +4,7 @@ import pytest
 from gymnasium import spaces
 
 import asyncrl
+from asyncrl.run.parts import find_env
 from tests.kinds import MODES, Awaited, Levelled, Tensors
 from tests.runs import ROOT, in_turn, on_asyncio
 
@@ -144,3 +145,17 @@ async def test_a_coroutine_env_takes_time_limits_and_transforms(register, tmp_pa
 async def test_what_cannot_work_is_refused_by_name(settings, why):
     with pytest.raises(asyncrl.UsageError, match=why):
         await lengths(**settings)
+
+
+def test_a_package_that_declares_a_namespace_is_asked_to_register_it(tmp_path, monkeypatch):
+    (about := tmp_path / "games-1.dist-info").mkdir()
+    (about / "METADATA").write_text("Name: games\nVersion: 1\n")
+    (about / "entry_points.txt").write_text("[gymnasium.envs]\nGames = own_games:register\n")
+    (tmp_path / "own_games.py").write_text(
+        "import gymnasium\ndef register(): gymnasium.register('Games/Snap-v0', dict)"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert find_env("Games/Snap-v0", stored=False).name == "Games/Snap-v0"
+    del gymnasium.registry["Games/Snap-v0"]
+    with pytest.raises(asyncrl.UsageError, match="as in --env module:Zzz-Qq-v0"):
+        find_env("Zzz-Qq-v0", stored=False)

@@ -150,3 +150,12 @@ async def test_each_of_many_agents_that_has_the_head_gets_the_wrapper(tmp_path):
     assert scores.statistics["stats/drop"]["values"] == [-1, 1]
     async with asyncrl.open_deployment(result.dir, actor=("drop", 0)) as agent:
         assert (await agent.act([1])).tolist() in ([-1], [1])
+
+
+@pytest.mark.parametrize("rewards", [[1, 2], (1.0, 2.0), np.array([1, 2], np.float32)])
+def test_several_rewards_become_one(rewards):
+    env = StandIn(Spaces(spaces.Discrete(2), spaces.Discrete(2)))
+    env.step = lambda action: (0, rewards, False, False, {})
+    assert [asyncrl.SumRewards(env, w).step(0)[1] for w in (1, [10, -1])] == [3, 8]
+    with pytest.raises(asyncrl.UsageError, match="3 weights for 2 rewards"):
+        asyncrl.SumRewards(env, [1, 1, 1]).step(0)
