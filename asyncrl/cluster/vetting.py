@@ -18,6 +18,7 @@ from asyncrl.data.trees import Tree, tree_leaves, tree_map
 from asyncrl.errors import UsageError
 from asyncrl.roles.messages import Described, Seated, Tally
 from asyncrl.stats.faults import Fault
+from asyncrl.stats.loads import Sums
 from asyncrl.wire import WireError
 
 
@@ -93,6 +94,7 @@ class _Tally(Section, allow_inf_nan=True, extra="ignore"):
     logs: list[dict[str, float]]
     agent_returns: list[list[float]]
     statistics: _Statistics | None
+    loads: Sums
 
 
 def vet_tally(tally: Tally) -> Tally:

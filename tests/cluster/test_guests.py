@@ -16,6 +16,7 @@ from asyncrl.cluster.shares import Shares
 from asyncrl.data.rows import Rows, Unrolls
 from asyncrl.data.spaces import Spaces
 from asyncrl.roles.messages import ACTIONS, CONTROL, UNROLLS, Ask, Grant, Tally
+from asyncrl.stats.loads import LAG
 from asyncrl.wire.addresses import Address
 from asyncrl.wire.credentials import client_credentials
 from asyncrl.wire.handshake import call
@@ -213,6 +214,7 @@ async def test_whatever_an_admitted_peer_says_costs_only_its_own_visit(tmp_path)
         ([knock, ready, Tally(0, 0, [], {"unknown": 1}, [])], None, "was lost"),
         ([knock, Tally(0, 0, [(None, 1)], {}, [])], None, "wrong type"),
         ([knock, Tally(0, 0, [], {}, [], statistics={"base_steps": "1"})], None, "wrong type"),
+        ([knock, Tally(0, 0, [], {}, [], loads={LAG: (np.ones(2), 1.0)})], None, "wrong type"),
         ([knock, ready], (UNROLLS, Unrolls(np.array([1]), *[np.zeros(1)] * 9)), "and shapes"),
         ([knock, ready], (ACTIONS, Rows(np.array([1]), *[np.zeros(1)] * 5)), "and shapes"),
         ([knock], (UNROLLS, Ask([1])), "may not call 'unrolls'"),
