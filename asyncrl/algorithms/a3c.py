@@ -4,7 +4,7 @@ Each worker computes a gradient from its own unrolls. The learner only applies t
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -53,7 +53,7 @@ class A3C(OnPolicyLearner):
         entropy: Schedule = 0.003
 
     policy = GradientPolicy
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = load_presets("a3c")
+    presets = load_presets("a3c")
     metrics: ClassVar[tuple[str, ...]] = (
         "loss", "policy_loss", "value_loss", "entropy", "grad_norm", "lr",
     )  # fmt: skip

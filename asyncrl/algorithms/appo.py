@@ -3,9 +3,6 @@
 Acting runs further ahead than PPO's, and each batch is used only a few times.
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
-
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from asyncrl.algorithms.ppo import PPO
@@ -26,7 +23,7 @@ class APPO(PPO):
         max_c: PositiveFloat = 1.0
         """Where it clips those of its traces."""
 
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = load_presets("appo")
+    presets = load_presets("appo")
     metrics = PPO.metrics
 
     def estimate(self, batch: Batch, value: Array, log_importance: Array) -> tuple[Array, Array]:

@@ -1,8 +1,8 @@
 """Augmented Random Search (Mania et al., 2018), in the version that the paper calls V2-t."""
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from collections.abc import Iterator
+from typing import ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -20,7 +20,7 @@ class ARS(EvolutionLearner):
         top: float = Field(0.5, gt=0, le=1)
         """The share of pairs that is used, by their better return."""
 
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = load_presets("ars")
+    presets = load_presets("ars")
     metrics: ClassVar[tuple[str, ...]] = ("return_spread", "step_norm", "lr")
 
     def learn(self, batch: Results) -> Iterator[dict[str, float]]:

@@ -4,7 +4,7 @@ The envs only show how well the clone plays. What they give is never learned fro
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
@@ -51,7 +51,7 @@ class BC(OnPolicyLearner):
         max_grad_norm: PositiveFloat = 0.5
         """A longer gradient is scaled down to this."""
 
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = load_presets("bc")
+    presets = load_presets("bc")
     metrics: ClassVar[tuple[str, ...]] = ("loss", "entropy", "grad_norm", "lr")
 
     def __init__(self, spec: AgentSpec) -> None:

@@ -3,9 +3,6 @@
 It is TD3 without that algorithm's three additions, so its update is in `td3.py`.
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
-
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from asyncrl.algorithms.settings import load_presets
@@ -18,4 +15,4 @@ class DDPG(TD3):
         policy_delay: PositiveInt = 1
         target_noise: NonNegativeFloat = 0.0
 
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = load_presets("ddpg")
+    presets = load_presets("ddpg")

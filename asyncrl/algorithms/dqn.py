@@ -3,7 +3,7 @@
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -49,7 +49,7 @@ class DQN(OffPolicyLearner):
         """A longer gradient is scaled down to this."""
 
     policy = GreedyPolicy
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = load_presets("dqn")
+    presets = load_presets("dqn")
     metrics: ClassVar[tuple[str, ...]] = ("loss", "value", "grad_norm", "epsilon", "lr")
 
     def __init__(self, spec: AgentSpec) -> None:

@@ -28,7 +28,7 @@ class ES(EvolutionLearner):
         weight_decay: NonNegativeFloat = 0.005
         """How strongly the weights are pulled to zero."""
 
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = load_presets("es")
+    presets = load_presets("es")
     metrics: ClassVar[tuple[str, ...]] = ("return_spread", "step_norm", "lr")
 
     def __init__(self, spec: AgentSpec) -> None:

@@ -1,7 +1,7 @@
 """IMPALA (Espeholt et al., 2018): one gradient step for each batch, corrected by V-trace."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -27,7 +27,7 @@ class IMPALA(OnPolicyLearner):
         """Where it clips those of its traces."""
 
     shares_batches = True
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = load_presets("impala")
+    presets = load_presets("impala")
     metrics: ClassVar[tuple[str, ...]] = (
         "loss", "policy_loss", "value_loss", "entropy", "rho", "grad_norm", "lr",
     )  # fmt: skip

@@ -7,10 +7,10 @@ statistics. With no lag and no normalising, that is the textbook loss.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -65,7 +65,7 @@ class PPO(OnPolicyLearner):
         """Standardise them over the batch."""
 
     shares_batches = True
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = load_presets("ppo")
+    presets = load_presets("ppo")
     metrics: ClassVar[tuple[str, ...]] = (
         "loss", "policy_loss", "value_loss", "entropy", "kl", "clipped", "grad_norm", "lr",
     )  # fmt: skip

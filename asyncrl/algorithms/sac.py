@@ -1,7 +1,7 @@
 """Soft Actor-Critic, with a learned temperature (Haarnoja et al., 2018)."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -46,7 +46,7 @@ class SAC(OffPolicyLearner):
         """What the temperature steers to. Unset, it is -1 for each entry of an action."""
 
     policy = SquashedPolicy
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = load_presets("sac")
+    presets = load_presets("sac")
     metrics: ClassVar[tuple[str, ...]] = ("loss", "actor_loss", "value", "entropy", "alpha", "lr")
 
     def __init__(self, spec: AgentSpec) -> None:

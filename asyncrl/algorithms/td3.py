@@ -1,7 +1,7 @@
 """Twin Delayed DDPG (Fujimoto et al., 2018)."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -47,7 +47,7 @@ class TD3(OffPolicyLearner):
         """Where that noise is clipped."""
 
     policy = NoisyPolicy
-    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = load_presets("td3")
+    presets = load_presets("td3")
     metrics: ClassVar[tuple[str, ...]] = ("loss", "actor_loss", "value", "noise", "lr")
 
     def __init__(self, spec: AgentSpec) -> None:
