@@ -24,7 +24,7 @@ class APPO(PPO):
         """Where it clips those of its traces."""
 
     presets = load_presets("appo")
-    metrics = PPO.metrics
+    metrics = PPO.metrics  # A class with methods of its own must declare them again.
 
     def estimate(self, batch: Batch, value: Array, log_importance: Array) -> tuple[Array, Array]:
         settings, outcomes = self.settings, (batch.is_terminal[1:], batch.stepped)

@@ -77,10 +77,9 @@ class BC(OnPolicyLearner):
     def learn(self, batch: Batch) -> Iterator[dict[str, float]]:
         settings = self.settings
         lr, bonus = (value_at(own, batch.env_steps) for own in (settings.lr, settings.entropy))
+        count = math.ceil(settings.minibatch / self._length)
         for _ in range(settings.steps):
-            windows = self.rng.integers(
-                len(self._starts), size=-(-settings.minibatch // self._length)
-            )
+            windows = self.rng.integers(len(self._starts), size=count)
             rows = self._starts[windows] + np.arange(self._length)[:, None]  # [T, B]
             valid = self.tensor((rows < self._ends[windows]).ravel())
             rows = np.minimum(rows, self._ends[windows] - 1)
@@ -110,7 +109,8 @@ class BC(OnPolicyLearner):
         if self._cell is None:
             return observed
         state = np.zeros((rows.shape[1], self._cell.state_size), np.float32)
-        return replace(observed, state=self.tensor(state), is_first=self.tensor(rows < 0))
+        is_first = np.zeros(rows.shape, bool)  # A window lies within one episode.
+        return replace(observed, state=self.tensor(state), is_first=self.tensor(is_first))
 
 
 def _read_dataset(folder: str | list[str] | None, spec: AgentSpec) -> EpisodeDataset:

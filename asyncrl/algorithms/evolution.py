@@ -130,7 +130,7 @@ class EvolutionLearner:
             )
         self._heads = ActionHeads(spec.observation_space, spec.action_space, model["distributions"])
 
-        def weight(*shape: int, inputs: float) -> Array:
+        def weight(*shape: int, inputs: int) -> Array:
             return rng.standard_normal(shape, np.float32) / math.sqrt(inputs)
 
         size = self.inputs.size
@@ -141,9 +141,9 @@ class EvolutionLearner:
             size += cell.size
         sizes = [size, *model["hidden"], self._heads.output_size]
         for number, (inputs, outputs) in enumerate(pairwise(sizes)):
-            spread = math.inf if number == len(sizes) - 2 else inputs
-            self.network[f"layer{number}.weight"] = weight(outputs, inputs, inputs=spread)
+            self.network[f"layer{number}.weight"] = weight(outputs, inputs, inputs=inputs)
             self.network[f"layer{number}.bias"] = np.zeros(outputs, np.float32)
+        self.network[f"layer{len(model['hidden'])}.weight"].fill(0)
         self.size = sum(array.size for array in self.network.values())
 
     def take(self, batch: Results) -> tuple[list[int], Array]:
@@ -169,11 +169,8 @@ class EvolutionLearner:
     def weights(self) -> dict[str, Array]:
         statistics = self.inputs.weights() | self.inputs.moments.as_weights("observations")
         log_std = np.zeros(self._heads.free_size, np.float32)
-        return (
-            self.network
-            | statistics
-            | {"log_std": log_std, "generation": np.array(self.generation)}
-        )
+        others = {"log_std": log_std, "generation": np.array(self.generation)}
+        return self.network | statistics | others
 
     def save(self) -> dict[str, Any]:
         return {

@@ -57,7 +57,8 @@ class OffPolicyLearner:
         if with_target:
             self.targets[name] = Target(network)
         encoder = self.encoder.parameters() if encodes and self.encoder else ()
-        self.optimizers[name] = FlatAdam([*network.parameters(), *encoder], 1e-8, self.crew)
+        parameters = [*network.parameters(), *encoder]
+        self.optimizers[name] = FlatAdam(parameters, eps=1e-8, crew=self.crew)
 
     def share(self, batch: Transitions) -> Transitions:
         """Add the whole batch to the statistics, and return this learner's part of it."""

@@ -174,7 +174,7 @@ class PPO(OnPolicyLearner):
         return both
 
 
-_OWN_LOSS = PPO.loss
+_OWN_LOSS = PPO.loss  # Kept apart, so that a patch of the class itself is noticed too.
 
 
 def _as_arrays(observed: Observed, sample: Tensor, *more: Tensor) -> list[Array | None]:

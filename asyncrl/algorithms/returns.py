@@ -15,7 +15,7 @@ def generalized_advantages(
     cut off: the advantage there is zero, so nothing crosses a reset. A time limit is not terminal,
     so the step before it bootstraps from the final observation's value.
     """
-    errors = np.where(stepped, reward + gamma * ~is_terminal * value[1:] - value[:-1], 0.0)
+    errors = _td_errors(reward, value, is_terminal, stepped, gamma)
     carry = gamma * lam * stepped
     for t in reversed(range(len(errors) - 1)):
         errors[t] += carry[t] * errors[t + 1]
@@ -39,8 +39,14 @@ def vtrace(
     this equals where that is zero. The policy's gradient is to weigh each advantage by its ratio.
     """
     rho, c = (np.exp(np.minimum(log_ratio, np.log(most))) for most in (max_rho, max_c))
-    errors = np.where(stepped, reward + gamma * ~is_terminal * value[1:] - value[:-1], 0.0)
+    errors = _td_errors(reward, value, is_terminal, stepped, gamma)
     carry, corrections = gamma * lam * stepped, np.zeros(value.shape)
     for t in reversed(range(len(errors))):
         corrections[t] = rho[t] * errors[t] + carry[t] * c[t] * corrections[t + 1]
     return value[:-1] + corrections[:-1], errors + carry * corrections[1:], rho
+
+
+def _td_errors(
+    reward: Array, value: Array, is_terminal: Array, stepped: Array, gamma: float
+) -> Array:
+    return np.where(stepped, reward + gamma * ~is_terminal * value[1:] - value[:-1], 0.0)
