@@ -118,22 +118,16 @@ class _Server:
     async def act_forever(self) -> None:
         while True:
             await self._bell.until(self._can_act)
-            if self._acts_at_once:
-                began = monotonic()
-                self._act_now()
-                self.loads.add_work(INFERENCE_BUSY, began)
-                continue
             if self._plan.batching.max_wait:
                 await self._fill_batch()
-            if self._can_act():
-                self._take_up_weights()
-                self._is_acting, began = True, monotonic()
-                async with open_tasks() as tasks:
-                    for slots in self._choose_batches():
-                        tasks.start_soon(self._act_for, slots)
-                self._is_acting = False
-                self._read_news()
-                self.loads.add_work(INFERENCE_BUSY, began)
+                if not self._can_act():
+                    continue
+            began = monotonic()
+            if self._acts_at_once:
+                self._act_now()
+            else:
+                await self._act_in_tasks()
+            self.loads.add_work(INFERENCE_BUSY, began)
 
     async def feed_replay(self, link: Link) -> None:
         # What was posted for an earlier link is void: this replay knows nothing of it.
@@ -212,10 +206,8 @@ class _Server:
 
     async def _fill_batch(self) -> None:
         """Wait for a full batch, until the row that has waited longest has waited `max_wait`."""
-        batching, count = (
-            self._plan.batching,
-            max(len(self._plan.streams), self.lines.linked_streams),
-        )
+        batching = self._plan.batching
+        count = max(len(self._plan.streams), self.lines.linked_streams)
         size = count if batching.batch < 0 else min(batching.batch, count)
         waited = monotonic() - self._since[self._ready()].min()
         with anyio.move_on_after(batching.max_wait - waited):
@@ -232,6 +224,15 @@ class _Server:
     def _act_now(self) -> None:
         self._take_up_weights()
         self._answer(slots := self._ready(), self._decide(slots))
+
+    async def _act_in_tasks(self) -> None:
+        self._take_up_weights()
+        self._is_acting = True
+        async with open_tasks() as tasks:
+            for slots in self._choose_batches():
+                tasks.start_soon(self._act_for, slots)
+        self._is_acting = False
+        self._read_news()
 
     async def _act_for(self, slots: Array) -> None:
         if self._plan.batching.threads:
