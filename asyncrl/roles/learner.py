@@ -39,7 +39,7 @@ async def run_learner(plan: OnPolicyPlan, board: Switchboard, actor: Actor) -> N
 
 class _Trainer:
     def __init__(self, plan: OnPolicyPlan, board: Switchboard, actor: Actor) -> None:
-        self.publisher = Publisher(1 + plan.max_lag * plan.lockstep)
+        self.publisher = Publisher(1 + plan.max_lag if plan.lockstep else 1)
         self.loads = Loads()
         self._plan = plan
         self._board = board
@@ -98,5 +98,5 @@ class _Trainer:
             snapshot=agent.snapshot(),
             counts=counts | steps | {"iterations": 1},
             metrics=metrics | report.metrics,
-            episodes=[score[1:3] for score in scores],
+            episodes=[(score.episode_return, score.length) for score in scores],
         )

@@ -171,6 +171,7 @@ class Tally:
     """News from a worker. `step_calls` is its total, so it can be repeated or missed harmlessly."""
 
     worker: int
+    """Its number, or -1 if the news is another role's."""
     step_calls: int
     episodes: list[tuple[float, int]]
     counts: dict[str, int]

@@ -36,6 +36,7 @@ from asyncrl.roles.messages import (
     Trained,
 )
 from asyncrl.stats.faults import Fault
+from asyncrl.stats.ledger import EVAL
 from asyncrl.stats.loads import LAG, Loads
 from asyncrl.wire import Link, Outbox, Switchboard, WireError
 
@@ -204,7 +205,6 @@ class _Server:
                 buffer.peek(self._learn.batch, plan.report_length)
                 for _ in range(plan.report_batches)
             ]
-            batches["eval/" * (name == "evaluation")] = [
-                replace(batch, env_steps=self._env_steps) for batch in found if batch
-            ]
+            prefix = EVAL if name == "evaluation" else ""
+            batches[prefix] = [replace(b, env_steps=self._env_steps) for b in found if b]
         return Peeked(batches)

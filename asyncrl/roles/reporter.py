@@ -83,9 +83,12 @@ class Reporter:
         """Refuse settings that name an unknown metric, given the learner's own."""
         self.rule.check_names([*self.ledger.names, *self.ledger.later_names, *learners])
 
-    def check_rule(self) -> None:
-        """For a change that the reporter didn't make."""
-        self._check_rule(between_iterations=False)
+    def check_rule(self, *, between_iterations: bool = False) -> None:
+        """Call the stop if a limit has been reached."""
+        if self.has_begun and (
+            met := self.rule.met(self.ledger, between_iterations=between_iterations)
+        ):
+            self.stop(met)
 
     def stop(self, reason: str) -> None:
         """Call the stop. The first reason stands."""
@@ -95,7 +98,7 @@ class Reporter:
             self.changed.ring()
 
     def take_tally(self, tally: Tally) -> None:
-        worker, prefix = (tally.worker, tally.evaluation), EVAL * tally.evaluation
+        worker, prefix = (tally.worker, tally.evaluation), EVAL if tally.evaluation else ""
         known = self._step_calls.get(worker, 0)
         self._step_calls[worker] = max(known, tally.step_calls)
         for fault in tally.faults:
@@ -104,7 +107,7 @@ class Reporter:
         if not tally.evaluation:
             self.ledger.add_loads(tally.loads)
         counts = {**tally.counts, "env_steps": max(tally.step_calls - known, 0)}
-        counts = {prefix * (name in EVAL_COUNTERS) + name: n for name, n in counts.items()}
+        counts = {(prefix + k if k in EVAL_COUNTERS else k): n for k, n in counts.items()}
         self._count(counts, () if self._lockstep and not prefix else tally.episodes, prefix)
 
     async def _attend_learner(self, link: Link, actor: Actor) -> None:
@@ -140,7 +143,7 @@ class Reporter:
             self._on_fault(Fault("learner", f"skipped {skipped} updates: the loss was not finite"))
             self.failed_batches += not learned.counts["updates"]
         self._count(learned.counts, learned.episodes)
-        self._check_rule(between_iterations=True)
+        self.check_rule(between_iterations=True)
         if self.failed_batches >= _MAX_FAILED_BATCHES:
             raise RunFailed(
                 f"the loss has not been finite for {self.failed_batches} batches in a row. "
@@ -157,11 +160,5 @@ class Reporter:
             self.ledger.counts[name] += count
         for episode in episodes:
             self.ledger.add_episode(*episode, prefix)
-            self._check_rule(between_iterations=False)
-        self._check_rule(between_iterations=False)
-
-    def _check_rule(self, *, between_iterations: bool) -> None:
-        if self.has_begun and (
-            met := self.rule.met(self.ledger, between_iterations=between_iterations)
-        ):
-            self.stop(met)
+            self.check_rule()
+        self.check_rule()

@@ -202,7 +202,7 @@ class _Worker:
             or self._faults
             or findings.write_errors
             or findings.inbox.period.base_steps
-            or +self._counts
+            or any(self._counts.values())
         )
 
     def _take_tally(self) -> Tally:
@@ -212,16 +212,16 @@ class _Worker:
             self._faults.append(Fault.of("the recorder", findings.write_errors.pop()))
         cut = {"interrupted_episodes": columns.interrupted, "silent_episodes": columns.silent}
         tally = Tally(
-            group.worker,
-            self._told_calls,
-            columns.finished,
-            {**self._counts, **cut},
-            self._faults,
-            columns.logs,
-            group.evaluation,
-            columns.agent_returns,
-            None if group.watch.declared is None else findings.inbox.take(),
-            self._group.loads.take(),
+            worker=group.worker,
+            step_calls=self._told_calls,
+            episodes=columns.finished,
+            counts={**self._counts, **cut},
+            faults=self._faults,
+            logs=columns.logs,
+            evaluation=group.evaluation,
+            agent_returns=columns.agent_returns,
+            statistics=None if group.watch.declared is None else findings.inbox.take(),
+            loads=self._group.loads.take(),
         )
         columns.agent_returns = []
         columns.finished, columns.logs, columns.interrupted, columns.silent = [], [], 0, 0
