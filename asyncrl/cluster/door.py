@@ -39,16 +39,17 @@ class Door:
     def invitation(self) -> str:
         """The command that joins. It names the token's file, since the token is never shown."""
         token = f'{TOKEN_VARIABLE}="$(cat {shlex.quote(str(self.folder / TOKEN))})"'
-        flags = " --no-tls" * (not self.settings.tls)
+        flags = "" if self.settings.tls else " --no-tls"
         return f"{token} asyncrl join {shlex.quote(str(self.address))}{flags}"
 
 
 @contextmanager
 def open_door(listen: str, settings: ClusterSettings, folder: Path) -> Iterator[Door]:
     """Listen, with the port, token and certificate that `folder` has, if it has them."""
-    with _listen(Address.parse(listen), folder / ADDRESS) as listener:
+    asked = Address.parse(listen)
+    with _listen(asked, folder / ADDRESS) as listener:
         keep_from_forks(listener)
-        host = Address.parse(listen).host
+        host = asked.host
         if settings.advertise or own_ip(listener).is_unspecified:
             host = (settings.advertise or socket.gethostname()).strip("[]")
         address = Address(host, listener.getsockname()[1])

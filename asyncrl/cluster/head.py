@@ -38,6 +38,7 @@ log = logging.getLogger("asyncrl")
 
 LOST = "lost_guests"
 _GUESTS_SHOWN = 16
+_FAILED = Farewell("failed", "see the head's log")
 
 
 class Party(Protocol):
@@ -92,7 +93,7 @@ class Head:
 
     async def dismiss(self, *, roles_too: bool = False) -> None:
         """Send away the guests that have envs."""
-        farewell = self._party.farewell() or Farewell("failed", "see the head's log")
+        farewell = self._party.farewell() or _FAILED
         async with open_tasks() as tasks:
             for visit in self._visits:
                 if roles_too or not visit.roles:
@@ -107,7 +108,7 @@ class Head:
                 with anyio.CancelScope(shield=True):  # It ends with its trunk.
                     await self._host(board, visit)
             except UsageError:
-                await visit.dismiss(Farewell("failed", "see the head's log"))
+                await visit.dismiss(_FAILED)
                 raise
             except Exception as error:
                 if not visit.is_dismissed:
@@ -185,8 +186,9 @@ class Head:
             for visit in self._visits
             if (share := visit.share)
         ]
-        more = len(nodes) - _GUESTS_SHOWN
-        return (*nodes[:_GUESTS_SHOWN], *[Node(f"{more} more guests", "not shown")] * (more > 0))
+        if (more := len(nodes) - _GUESTS_SHOWN) > 0:
+            nodes[_GUESTS_SHOWN:] = [Node(f"{more} more guests", "not shown")]
+        return tuple(nodes)
 
 
 async def _see_out(visit: Visit, link: Link, farewell: Farewell) -> None:

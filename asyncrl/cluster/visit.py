@@ -33,15 +33,14 @@ class Visit:
 
     async def dismiss(self, farewell: Farewell) -> None:
         """Say farewell, and give the guest a moment for its last tally."""
-        if not self.is_dismissed and self.link:
-            self.is_dismissed = True
+        if self.is_dismissed:
+            return
+        self.is_dismissed = True
+        if self.link:
             with anyio.move_on_after(GOODBYE), suppress(LinkBroken):
                 await self.link.send(farewell)
                 await self.ended.wait()
-            self.trunk.close()
-        elif not self.link:
-            self.is_dismissed = True
-            self.trunk.close()
+        self.trunk.close()
 
     async def put_calls_through(self, board: Switchboard) -> None:
         """Join the guest's links to our services, until its trunk ends."""

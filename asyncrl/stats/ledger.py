@@ -46,8 +46,8 @@ class Ledger:
         declared: Declared | None = None,
     ) -> None:
         saved = saved or {}
-        prefixes = () if declared is None else ("", EVAL)[: 1 + evaluates]
-        self.epochs = {p: Epochs(declared or {}, saved.get("totals", {}).get(p)) for p in prefixes}
+        prefixes, totals = ("", EVAL) if evaluates else ("",), saved.get("totals", {})
+        self.epochs = {p: Epochs(declared, totals.get(p)) for p in prefixes if declared is not None}
         """Of the training envs' events, and under `EVAL` the evaluation envs'."""
         self.results: Row = {}
         """Of the last epoch, and of the last evaluation."""
@@ -62,9 +62,8 @@ class Ledger:
         self._new_loads = loads.Loads()
         self._last_loads: dict[str, float] = dict(saved.get("loads", {}))
         self._window = window
-        self._recent: dict[str, deque[float]] = {}  # By statistic: its value in the last episodes.
-        for name in (*AVERAGES, *(EVAL + name for name in AVERAGES if evaluates)):
-            self._recent[name] = deque(maxlen=window)
+        self._recent: dict[str, deque[float]]  # By statistic: its value in the last episodes.
+        self._recent = {p + name: deque(maxlen=window) for p in prefixes for name in AVERAGES}
         self._recent |= {name: deque(v, window) for name, v in saved.get("recent", {}).items()}
         self._seconds: float = saved.get("seconds", 0.0)
         self._started: float | None = None
@@ -106,8 +105,9 @@ class Ledger:
         self.add_statistics({"episode_return": episode_return, "episode_length": length}, prefix)
 
     def add_statistics(self, episode: Mapping[str, float], prefix: str = "") -> None:
-        for name, value in () if self._frozen else episode.items():
-            self._recent.setdefault(prefix + name, deque(maxlen=self._window)).append(value)
+        if not self._frozen:
+            for name, value in episode.items():
+                self._recent.setdefault(prefix + name, deque(maxlen=self._window)).append(value)
 
     def add_loads(self, sums: loads.Sums) -> None:
         if not self._frozen:

@@ -38,9 +38,9 @@ class Summary:
             self._add_entries(value[np.isfinite(value)].astype(np.float64), bucketed)
 
     def merge(self, saved: list[Any]) -> None:
-        count, *numbers, buckets = saved
+        count, entries, total, low, high, buckets = saved
         self.count += count
-        self._take(*numbers)
+        self._take(entries, total, low, high)
         self.buckets.update(buckets)
 
     def save(self) -> list[Any]:
