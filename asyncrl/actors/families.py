@@ -31,7 +31,9 @@ def kill_family(pid: int) -> list[psutil.Process]:
 
 def end_children(pids: set[int]) -> None:
     """Kill those of `pids` that are still our children, with their families, and wait for it."""
-    for pid in pids and pids & child_pids():
+    if not pids:  # Listing our children is not free.
+        return
+    for pid in pids & child_pids():
         for process in kill_family(pid):
             with suppress(psutil.Error):
                 process.wait(_PATIENCE)

@@ -71,8 +71,9 @@ def reap_orphans() -> None:
         with suppress(ChildProcessError):  # Another thread was quicker.
             peek = os.WEXITED | os.WNOHANG | os.WNOWAIT
             dead = [pid for pid in pids if os.waitid(os.P_PID, pid, peek)]
-            for pid in dead if len(dead) > _MAX_ZOMBIES else ():
-                os.waitpid(pid, os.WNOHANG)
+            if len(dead) > _MAX_ZOMBIES:
+                for pid in dead:
+                    os.waitpid(pid, os.WNOHANG)
 
 
 def thread_children(thread: int) -> set[int]:

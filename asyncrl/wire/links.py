@@ -13,7 +13,7 @@ from asyncrl.concurrency import Bell, open_tasks
 WINDOW = 16
 """How many messages a sender may be ahead of its receiver."""
 
-REFUND = WINDOW // 2
+_REFUND_SIZE = WINDOW // 2
 """Credits go back this many at a time, so that most messages cost no reply."""
 
 
@@ -57,7 +57,7 @@ class Link(ABC):
         if not self._inbox:
             self._check_open()
         self._taken += 1
-        if self._taken == REFUND:
+        if self._taken == _REFUND_SIZE:
             self._taken = 0
             self._refund()
         return self._inbox.popleft()
@@ -96,7 +96,7 @@ class Link(ABC):
         self._bell.ring()
 
     def _on_refund(self) -> None:
-        self._credits += REFUND
+        self._credits += _REFUND_SIZE
         self._bell.ring()
 
     def _on_break(self, reason: str) -> None:
