@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from asyncrl.actors.platform import granted_cpus
 from asyncrl.run.cast import Acting
-from asyncrl.run.placement import acts_in_workers
+from asyncrl.run.placement import acts_with_envs
 from asyncrl.run.plan import TrainingPlan
 from asyncrl.stats.loads import ENVS_BUSY, INFERENCE_BUSY, LEARNER_BUSY
 
@@ -18,28 +18,19 @@ def find_bottleneck(plan: TrainingPlan, loads: Mapping[str, float], cores: float
         return None
     envs, inference, learner = loads[ENVS_BUSY], loads[INFERENCE_BUSY], loads[LEARNER_BUSY]
     settings, acting = plan.settings, Acting.of(plan)
-    in_workers = not plan.uses_processes or acts_in_workers(plan, digests=acting.digests)
-    in_workers = in_workers and not settings.deterministic
-    sampling = envs + inference if in_workers else max(envs, inference)
+    with_envs = acts_with_envs(plan, digests=acting.digests, lockstep=settings.deterministic)
+    sampling = envs + inference if with_envs else max(envs, inference)
     has_room = cores < _FULL * granted_cpus()
     if max(sampling, learner) < _BUSY or (acting.keeps_pace and min(sampling, learner) > 0.25):
         what = "waiting, of each role for the others"
         is_in_turn = acting.keeps_pace and not settings.deterministic
         remedy = "set learn.max_lag=1" if is_in_turn else "raise envs, so that more is under way"
     elif learner >= sampling:
-        what = "the learner"
-        work = "learn.train_ratio" if acting.is_off_policy else "learn.epochs"
-        is_held = bool(settings.learner.threads) and not settings.deterministic
-        ways = [
-            *["set learner.threads=null, so that it tries more"] * (has_room and is_held),
-            *[f"lower {work}"] * hasattr(plan.learn, work.removeprefix("learn.")),
-            *["set device=cuda"] * (settings.device == "cpu"),
-        ]
-        remedy = ", or ".join(ways or ["raise learners"])
+        what, remedy = "the learner", _relieve_learner(plan, has_room=has_room)
     elif inference > envs:
         what = "inference"
         remedy = "raise envs, so that it acts for more at once"
-        if not (in_workers or settings.deterministic):
+        if not (with_envs or settings.deterministic):
             remedy = "set inference.place=worker, or device=cuda"
     else:
         what = "the envs"
@@ -48,3 +39,15 @@ def find_bottleneck(plan: TrainingPlan, loads: Mapping[str, float], cores: float
             remedy = "raise envs, as they mostly wait; and if they block, set vectorize=threads"
     shares = f"envs {envs:.0%}, inference {inference:.0%}, learner {learner:.0%}"
     return f"busy: {shares}. The bottleneck was {what}. To go faster, {remedy}"
+
+
+def _relieve_learner(plan: TrainingPlan, *, has_room: bool) -> str:
+    settings, ways = plan.settings, []
+    if has_room and settings.learner.threads and not settings.deterministic:
+        ways.append("set learner.threads=null, so that it tries more")
+    work = "train_ratio" if Acting.of(plan).is_off_policy else "epochs"
+    if hasattr(plan.learn, work):
+        ways.append(f"lower learn.{work}")
+    if settings.device == "cpu":
+        ways.append("set device=cuda")
+    return ", or ".join(ways) or "raise learners"

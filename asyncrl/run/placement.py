@@ -84,7 +84,7 @@ def place_inference(
     streams = range(posts[0].indices.start, posts[-1].indices.stop) if posts else range(0)
     name = "evaluation inference" if beside else "inference"
     central = Role(name, server(streams, 0), (actions,), place)
-    if lockstep or not (plan.uses_processes and acts_in_workers(plan, digests=digests)):
+    if not (plan.uses_processes and acts_with_envs(plan, digests=digests, lockstep=lockstep)):
         return [central], posts
     has_fallback = place == "auto"
     posts = [
@@ -95,9 +95,16 @@ def place_inference(
 
 
 def acts_in_workers(plan: Plan, *, digests: bool) -> bool:
-    place, small = plan.settings.inference.place, getattr(plan.policy.value, "acts_in_workers", 0)
-    small = small and (digests or plan.settings.model.encoder is None)
-    return place == "worker" or (place == "auto" and bool(small))
+    """Say whether `inference.place` comes to `worker`."""
+    if (place := plan.settings.inference.place) != "auto":
+        return place == "worker"
+    allows_it = bool(getattr(plan.policy.value, "acts_in_workers", False))
+    return allows_it and (digests or plan.settings.model.encoder is None)
+
+
+def acts_with_envs(plan: Plan, *, digests: bool, lockstep: bool) -> bool:
+    """Say whether each process that steps envs also acts for them, on its own."""
+    return not lockstep and (not plan.uses_processes or acts_in_workers(plan, digests=digests))
 
 
 def modules_to_preload(env: Part) -> list[str]:
