@@ -81,11 +81,10 @@ async def start_server(
     settings = check(ServerSettings, merge(given), given)
     if settings.statistics or any(settings.monitor.model_dump().values()):
         raise UsageError("serve keeps no statistics. Give it record.dir, or use open_deployment.")
-    host = _Host(source := Path(source).expanduser(), settings)
+    source = Path(source).expanduser()
+    host, resolved = _Host(source, settings), source.resolve()
+    run = resolved.parents[1] if resolved.parent.name == "checkpoints" else source
     with sharing_cores(), listen_at(Address.parse(settings.listen)) as listener:
-        run = (
-            source.resolve().parents[1] if source.resolve().parent.name == "checkpoints" else source
-        )
         credentials = _guard(listener, settings, run / SERVE)
         host.server.address = listener.getsockname()[:2]
         host.server.token = credentials.token if credentials else None

@@ -68,7 +68,7 @@ class _Dismissed(Exception):
 
 class _Guest:
     def __init__(self, address: str, token: str | None, given: Sequence[Layer]) -> None:
-        self._settings, self._own = settings, _ = read_settings(given)
+        self._settings, self._own = read_settings(given)
         self._address = Address.parse(str(address))
         if not (token := (token or "").strip() or given_token()):
             raise UsageError(
@@ -76,7 +76,7 @@ class _Guest:
                 "the run's folder."
             )
         self._credentials = client_credentials(
-            token, tls=settings.tls, authority=settings.authority
+            token, tls=self._settings.tls, authority=self._settings.authority
         )
         self._random = random.Random()
         self._wait = 0.0

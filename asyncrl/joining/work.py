@@ -110,7 +110,7 @@ class Work:
             acting.unroll,
             keeps_states=acting.keeps_states,
             digests=acting.digests,
-            overdraft=-(-_STEPS_AHEAD // acting.unroll) * acting.is_off_policy,
+            overdraft=math.ceil(_STEPS_AHEAD / acting.unroll) if acting.is_off_policy else 0,
         )
         if not acts_in_workers(plan, digests=acting.digests):
             [own] = servers
@@ -133,8 +133,15 @@ class Work:
         if "learner" in names:
             roles.append(cast_learner(plan, self._brief["loan"]))
         if "inference" in names:
-            kind = {"keeps_states": acting.keeps_states, "digests": acting.digests}
-            roles += place_inference(plan, purpose, [], acting.unroll, **kind)[0]
+            servers, _ = place_inference(
+                plan,
+                purpose,
+                [],
+                acting.unroll,
+                keeps_states=acting.keeps_states,
+                digests=acting.digests,
+            )
+            roles += servers
         offered = {service for role in roles for service in role.services}
         called = {service for name in names for service in CALLED_BY[name]}
         calls = Role("calls", partial(self._take_calls, offered), ())

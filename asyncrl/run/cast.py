@@ -84,10 +84,9 @@ def cast_roles(
     servers, posts = place(purpose, place_envs(plan), digests=acting.digests)
     if settings.eval_envs:
         watching = replace(purpose, evaluation=True)
-        more = place(
-            watching, place_eval_envs(plan, plan.eval_recipe), explore=settings.eval.explore
-        )
-        servers, posts = servers + more[0], posts + more[1]
+        beside = place_eval_envs(plan, plan.eval_recipe)
+        eval_servers, eval_posts = place(watching, beside, explore=settings.eval.explore)
+        servers, posts = servers + eval_servers, posts + eval_posts
     roles = [
         Role("reporter", reporter.serve, (REPORTS, CONTROL, ARCHIVE)),
         cast_replay(plan, lambda board: FolderShelf(folder / checkpoints.REPLAY)),

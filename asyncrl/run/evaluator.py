@@ -77,25 +77,22 @@ class Arena:
         """Share the quota among `lineups`, and number their episodes as one series."""
         card, seed = _Card(self.plan, audience), derive_seed(self.plan.seed, "evaluation")
         for number, lineup in enumerate(lineups):
-            if all(shares := [_share(total, number, len(lineups)) for total in (episodes, steps)]):
-                await self._play_one(lineup, shares, Purpose(seed, evaluation=True), card)
+            own_episodes, own_steps = (_share(n, number, len(lineups)) for n in (episodes, steps))
+            if own_episodes and own_steps:
+                await self._play_one(lineup, own_episodes, own_steps, seed, card)
                 seed = derive_seed(seed, "next")
         return card.total(is_contest=lineups[0].seats is not None)
 
     async def _play_one(
-        self, lineup: Lineup, shares: list[float], purpose: Purpose, card: "_Card"
+        self, lineup: Lineup, episodes: float, steps: float, seed: int, card: "_Card"
     ) -> None:
         plan, first = replace(self.plan, policy=lineup.policy), self.first_env
+        purpose = Purpose(seed, evaluation=True)
         posts = place_envs(plan, first, self.first_worker + 1)
         streams = range(first, first + plan.settings.envs)
+        coupled = plan.settings.is_vector
         match = Match(
-            lineup.spaces,
-            lineup.weights,
-            streams,
-            shares[0],
-            shares[1],
-            plan.settings.is_vector,
-            self.longest,
+            lineup.spaces, lineup.weights, streams, episodes, steps, coupled, self.longest
         )
         on_episode = partial(card.write, card.written) if card.audience.folder else None
         referee = Referee(match, card.ledger, partial(card.add, lineup), on_episode)
@@ -171,10 +168,8 @@ class _Card:
         usual = Ledger(1).names
         statistics = {name: value for name, value in self.ledger.row().items() if name not in usual}
         wins, draws, losses = (self._outcomes.count(n) if is_contest else None for n in (1, 0, -1))
-        returns, lengths = (
-            [s.episode_return for s in self._scores],
-            [s.length for s in self._scores],
-        )
+        returns = [score.episode_return for score in self._scores]
+        lengths = [score.length for score in self._scores]
         return Scores(returns, lengths, wins, draws, losses, statistics)
 
 
@@ -197,9 +192,8 @@ class _Camera:
                 [metadata] = await self._desk.ask(Query("get", "metadata", 0, 1, [], {}))
                 self._rate = metadata.get("render_fps") or _USUAL_RATE
         # A native vector env gives a picture for each of its one env.
-        self._on_frame(
-            as_frame(picture[0] if isinstance(picture, list | tuple) else picture)[0], self._rate
-        )
+        picture = picture[0] if isinstance(picture, list | tuple) else picture
+        self._on_frame(as_frame(picture)[0], self._rate)
 
 
 def _share(total: float, number: int, parts: int) -> float:

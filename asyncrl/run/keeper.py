@@ -159,9 +159,9 @@ class Keeper:
         indices, builds, call = self._plan.group.indices, self._vitals.builds, self._vitals.call()
         nodes = []
         for slot in sorted(np.argsort(-builds, kind="stable")[:_ENVS_SHOWN].tolist()):
-            state = f"{self._vitals.steps[slot]:,.0f} steps"
-            slow = call is not None and call.slot == slot and monotonic() - call.since >= 1
-            detail = f"in {call.name} for {monotonic() - call.since:.0f} s" if call and slow else ""
+            state, detail = f"{self._vitals.steps[slot]:,.0f} steps", ""
+            if call and call.slot == slot and (seconds := monotonic() - call.since) >= 1:
+                detail = f"in {call.name} for {seconds:.0f} s"
             nodes.append(Node(f"env {indices[slot]}", state, max(int(builds[slot]) - 1, 0), detail))
         if len(indices) > _ENVS_SHOWN:
             nodes.append(Node(f"{len(indices) - _ENVS_SHOWN} more envs", "not shown"))

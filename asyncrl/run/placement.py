@@ -38,16 +38,10 @@ def place_eval_envs(plan: Plan, recipe: EnvRecipe) -> list[Post]:
     """Give the evaluation envs workers of their own. Indices and numbers follow the others'."""
     settings, apart = plan.settings, plan.uses_processes
     workers = settings.eval_envs if settings.vectorize == "async" else settings.eval.workers
-    shares = share_out(settings.eval_envs, min(workers if apart else 1, settings.eval_envs))
-    return [
-        Post(
-            number if apart else 0,
-            range(settings.envs + share.start, settings.envs + share.stop),
-            EVAL_ACTIONS,
-            evaluates=recipe,
-        )
-        for number, share in enumerate(shares, plan.workers + 1)
-    ]
+    count = min(workers if apart else 1, settings.eval_envs)
+    shares = share_out(settings.eval_envs, count, settings.envs)
+    numbered = enumerate(shares, plan.workers + 1 if apart else 0)
+    return [Post(number, share, EVAL_ACTIONS, evaluates=recipe) for number, share in numbered]
 
 
 def place_inference(
@@ -75,10 +69,23 @@ def place_inference(
 
     def server(streams: range, number: int) -> RoleFunction:
         agent = plan.agent(derive_seed(purpose.seed, "inference", number))
-        how = explore, lockstep, batching, keeps_states, actions, unrolls, digests, overdraft
         if number and place == "auto":  # Only the central server is to open a GPU.
             agent = replace(agent, device="cpu")
-        own = InferencePlan(plan.policy.value, agent, streams, unroll, *how, not purpose.evaluation)
+        own = InferencePlan(
+            plan.policy.value,
+            agent,
+            streams,
+            unroll,
+            explore=explore,
+            lockstep=lockstep,
+            batching=batching,
+            keeps_states=keeps_states,
+            actions=actions,
+            unrolls=unrolls,
+            digests=digests,
+            overdraft=overdraft,
+            reports_loads=not purpose.evaluation,
+        )
         return partial(run_inference, own)
 
     streams = range(posts[0].indices.start, posts[-1].indices.stop) if posts else range(0)
@@ -91,7 +98,7 @@ def place_inference(
         replace(post, lodger=Lodger(server(post.indices, post.number), unroll, has_fallback))
         for post in posts
     ]
-    return [central] * has_fallback, posts
+    return ([central] if has_fallback else []), posts
 
 
 def acts_in_workers(plan: Plan, *, digests: bool) -> bool:

@@ -110,16 +110,13 @@ class Selection:
         except RunFailed as error:
             self._on_fault(Fault("the evaluation", f"was given up: {error}"))
             return
-        ledger.results = {
-            k: v for k, v in ledger.results.items() if not k.startswith(EVAL)
-        } | results
-        worth = self._worth(row := row | results)
+        others = {k: v for k, v in ledger.results.items() if not k.startswith(EVAL)}
+        ledger.results, row = others | results, row | results
+        worth = self._worth(row)
         if worth > -math.inf and worth >= self._record:
             try:
                 with anyio.CancelScope(shield=True):
-                    await anyio.to_thread.run_sync(
-                        self._keep, replace(checkpoint, replay=None), row
-                    )
+                    await anyio.to_thread.run_sync(self._keep, checkpoint, row)
                 self._record = worth
             except OSError as error:
                 self._on_fault(Fault("the best checkpoint", f"could not be saved: {error}"))
@@ -138,7 +135,7 @@ class Selection:
 
     def _keep(self, checkpoint: Checkpoint, row: Row) -> None:
         self._folder.mkdir(exist_ok=True)
-        checkpoints.save(self._folder, checkpoint, row)
+        checkpoints.save(self._folder, replace(checkpoint, replay=None), row)
         checkpoints.prune(self._folder, 1, keeps_best=False)
 
 

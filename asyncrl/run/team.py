@@ -131,7 +131,8 @@ class Team:
                     await self._supervisor.run()
                 except Escalation as escalation:
                     fault = Fault.of(escalation.last.name, escalation.last.error)
-                    before = f"{escalation}. The last time, " * self._plan.settings.faults.restart
+                    was_restarted = self._plan.settings.faults.restart
+                    before = f"{escalation}. The last time, " if was_restarted else ""
                     raise RunFailed(f"{before}{fault}") from escalation.last.error
         raise AssertionError("unreachable")
 
@@ -198,8 +199,8 @@ class Team:
             keeper = Keeper(self._worker_plan(post), post.lodger, self._on_tally)
             stack.callback(keeper.close)
             run = partial(keeper.run, self._forks, board)
-            name = f"{'evaluation ' * bool(post.evaluates)}worker {post.number}"
-            workers.add(Child(name, run, budget=budget))
+            kind = "evaluation worker" if post.evaluates else "worker"
+            workers.add(Child(f"{kind} {post.number}", run, budget=budget))
         return Child("workers", workers.run)
 
     def _worker_plan(self, post: Post) -> WorkerPlan:
@@ -227,7 +228,7 @@ class Team:
 def budget_of(plan: Plan, most: float = math.inf) -> Budget:
     """Return that of a role or a worker."""
     faults = plan.settings.faults
-    restarts = int(min(faults.budget, most)) * faults.restart
+    restarts = int(min(faults.budget, most)) if faults.restart else 0
     return Budget(restarts, faults.backoff, faults.max_backoff)
 
 

@@ -119,7 +119,8 @@ class Pool:
         load, free = Counter(call.worker for call in self._submitted), []
         for worker in self._choose(workers):
             load[worker] += 1
-            free += [worker] * (load[worker] <= self._max_in_flight)
+            if load[worker] <= self._max_in_flight:
+                free.append(worker)
         self._submitted |= dict.fromkeys(self._send(work, arguments, keywords, free, retries), tag)
         return len(free)
 
@@ -140,9 +141,10 @@ class Pool:
             await self._dispatcher.bell.until(lambda: sum(bool(c.answer) for c in calls) >= wanted)
         ended = [call for call in calls if call.answer and call in self._submitted]
         failed = [call for call in ended if call.answer and call.answer.error is not None]
-        for call in failed[:1] or ended:
+        fetched = failed[:1] or ended
+        for call in fetched:
             del self._submitted[call]
-        return [(call.worker, await call) for call in failed[:1] or ended]
+        return [(call.worker, await call) for call in fetched]
 
     async def ready_then_submit(
         self,
