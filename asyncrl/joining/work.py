@@ -74,13 +74,13 @@ class Work:
 
     async def run(self) -> NoReturn:
         purpose, roles, posts = self._cast
-        attend, posts = self._listener.attend, [replace(p, tally_interval=INTERVAL) for p in posts]
-        reporter = Role("reporter", lambda board, _: board.serve(REPORTS, attend), (REPORTS,))
+        roles = [Role.serving("reporter", REPORTS, self._listener.attend), *roles]
+        posts = [replace(post, tally_interval=INTERVAL) for post in posts]
+        on_tally, assigned = self.tallies.add, self._brief.get("assigned")
         preload = modules_to_preload(Part(self._plan.recipe.source, ""))
         with sharing_cores():
             async with open_fork_server(preload) as forks:
-                rest = forks, self.tallies.add, self._brief.get("assigned")
-                self._team = Team(self._plan, purpose, [reporter, *roles], posts, *rest)
+                self._team = Team(self._plan, purpose, roles, posts, forks, on_tally, assigned)
                 await self._team.run()
 
     async def spaces(self) -> dict[str, Any] | None:

@@ -103,7 +103,7 @@ class Hosting:
         """They go last, so that the guests are sent away while the other roles still answer."""
         shelf = partial(attend_shelf, FolderShelf(self._door.folder / checkpoints.REPLAY))
         return [
-            Role("shelf", lambda board, _: board.serve(SHELF, shelf), (SHELF,)),
+            Role.serving("shelf", SHELF, shelf),
             *self._launcher(),
             Role("guests", self.head.serve, ()),
         ]

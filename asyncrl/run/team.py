@@ -2,11 +2,11 @@
 
 import math
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import anyio
 
@@ -34,7 +34,7 @@ from asyncrl.run.hosts import Lodger, RoleFunction, host_role
 from asyncrl.run.keeper import Keeper
 from asyncrl.run.plan import Plan
 from asyncrl.stats.faults import Fault
-from asyncrl.wire import Switchboard, bind_service, open_switchboard
+from asyncrl.wire import Link, Switchboard, bind_service, open_switchboard
 
 HURRY = 3.0
 """Seconds that envs get to close once the caller has been cancelled."""
@@ -51,6 +51,13 @@ class Role:
     """In a row, at most. Unlike a simulator, a role that keeps failing has a bug."""
     companions: tuple[RoleFunction, ...] = ()
     """With any, it and each of them have a process, and all start and end together."""
+
+    @classmethod
+    def serving(
+        cls, name: str, service: str, attend: Callable[[Link], Coroutine[Any, Any, None]]
+    ) -> Self:
+        """Return a role that does nothing but `attend` to each caller of `service`."""
+        return cls(name, lambda board, _: board.serve(service, attend), (service,))
 
     @property
     def has_process(self) -> bool:

@@ -70,7 +70,7 @@ async def open_pool(**settings: Any) -> AsyncIterator[Pool]:
         plan = replace(plan, settings=own.model_copy(update={"envs": own.envs * len(members)}))
     dispatcher = Dispatcher(members)
     roles, posts = place_members(plan, members)
-    roles.insert(0, Role("pool", lambda board, _: board.serve(CALLS, dispatcher.attend), (CALLS,)))
+    roles.insert(0, Role.serving("pool", CALLS, dispatcher.attend))
     listening, door = _listen_to_envs(plan), None
     async with AsyncExitStack() as stack:
         if own.listen:
@@ -127,7 +127,7 @@ async def _open_team(
     listener: Listener,
     on_tally: Callable[[Tally], None],
 ) -> AsyncIterator[tuple[Team, Spaces]]:
-    reporter = Role("reporter", lambda board, _: board.serve(REPORTS, listener.attend), (REPORTS,))
+    reporter = Role.serving("reporter", REPORTS, listener.attend)
     purpose = Purpose(derive_seed(plan.seed, "sampling"), infos=True)
     async with open_fork_server([*modules_to_preload(plan.env), run_member.__module__]) as forks:
         team = Team(plan, purpose, [reporter, *roles], posts, forks, on_tally)
