@@ -40,7 +40,7 @@ from asyncrl.roles.reporter import Reporter
 from asyncrl.roles.shelf import attend_shelf
 from asyncrl.run import checkpoints
 from asyncrl.run.cast import Acting, count_frames
-from asyncrl.run.placement import acts_in_workers, share_out
+from asyncrl.run.placement import acts_in_workers, count_selection_envs, share_out
 from asyncrl.run.plan import TrainingPlan
 from asyncrl.run.settings import USUAL_ENVS
 from asyncrl.run.team import Role, budget_of, tell_exit
@@ -85,8 +85,7 @@ class Hosting:
             "algorithm": plan.algorithm.value,
             "replay": plan.replay and plan.replay.value,
         }
-        judging = min(settings.envs or USUAL_ENVS, settings.eval.episodes)
-        evaluation = settings.eval_envs + judging * bool(settings.eval.every_steps)
+        evaluation = settings.eval_envs + count_selection_envs(settings)
         per_worker = -(-settings.envs // max(plan.workers, 1)) or USUAL_ENVS
         self.shares = Shares(
             settings.envs + evaluation,

@@ -18,6 +18,7 @@ from asyncrl.roles.messages import ACTIONS, EVAL_ACTIONS, EVAL_UNROLLS, UNROLLS
 from asyncrl.run.hosts import Lodger, RoleFunction
 from asyncrl.run.parts import Part
 from asyncrl.run.plan import Plan
+from asyncrl.run.settings import USUAL_ENVS, Settings
 from asyncrl.run.team import Post, Purpose, Role
 
 
@@ -42,6 +43,13 @@ def place_eval_envs(plan: Plan, recipe: EnvRecipe) -> list[Post]:
     shares = share_out(settings.eval_envs, count, settings.envs)
     numbered = enumerate(shares, plan.workers + 1 if apart else 0)
     return [Post(number, share, EVAL_ACTIONS, evaluates=recipe) for number, share in numbered]
+
+
+def count_selection_envs(settings: Settings) -> int:
+    """Return how many envs play for `eval.every_steps`. Their indices follow the run's own."""
+    if not settings.eval.every_steps:
+        return 0
+    return min(settings.envs or USUAL_ENVS, settings.eval.episodes)
 
 
 def place_inference(

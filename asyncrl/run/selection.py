@@ -19,9 +19,9 @@ from asyncrl.run.checkpoints import Checkpoint
 from asyncrl.run.contest import Lineup
 from asyncrl.run.evaluator import Arena, Evaluator, Scores
 from asyncrl.run.parts import Part
-from asyncrl.run.placement import modules_to_preload
+from asyncrl.run.placement import count_selection_envs, modules_to_preload
 from asyncrl.run.plan import Plan, TrainingPlan
-from asyncrl.run.settings import USUAL_ENVS, InferenceSettings
+from asyncrl.run.settings import InferenceSettings
 from asyncrl.stats.faults import Fault
 from asyncrl.stats.ledger import AVERAGES, EVAL, Row
 from asyncrl.stats.rollup import Epochs
@@ -84,7 +84,7 @@ class Selection:
     @asynccontextmanager
     async def _open_evaluator(self) -> AsyncIterator[Evaluator]:
         plan, own, settings = self._plan, self._own, self._plan.settings
-        envs = min(settings.envs or USUAL_ENVS, own.episodes)
+        envs = count_selection_envs(settings)
         workers = envs if settings.vectorize == "async" else min(own.workers, envs)
         inference = InferenceSettings(place="main")  # No worker then has torch to import.
         evaluating = Plan(
