@@ -118,7 +118,7 @@ def _nature(policy: TrainedPolicy) -> tuple[Any, ...]:
 class _Host:
     def __init__(self, source: Path, settings: ServerSettings) -> None:
         self._source, self._settings = source, settings
-        path = found[0] if (found := checkpoints.load_newest(source)) else source
+        path = checkpoints.locate(source)[0]
         self._policy = policy = self._load(path)
         self.server = Server(("", 0), path)
         self._seat = plan_seat(policy, settings, {})

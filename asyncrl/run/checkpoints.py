@@ -97,24 +97,26 @@ def save(run: Path, checkpoint: Checkpoint, metrics: Row) -> Path:
 def load(path: Path) -> Checkpoint:
     """Read one checkpoint, having verified all of it."""
     try:
-        manifest = json.loads((path / _MANIFEST).read_bytes())
+        manifest = _read_manifest(path)
         if manifest["format"] > FORMAT:
             raise UsageError(
                 f"{path} has checkpoint format {manifest['format']}, and this asyncrl reads up "
                 f"to {FORMAT}. Upgrade asyncrl."
             )
         names = [*_FILES, *manifest["sha256"].keys() & {_REPLAY_STATE}]
-        weights, state, about, *rest = contents = [(path / name).read_bytes() for name in names]
-        for name, data in zip(names, contents, strict=True):
+        files = {name: (path / name).read_bytes() for name in names}
+        for name, data in files.items():
             if hashlib.sha256(data).hexdigest() != manifest["sha256"][name]:
                 raise ValueError(f"{name} does not match its checksum")
+        weights, state, about = (files[name] for name in _FILES)
         run = decode(about)
         # A setting that is newer than the checkpoint has a default that changes nothing.
         run["settings"]["model"] = ModelSettings().model_dump() | run["settings"]["model"]
         snapshot = Snapshot(safetensors.numpy.load(weights), decode(state))
+        spaces = Spaces.restore(run["spaces"])
+        replay = decode(files[_REPLAY_STATE]) if _REPLAY_STATE in files else None
         return Checkpoint(
-            *(run["settings"], run["policy"], Spaces.restore(run["spaces"]), snapshot),
-            *(run["ledger"], run["assigned"], *map(decode, rest)),
+            run["settings"], run["policy"], spaces, snapshot, run["ledger"], run["assigned"], replay
         )
     except UsageError:
         raise
@@ -149,11 +151,16 @@ def load_newest(run: Path) -> tuple[Path, Checkpoint] | None:
 
 def find(run_or_checkpoint: str | os.PathLike[str]) -> Checkpoint:
     """Read a checkpoint, or the newest whole one of a run."""
+    return locate(run_or_checkpoint)[1]
+
+
+def locate(run_or_checkpoint: str | os.PathLike[str]) -> tuple[Path, Checkpoint]:
+    """`find`, with the folder that the checkpoint was read from."""
     path = Path(run_or_checkpoint).expanduser()
     if any(os.path.lexists(path / name) for name in (_MANIFEST, *_FILES)):
-        return load(path)
+        return path, load(path)
     if newest := load_newest(path):
-        return newest[1]
+        return newest
     problem = "holds no checkpoint" if os.path.lexists(path) else "does not exist"
     raise UsageError(f"{path} {problem}. Give a run's folder, or one of its checkpoints/NNNNNN.")
 
@@ -161,7 +168,7 @@ def find(run_or_checkpoint: str | os.PathLike[str]) -> Checkpoint:
 @contextmanager
 def restored(run: Path, source: Path | None) -> Iterator[None]:
     """Copy in another run's checkpoint, or its newest; and out again if the run is refused."""
-    is_copied = source is not None and _copy_in(run, source.expanduser())
+    is_copied = source is not None and _copy_in(run, source)
     try:
         yield
     except UsageError as error:
@@ -173,8 +180,7 @@ def restored(run: Path, source: Path | None) -> Iterator[None]:
 
 
 def _copy_in(run: Path, source: Path) -> bool:
-    find(source)
-    path = newest[0] if (newest := load_newest(source)) else source
+    path = locate(source)[0]
     manifest = (path / _MANIFEST).read_bytes()
     if own := load_newest(run):
         if (own[0] / _MANIFEST).read_bytes() == manifest:
@@ -202,7 +208,7 @@ def numbered(run: Path) -> list[Path]:
 
 def metrics_of(path: Path) -> Row:
     """Return the row of metrics that a checkpoint was saved with."""
-    return dict(json.loads((path / _MANIFEST).read_bytes())["metrics"])
+    return dict(_read_manifest(path)["metrics"])
 
 
 def best(run: Path) -> Path | None:
@@ -223,7 +229,7 @@ def prune(run: Path, keep: int, *, keeps_best: bool = True) -> None:
     needed = []
     for path in numbered(run):
         with suppress(OSError, ValueError, LookupError, TypeError):
-            needed += json.loads((path / _MANIFEST).read_bytes())["replay_files"]
+            needed += _read_manifest(path)["replay_files"]
     archive.prune(run / REPLAY, needed)
 
 
@@ -232,3 +238,7 @@ def set_aside_after(run: Path, whole: Path) -> None:
     paths = numbered(run)
     for path in paths[paths.index(whole) + 1 :]:
         path.rename(path.with_suffix(".damaged"))
+
+
+def _read_manifest(path: Path) -> Any:
+    return json.loads((path / _MANIFEST).read_bytes())
