@@ -104,22 +104,19 @@ class Planner:
         return settings.model_copy(update={"model": model})
 
     async def _recipe(self, settings: Settings) -> EnvRecipe:
+        # The guest's own come first: a mistake in them is no reason to fetch the head's env.
+        own = parts.find_wrappers(settings, stored=False) if "wrappers" in self._given else None
+
         def find() -> EnvRecipe:
             env = parts.find_env(settings.env, stored="env" not in self._given)
-            wrappers = parts.find_wrappers(settings, stored="wrappers" not in self._given)
+            wrappers = parts.find_wrappers(settings, stored=True) if own is None else own
             return parts.make_recipe(env, settings, wrappers)
 
-        own = self._own_wrappers(settings)
         recipe: EnvRecipe = await self._find("env", find)
+        if own is not None:  # A recipe that was fetched has the head's.
+            recipe = replace(recipe, wrappers=tuple((part.value, args) for part, args in own))
         config = merge([Layer("the head", {"env_config": recipe.config}), self._own])
-        wrappers = recipe.wrappers if own is None else own
-        return replace(recipe, config=config.get("env_config", {}), wrappers=wrappers)
-
-    def _own_wrappers(self, settings: Settings) -> tuple[Any, ...] | None:
-        if "wrappers" not in self._given:
-            return None
-        found = parts.find_wrappers(settings, stored=False)
-        return tuple((part.value, arguments) for part, arguments in found)
+        return replace(recipe, config=config.get("env_config", {}))
 
     async def _policy(self) -> Part:
         def find() -> Any:
