@@ -19,6 +19,7 @@ from asyncrl.run.watching import plan_watch
 
 STATE = "asyncrl_domain_state"
 """The method by which a recorder gets the caller's state."""
+_SPACES = "observation_space", "action_space"
 
 
 class SeatSettings(WatchSettings):
@@ -48,17 +49,31 @@ def find_policy(policy: Any, actor: Any) -> Any:
 
 def plan_seat(policy: Any, settings: SeatSettings, given: Mapping[str, Any]) -> SeatPlan:
     """`given` may hold the caller's `observation_space`, `action_space` and `render`."""
-    own: list[Any] = [getattr(policy, name, None) for name in ("observation_space", "action_space")]
+    own: list[Any] = [getattr(policy, name, None) for name in _SPACES]
     spaces = None if any(space is None for space in own) else Spaces(*own)
     trained = policy.settings if isinstance(policy, TrainedPolicy) else {}
-    if trained and policy.spaces.bare:
-        own = [policy.spaces.bare.observation, policy.spaces.bare.action]
-    for place, name in enumerate(("observation_space", "action_space")):
+    unwrapped = policy.spaces.bare if trained else None
+    if unwrapped:
+        own = [unwrapped.observation, unwrapped.action]
+    for place, name in enumerate(_SPACES):
         own[place] = own[place] if given.get(name) is None else given[name]
         if not isinstance(own[place], gymnasium.Space):
             raise UsageError(f"the policy has no {name}. Give one of Gymnasium's as {name}=.")
-    is_stored = settings.wrappers is None
-    listed = trained.get("wrappers", []) if is_stored else settings.wrappers
+    wrappers = _find_wrappers(settings.wrappers, trained)
+    if spaces and settings.wrappers == []:  # The caller then has the policy's own spaces.
+        own = [spaces.observation, spaces.action]
+    bare = replace(Spaces(*own), time_limit=unwrapped.time_limit if unwrapped else None)
+    render = given.get("render")
+    watch = _plan_watch(settings, can_render=render is not None)
+    return SeatPlan(bare, spaces, wrappers, watch, render)
+
+
+def _find_wrappers(
+    given: list[Any] | None, trained: Mapping[str, Any]
+) -> list[tuple[Factory, dict[str, Any]]]:
+    """Return those `given`, or else those of training, if they can work for one caller."""
+    is_stored = given is None
+    listed = trained.get("wrappers", []) if is_stored else given
     found = parts.find_wrappers(Settings(wrappers=listed), stored=is_stored)
     for part, arguments in found:
         is_vectors = is_stored and trained["vectorize"] == "vector_entry_point"
@@ -74,13 +89,7 @@ def plan_seat(policy: Any, settings: SeatSettings, given: Mapping[str, Any]) -> 
             )
         if names.has_unnamed(arguments):
             raise UsageError("wrappers held an object that can't be stored. Give wrappers again.")
-    if not found and spaces and not is_stored:
-        own = [spaces.observation, spaces.action]
-    limit = policy.spaces.bare.time_limit if trained and policy.spaces.bare else None
-    wrappers = [(part.value, arguments) for part, arguments in found]
-    render = given.get("render")
-    watch = _plan_watch(settings, can_render=render is not None)
-    return SeatPlan(replace(Spaces(*own), time_limit=limit), spaces, wrappers, watch, render)
+    return [(part.value, arguments) for part, arguments in found]
 
 
 def _plan_watch(settings: SeatSettings, *, can_render: bool) -> WatchPlan:

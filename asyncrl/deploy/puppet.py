@@ -64,7 +64,7 @@ class WrappedLoop:
             if has_coroutines(env):
                 raise _refusal(name, "is async")
         self.spaces = Spaces(split_logs(env.observation_space)[0], env.action_space)
-        layer: Any = env
+        layer: Any = env  # `layers_of` would stop at a wrapper that has no `unwrapped`.
         while layer is not puppet and layer is not None:  # A factory may have added several.
             self._wrappers.append(layer)
             layer = getattr(layer, "env", None)
