@@ -199,6 +199,16 @@ async def test_another_env_cannot_set_the_spaces_by_coming_first(tmp_path):
         await until_it_learns(run, guests=2)
 
 
+@on_asyncio
+@pytest.mark.parametrize("env", [Counting, lambda: Counting()], ids=["named", "fetched"])
+async def test_a_guests_own_wrappers_replace_the_heads(tmp_path, env):
+    theirs, ours = ([{"TimeLimit": {"max_episode_steps": steps}}] for steps in (100, 200))
+    settings = HEAD | {"env": env, "wrappers": theirs}
+    async with open_guests() as guests, asyncrl.open_run(**settings, dir=tmp_path) as run:
+        guests.start(run, wrappers=ours, allow_code=True)
+        assert await run.get_attr("max_episode_steps") == [200, 200]
+
+
 def make_counting(length=None):
     return Counting(length)
 
