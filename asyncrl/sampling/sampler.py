@@ -238,6 +238,7 @@ class Sampler(EnvAccess):
 
 def whole_number(name: str, value: Any) -> int:
     """Return `value`, which must be a count."""
-    if not (isinstance(value, numbers.Real) and value % 1 == 0 and not value < 0):
+    is_whole = isinstance(value, numbers.Real) and value % 1 == 0
+    if not is_whole or value < 0:
         raise UsageError(f"{name} can't be {value!r}: give a whole number of at least 0.")
-    return int(float(value))
+    return int(value)

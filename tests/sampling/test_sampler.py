@@ -129,6 +129,16 @@ async def test_a_cancelled_call_leaves_the_sampler_usable(mode):
                     check_chunk(chunk)
 
 
+async def test_a_version_may_be_a_time_in_nanoseconds():
+    version = 1_700_000_000_123_456_789  # More digits than a float holds.
+    async with asyncrl.open_sampler(
+        env=Levelled, envs=1, workers=0, policy=Remembering()
+    ) as sampler:
+        assert sampler.set_weights({"offset": np.array(0)}, version) == version
+        [chunk] = await sampler.sample(steps=1)
+    assert chunk.versions.tolist() == [version]
+
+
 async def test_chunks_hold_the_version_and_convert_to_columns():
     policy = Remembering()
     async with asyncrl.open_sampler(env=Levelled, envs=2, workers=0, policy=policy) as sampler:
