@@ -19,6 +19,7 @@ lint: $(VENV)/installed-dev
 
 benchmark: $(VENV)/installed-bench
 	$(BIN)/python benchmarks/versus.py
+	$(BIN)/python benchmarks/overheads.py
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

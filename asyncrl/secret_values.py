@@ -1,8 +1,10 @@
 """`${env:NAME}` in a setting. It is stored and sent as it is, and filled in where it is used."""
 
+import json
 import os
 import re
 from typing import Any
+from urllib.parse import quote, quote_plus
 
 from asyncrl.errors import UsageError
 
@@ -32,7 +34,9 @@ def hide_secrets(text: str) -> str:
     """Put the references back in the text of an error, which is to be logged and stored."""
     for name in sorted(_names):
         if len(value := os.environ.get(name, "")) >= _SHORTEST_HIDDEN:
-            text = text.replace(value, f"${{env:{name}}}")
+            escaped = repr(value)[1:-1], json.dumps(value)[1:-1], quote(value), quote_plus(value)
+            for form in (value, *escaped, quote(value, safe="")):
+                text = text.replace(form, f"${{env:{name}}}")
     return text
 
 

@@ -13,6 +13,9 @@ HEAD = """# Every setting
 
 `asyncrl settings --algo dqn --env CartPole-v1` prints the same, with that env's preset applied.
 [Commands and settings](settings.md) says how to give them. A default of `null` is unset.
+[Samplers](agents.md#sampling), [guests](clusters.md#a-guest), [`serve`](deployment.md#serving),
+[deployments](deployment.md#a-deployment) and agents that learn from
+[sequences](algorithms.md#samples) have a few more.
 """
 PAGES = {
     "init": "agents.md#starting-from-another-run",

@@ -21,7 +21,7 @@ class APPO(PPO):
         max_rho: PositiveFloat = 1.0
         """Where V-trace clips the ratios of its errors."""
         max_c: PositiveFloat = 1.0
-        """Where it clips those of its traces."""
+        """Where V-trace clips the ratios of its traces."""
 
     presets = load_presets("appo")
     metrics = PPO.metrics  # A class with methods of its own must declare them again.

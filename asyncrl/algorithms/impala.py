@@ -24,7 +24,7 @@ class IMPALA(OnPolicyLearner):
         max_rho: PositiveFloat = 1.0
         """Where V-trace clips the ratios of its errors."""
         max_c: PositiveFloat = 1.0
-        """Where it clips those of its traces."""
+        """Where V-trace clips the ratios of its traces."""
 
     shares_batches = True
     presets = load_presets("impala")

@@ -44,16 +44,19 @@ async def examine(given: Sequence[Layer]) -> Examination:
     with scratch_file() as page, scratch_file() as answer:
         page.truncate(Vitals.size(len(_COPIES)))
         vitals = Vitals(len(_COPIES), page.fileno())
-        work = partial(_hold_trial, plan, Inherited(page.fileno()), Inherited(answer.fileno()))
+        files = Inherited(page.fileno()), Inherited(answer.fileno())
+        work = partial(_hold_trial, plan, settings.vectorize == "async", *files)
         async with open_fork_server([]) as forks, forks.open_process(work, Actor("env")) as process:
             ending = await _watch(process, plan, vitals)
         answer.seek(0)
         return Examination(env, settings, Findings([ending]) if ending else decode(answer.read()))
 
 
-async def _hold_trial(plan: GroupPlan, page: Inherited, answer: Inherited, actor: Actor) -> None:
+async def _hold_trial(
+    plan: GroupPlan, apart: bool, page: Inherited, answer: Inherited, actor: Actor
+) -> None:
     plan.recipe.register()
-    findings = await Trial(plan, Vitals(len(_COPIES), page.descriptor)).run()
+    findings = await Trial(plan, Vitals(len(_COPIES), page.descriptor), apart=apart).run()
     os.write(answer.descriptor, encode(findings))
 
 

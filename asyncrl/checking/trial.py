@@ -7,6 +7,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 from time import monotonic, process_time
 from typing import Any
@@ -34,6 +35,7 @@ from asyncrl.errors import UsageError
 from asyncrl.nets.uniform import RandomPolicy
 from asyncrl.stats.faults import Fault
 
+_PACKAGE, _LIVES = Path(__file__).parents[1], 5
 _STEPS, _SECONDS, _REPEATED_STEPS, _SETTLED = 2000, 5.0, 50, 20
 _COLLIDES = (
     "If it holds a port or a file, derive that from asyncrl.env_context().index. "
@@ -51,6 +53,7 @@ _OLD = (
 # By a word of the `BadValue`.
 _REMEDIES = {
     "Gymnasium envs": _OLD,
+    "for a space": "Use those of gymnasium.spaces, and subclass gymnasium.Env.",
     "reward that is not": "A learner needs one number. SumRewards can also take weights.",
     "the reward": "Return a finite reward: look for a division by zero, or a state that blows up.",
     "NaN": "Look for a division by zero. If the state can blow up, end the episode before it does.",
@@ -59,61 +62,74 @@ _REMEDIES = {
 
 
 class Trial:
-    def __init__(self, plan: GroupPlan, vitals: Vitals) -> None:
-        self._plan, self._vitals = plan, vitals
+    """With `apart`, each copy is to have a process of its own, so no second is built here."""
+
+    def __init__(self, plan: GroupPlan, vitals: Vitals, *, apart: bool = False) -> None:
+        self._plan, self._vitals, self._apart = plan, vitals, apart
         self._problems: dict[str, Problem] = {}
         self._seconds: dict[str, list[float]] = defaultdict(list)
         self._computing, self._waits, self._episodes = 0.0, 0, 0
+        self._found: Spaces | None = None
 
     async def run(self) -> Findings:
-        """Two copies are open at once, and have one seed, so they should play alike."""
-        first, second = (
-            EnvInstance(self._plan, EnvContext(index, 1, 0, self._plan.seed, False), self._vitals)
-            for index in self._plan.indices
-        )
-        found: Spaces | None = None
-        trace: list[Any] = []
-        is_cut_short = False
-        try:
-            found = await self._build(first)
-            await self._play(first, found, _STEPS, trace)
-        except UsageError:
-            raise
-        except Exception as error:
-            self._note([_explain(error, len(trace))])
-            is_cut_short = True
-        steps, episodes = len(self._seconds["step"]), self._episodes
-        if not any(problem.is_error for problem in self._problems.values()) and found:
-            await self._compare(second, found, trace)
-            if is_joint(found.observation) and not (first.is_coroutine or is_cut_short):
-                self._note(await first.call(CALL, list, standards.check_agents(first.env.env)))
-            if not episodes and steps == _STEPS:
-                self._note([Problem(f"ended no episode in {steps:,} random steps", _ENDLESS)])
-        for instance in (first, second):
+        """An env that fails after many good steps is rebuilt, as it would be in training."""
+        for life in range(_LIVES):
+            first = self._make(0, life)
+            trace: list[Any] = []
             try:
-                await instance.close()
+                self._found = found = await self._build(first)
+                await self._play(first, found, _STEPS, trace)
+                if not (self._has_errors() or self._apart or life):
+                    await self._compare(found, trace)
+                if is_joint(found.observation) and not first.is_coroutine:
+                    self._note(await first.call(CALL, list, standards.check_agents(first.env.env)))
+                if not self._episodes and len(self._seconds["step"]) >= _STEPS:
+                    self._note([Problem(f"ended no episode in {_STEPS:,} random steps", _ENDLESS)])
+                break
+            except UsageError:
+                raise
             except Exception as error:
-                self._note([replace(_explain(error), is_error=False)])
+                is_hopeless = life == _LIVES - 1 and not self._episodes
+                is_settled = len(self._seconds["step"]) >= _SETTLED
+                self._note([_explain(error, is_survived=is_settled and not is_hopeless)])
+                if self._has_errors():
+                    break
+            finally:
+                await self._close(first)
+        steps = self._seconds["step"]
         return Findings(
             list(self._problems.values()),
-            found.describe() if found else None,
+            self._found.describe() if self._found else None,
             first.is_coroutine,
             {call: fmean(each) for call, each in self._seconds.items() if each},
             # On a busy machine, an env that never waits also gets only a share of the time.
-            self._computing / sum(self._seconds["step"]) if self._waits > steps / 4 else 1.0,
-            steps,
-            episodes,
+            self._computing / sum(steps) if self._waits > len(steps) / 4 else 1.0,
+            len(steps),
+            self._episodes,
         )
+
+    def _make(self, index: int, life: int) -> EnvInstance:
+        context = EnvContext(index, 1, life, self._plan.seed + life, evaluation=False)
+        return EnvInstance(self._plan, context, self._vitals)
+
+    def _has_errors(self) -> bool:
+        return any(problem.is_error for problem in self._problems.values())
+
+    async def _close(self, instance: EnvInstance) -> None:
+        try:
+            await instance.close()
+        except Exception as error:
+            self._note([_explain(error, is_survived=True)])
 
     async def _build(self, instance: EnvInstance) -> Spaces:
         began = monotonic()
         found = await instance.build(watch.Findings())
         self._seconds["start"].append(monotonic() - began)
         if not is_joint(found.observation):
-            try:
-                leaves(found.observation), leaves(found.action)
-            except UsageError as error:
-                raise edge.BadValue(f"has other spaces than Gymnasium envs: {error}"[:-1]) from None
+            for space in (found.observation, found.action):
+                if not isinstance(space, spaces.Space):
+                    kind = f"{type(space).__module__}.{type(space).__name__}"
+                    raise edge.BadValue(f"has a {kind} for a space")
             self._note(standards.check_spaces(instance.env))
             taken = inspect.signature(getattr(instance.env, "unwrapped", instance.env).reset)
             if not any(
@@ -122,16 +138,19 @@ class Trial:
                 raise edge.BadValue("has a reset that takes no seed, as Gymnasium envs' do")
         return found
 
-    async def _compare(self, second: EnvInstance, found: Spaces, trace: list[Any]) -> None:
+    async def _compare(self, found: Spaces, trace: list[Any]) -> None:
+        """A second copy, beside the first and with its seed, should play alike."""
+        second = self._make(1, 0)
         again: list[Any] = []
         try:
             if await self._build(second) != found:
                 raise edge.BadValue("has other spaces in its second copy")
             await self._play(second, found, _REPEATED_STEPS, again)
         except Exception as error:
-            problem = _explain(error, _SETTLED)
+            problem = _explain(error, is_survived=True)
             collision = Problem(f"fails beside another copy: it {problem.what}", _COLLIDES, True)
             self._note([problem if len(again) > 1 else collision])
+        await self._close(second)
         if not all(map(data_equivalence, trace, again)):
             self._note([Problem("plays differently with the same seed and actions", _UNSEEDED)])
 
@@ -179,28 +198,28 @@ class Trial:
     def _note(self, problems: Iterable[Problem]) -> None:
         """Those that differ only in the value that they quote are one."""
         for problem in problems:
-            kind = problem.what.partition(": ")[0] if problem.is_error else problem.what
-            self._problems.setdefault(kind, problem)
+            kind = problem.what if "checker" in problem.what else problem.what.partition(": ")[0]
+            if problem.is_error or kind not in self._problems:
+                self._problems[kind] = problem
 
 
 def _count_waits() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
 
 
-def _explain(error: Exception, rows: int = 0) -> Problem:
-    """An exception that came after many good `rows` is one that training can live with."""
+def _explain(error: Exception, *, is_survived: bool = False) -> Problem:
     if isinstance(error, edge.BadValue):
         remedies = (remedy for sign, remedy in _REMEDIES.items() if sign in str(error))
         return Problem(str(error), next(remedies, "Make it agree with its spaces."), True)
-    place = traceback.extract_tb(error.__traceback__)[-1]
+    frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
+    theirs = [frame for frame in frames if not Path(frame.filename).is_relative_to(_PACKAGE)]
     what = Fault.of("it", error).what
-    if "to unpack (expected" in what and "gymnasium" in place.filename:  # In a wrapper.
+    remedy = f"See {theirs[-1].filename}, line {theirs[-1].lineno}." if theirs else ""
+    if "to unpack (expected" in what and "gymnasium/wrappers" in remedy:
         return Problem("returned too few or too many values from step or reset", _OLD, True)
-    remedy = (
-        f"See {place.filename}, line {place.lineno}. "
-        "If it happens only now and then, training rebuilds the env and goes on."
-    )
-    return Problem(what, remedy, rows < _SETTLED)
+    if is_survived:
+        remedy += " Training rebuilds the env and goes on."
+    return Problem(what, remedy.strip(), not is_survived)
 
 
 def _check_bounds(found: Spaces, observation: Tree) -> Iterable[Problem]:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from asyncrl.errors import RunFailed, UsageError, import_extra
+from asyncrl.secret_values import hide_secrets
 
 app = typer.Typer(
     help="Train, evaluate and deploy reinforcement-learning policies.",
@@ -296,5 +297,5 @@ def main() -> None:
     try:
         app(prog_name="asyncrl")
     except (UsageError, RunFailed) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {hide_secrets(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -63,7 +63,12 @@ def _advise(
     settings, reason = suggest_settings(examination)
     assignments = [f"{key}={value}" for key, value in settings.items()]
     yield f"settings      {', '.join(assignments)}. {reason}\n"
-    more = [word for assignment in assignments for word in ("--set", assignment)]
+    more = [
+        word
+        for assignment in assignments
+        if assignment not in flags
+        for word in ("--set", assignment)
+    ]
     yield shlex.join(["asyncrl", "train", *flags, *more])
 
 

@@ -178,7 +178,9 @@ class Head:
 
     def _note(self, visit: Visit, what: str, *, lost: bool = False) -> None:
         counts = {LOST: 1} if lost and visit.access else {}
-        self._party.take_tally(Tally(-1, 0, [], counts, [Fault(f"the guest {visit.name}", what)]))
+        self._party.take_tally(
+            Tally(counts=counts, faults=[Fault(f"the guest {visit.name}", what)])
+        )
 
     def _nodes(self) -> tuple[Node, ...]:
         nodes = [

@@ -1,5 +1,6 @@
 """Derive independent seeds from a run's one seed."""
 
+import secrets
 import zlib
 
 import numpy as np
@@ -9,3 +10,7 @@ def derive_seed(seed: int, purpose: str, *numbers: int) -> int:
     """Return a seed for `purpose` and `numbers` alone. Its 31 bits suit any simulator."""
     sequence = np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()), *numbers))
     return int(sequence.generate_state(1)[0]) >> 1
+
+
+def seed_or_random(seed: int | None) -> int:
+    return secrets.randbits(31) if seed is None else seed

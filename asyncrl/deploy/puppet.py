@@ -27,6 +27,7 @@ from asyncrl.envs.recipe import only_changes_actions, wrap
 from asyncrl.envs.taps import StandIn, Tap
 from asyncrl.envs.wrappers import DiscretizeHeads, SplitHead, lift_time_limits
 from asyncrl.errors import UsageError
+from asyncrl.secret_values import hide_secrets
 from asyncrl.stats.journal import Journal
 
 _CLOSE = object()
@@ -60,7 +61,8 @@ class WrappedLoop:
             except UsageError:
                 raise
             except Exception as error:
-                raise _refusal(name, f"can't be built without the env ({error!r:.200})") from error
+                why = f"can't be built without the env ({hide_secrets(repr(error)):.200})"
+                raise _refusal(name, why) from error
             if has_coroutines(env):
                 raise _refusal(name, "is async")
         self.spaces = Spaces(split_logs(env.observation_space)[0], env.action_space)

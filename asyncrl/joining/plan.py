@@ -11,7 +11,7 @@ import anyio
 from asyncrl.cluster.messages import Welcome
 from asyncrl.envs.recipe import EnvRecipe
 from asyncrl.errors import UsageError
-from asyncrl.run import parts
+from asyncrl.run import parts, sizes
 from asyncrl.run.layers import Layer, check, flatten, merge
 from asyncrl.run.parts import Part
 from asyncrl.run.plan import Plan, TrainingPlan, learn_schema
@@ -93,6 +93,7 @@ class Planner:
         settings = settings.model_copy(
             update={"envs": self._share.envs, "workers": self._share.workers}
         )
+        sizes.check_envs(settings, self._share.workers)
 
         def find_encoder() -> Any:
             stored = "model.encoder" not in self._given

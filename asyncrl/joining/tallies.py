@@ -21,7 +21,7 @@ class Tallies:
 
     def __init__(self) -> None:
         self._step_calls: dict[int, int] = {}
-        self._sum = Tally(0, 0, [], Counter(), [])
+        self._sum = Tally(0, counts=Counter())
         self._faults: deque[Fault] = deque(maxlen=_MAX_KEPT)
         self._statistics: deque[Tally] = deque(maxlen=_MAX_KEPT)
         self._loads = Loads()
@@ -41,7 +41,7 @@ class Tallies:
             self._faults.append(fault)
             self._log.add(fault)
         if tally.statistics:
-            self._statistics.append(Tally(0, 0, [], {}, [], statistics=tally.statistics))
+            self._statistics.append(Tally(0, statistics=tally.statistics))
         self._has_news = True
         self._bell.ring()
 
@@ -54,7 +54,7 @@ class Tallies:
     async def send(self, link: Link) -> None:
         steps, faults = sum(self._step_calls.values()), list(self._faults)
         tally = replace(self._sum, step_calls=steps, faults=faults, loads=self._loads.take())
-        self._sum, self._has_news = Tally(0, 0, [], Counter(), []), False
+        self._sum, self._has_news = Tally(0, counts=Counter()), False
         self._faults.clear()
         await link.send(tally)
         while self._statistics:

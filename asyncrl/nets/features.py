@@ -80,7 +80,8 @@ def image_axes(space: Space) -> tuple[int, int] | None:
     height = rank - 2
     if rank > 2:  # Two equal sides make a square. Failing that, the channels are the fewer.
         first, middle, last = shape[-3:]
-        height -= first == middle != last or (middle != last < first)
+        if middle != last and (first == middle or last < first):
+            height -= 1
     return (height, height + 1) if min(shape[height : height + 2]) >= _SMALLEST_SIDE else None
 
 

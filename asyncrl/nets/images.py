@@ -64,7 +64,8 @@ class _Convolutions(nn.Module):
         self._has_patches = is_stack and stride == _PATCH == math.gcd(kernel, stride, *sides)
 
     def forward(self, images: Tensor) -> Tensor:
-        is_fast = self._has_patches and images.is_cpu and not torch.compiler.is_exporting()
+        is_bytes = images.is_cpu and images.dtype == torch.uint8
+        is_fast = self._has_patches and is_bytes and not torch.compiler.is_exporting()
         x = self._begin_in_patches(images) if is_fast else self._begin(images)
         for layer in islice(self.layers, 1, None):
             x = layer(x)

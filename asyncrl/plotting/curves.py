@@ -17,7 +17,10 @@ from asyncrl.run.layers import flatten
 
 _POINTS, _DEPTH, _NAMED_SETTINGS = 400, 3, 3
 # These don't change what a run learns.
-_INCIDENTAL = ("seed", "stop", "every", "sinks", "listen", "cluster", "record", "keep_checkpoints")
+_INCIDENTAL = {
+    *("seed", "stop", "every", "keep_checkpoints", "sinks", "eval", "eval_envs", "report"),
+    *("statistics", "monitor", "record", "workers", "learner", "listen", "launcher", "cluster"),
+}
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class History:
 
 @dataclass(frozen=True)
 class Curve:
-    """The mean of `runs` runs, and their range. At each x, it is of those that got that far."""
+    """The mean of `runs` runs, and their range. At each x, it is of those that have a value."""
 
     env: str
     metric: str
@@ -41,6 +44,8 @@ class Curve:
     mean: Array
     low: Array
     high: Array
+    is_whole: Array
+    """Where that is all of them."""
 
 
 def read_curves(folders: Sequence[Path], metrics: Sequence[str], x: str) -> list[Curve]:
@@ -53,12 +58,15 @@ def read_curves(folders: Sequence[Path], metrics: Sequence[str], x: str) -> list
     for name in (name for name in (x, *metrics) if name not in names):
         raise UsageError(f"no row of these runs has a value for '{name}'. {suggest(name, names)}")
     firsts = [runs[0] for runs in experiments.values()]
-    return [
+    curves = [
         _average(series, str(runs[0].settings.get("env")), metric, _label(runs[0], firsts))
         for metric in metrics
         for runs in experiments.values()
         if (series := [run.series[metric] for run in runs if metric in run.series])
     ]
+    if not curves:
+        raise UsageError(f"no row of these runs has both {x} and {metrics[0]}. Give another --x.")
+    return curves
 
 
 def _find(folder: Path) -> Iterator[Path]:
@@ -96,7 +104,7 @@ def _label(own: History, everyone: Sequence[History]) -> str:
     ]
     keys = dict.fromkeys(key for rival in rivals for key in rival)
     apart = [key for key in keys if any(rival.get(key) != settings.get(key) for rival in rivals)]
-    details = [f"{key}={settings.get(key)}" for key in apart]
+    details = [f"{key}={settings[key]}" for key in apart if settings.get(key) is not None]
     if len(details) > _NAMED_SETTINGS or len("".join(details)) > 60:
         details = [f"as in {own.folder.name}"]
     return ", ".join([str(settings.get("algo")).rpartition(":")[2], *details])
@@ -106,5 +114,15 @@ def _average(series: Sequence[Array], env: str, metric: str, label: str) -> Curv
     x = np.unique(np.concatenate([own[0] for own in series]))
     x = x[np.unique(np.linspace(0, len(x) - 1, _POINTS).round().astype(int))]
     each = np.array([np.interp(x, xs, ys, np.nan, np.nan) for xs, ys in series])
-    spread = (reduce(each, 0) for reduce in (np.nanmean, np.nanmin, np.nanmax))
-    return Curve(env.rpartition(":")[2], metric, label, len(series), x, *spread)
+    mean, low, high = (reduce(each, 0) for reduce in (np.nanmean, np.nanmin, np.nanmax))
+    return Curve(
+        env.rpartition(":")[2],
+        metric,
+        label,
+        len(series),
+        x,
+        mean,
+        low,
+        high,
+        ~np.isnan(each).any(0),
+    )

@@ -15,8 +15,8 @@ from asyncrl.files import replace_file
 from asyncrl.plotting.curves import Curve
 
 _FORMATS = "png", "svg"
-_COLUMNS, _MAX_PANELS, _COLOURS = 3, 48, 10
-_INCHES = 5.4, 3.7
+_COLUMNS, _MAX_PANELS, _COLOURS, _FEW = 3, 48, 10, 5
+_INCHES, _LINE = (5.4, 3.6), 0.2
 
 
 def draw(curves: Sequence[Curve], x: str, file: Path) -> None:
@@ -29,9 +29,12 @@ def draw(curves: Sequence[Curve], x: str, file: Path) -> None:
         raise UsageError(f"that makes over {_MAX_PANELS} panels. Give fewer envs or metrics.")
     columns = 2 if len(panels) == 4 else min(len(panels), _COLUMNS)
     rows, labels = math.ceil(len(panels) / columns), list(dict.fromkeys(c.label for c in curves))
+    most = max(map(len, panels.values()))
     # Labels are users' text, so a dollar sign begins no formula.
     with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"}):
-        figure = Figure((_INCHES[0] * columns, _INCHES[1] * rows), 130, layout="constrained")
+        figure = Figure(
+            (_INCHES[0] * columns, (_INCHES[1] + _LINE * most) * rows), 130, layout="constrained"
+        )
         for number, ((env, metric), own) in enumerate(panels.items(), 1):
             axes = figure.add_subplot(rows, columns, number, title=env, xlabel=x, ylabel=metric)
             _draw_panel(axes, own, labels)
@@ -49,11 +52,15 @@ def _draw_panel(axes: Axes, curves: Sequence[Curve], labels: Sequence[str]) -> N
     for curve in curves:
         lap, place = divmod(labels.index(curve.label), _COLOURS)
         colour, dashes = f"C{place}", ("-", "--", ":")[lap % 3]
-        marker = "o" if len(curve.x) == 1 else ""
-        lines += axes.plot(curve.x, curve.mean, color=colour, linestyle=dashes, marker=marker)
+        whole = curve.x[curve.is_whole], curve.mean[curve.is_whole]
+        marker = "o" if len(whole[0]) < _FEW else ""
+        lines += axes.plot(*whole, color=colour, linestyle=dashes, marker=marker, markersize=3)
+        axes.plot(curve.x, curve.mean, color=colour, linewidth=0.5, alpha=0.6)
         axes.fill_between(curve.x, curve.low, curve.high, color=colour, alpha=0.2, linewidth=0)
     names = [curve.label + f" ({curve.runs} runs)" * (curve.runs > 1) for curve in curves]
-    axes.legend(lines, names, fontsize="small")
+    axes.legend(
+        lines, names, fontsize="small", loc="upper left", bbox_to_anchor=(0, -0.17), frameon=False
+    )
     axes.xaxis.set_major_formatter(EngFormatter(sep="") if axes.get_xlim()[1] > 1e4 else "{x:g}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.3)

@@ -15,7 +15,7 @@ async def report_loads(loads: Loads, board: Switchboard) -> None:
     async def send(link: Link) -> None:
         while True:
             await loads.bell.until(lambda: loads.sums)
-            await link.send(Tally(-1, 0, [], {}, [], loads=loads.take()))
+            await link.send(Tally(loads=loads.take()))
             await anyio.sleep(_INTERVAL)
 
     await board.stay_linked(REPORTS, send)

@@ -170,12 +170,12 @@ class Weights:
 class Tally:
     """News from a worker. `step_calls` is its total, so it can be repeated or missed harmlessly."""
 
-    worker: int
+    worker: int = -1
     """Its number, or -1 if the news is another role's."""
-    step_calls: int
-    episodes: list[tuple[float, int]]
-    counts: dict[str, int]
-    faults: list[Fault]
+    step_calls: int = 0
+    episodes: list[tuple[float, int]] = field(default_factory=list)
+    counts: dict[str, int] = field(default_factory=dict)
+    faults: list[Fault] = field(default_factory=list)
     logs: list[dict[str, float]] = field(default_factory=list)
     """For each episode, the statistics of its `log/` entries."""
     evaluation: bool = False

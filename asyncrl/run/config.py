@@ -18,6 +18,10 @@ MAX_BYTES = 1 << 20
 _MAX_VALUES = 1 << 20
 _REMEDIES = {
     "'\\t'": " Use spaces.",
+    "but got '{'": " Within braces or brackets, put ${env:NAME} in quotes.",
+    "another document": " Remove the --- line, or give each part as a --config of its own.",
+    "'`'": " Remove the ``` lines.",
+    "mapping values": " Look for a missing space after a colon, or a comment with no #, above it.",
     "duplicate key": " Keep one of the two.",
     "unacceptable character": " Save it as UTF-8.",
 }
@@ -99,7 +103,7 @@ def _parse(text: str | bytes, source: str) -> Any:
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         remedy = next((text for sign, text in _REMEDIES.items() if sign in problem), "")
         problem = problem.partition(" with value ")[0].replace("character '\\t'", "a tab")
-        problem = problem.removesuffix(" that cannot start any token")
+        problem = problem.removesuffix(" that cannot start any token").removeprefix("but ")
         raise UsageError(f"{source} is not valid YAML or JSON{where}: {problem}.{remedy}") from None
     _check_size(value, source)
     return value

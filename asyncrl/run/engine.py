@@ -19,7 +19,7 @@ from asyncrl.errors import RunFailed, UsageError
 from asyncrl.roles.desk import repeat_for
 from asyncrl.roles.replay_reporter import ReplayReporter
 from asyncrl.roles.reporter import Reporter
-from asyncrl.run import checkpoints
+from asyncrl.run import checkpoints, sizes
 from asyncrl.run.bottleneck import find_bottleneck
 from asyncrl.run.cast import cast_roles, find_loan
 from asyncrl.run.checkpoints import Checkpoint
@@ -31,8 +31,8 @@ from asyncrl.run.records import Records
 from asyncrl.run.roster import add_roster
 from asyncrl.run.selection import BEST, Selection
 from asyncrl.run.settings import PolicySettings
-from asyncrl.run.sizes import check_unrolls
 from asyncrl.run.team import HURRY, Team
+from asyncrl.secret_values import hide_secrets
 from asyncrl.stats.faults import Fault
 from asyncrl.stats.ledger import Ledger, Row
 from asyncrl.stats.stop import StopRule
@@ -63,7 +63,7 @@ class Result:
 
 
 def _accept_spaces(plan: TrainingPlan, spaces: Spaces) -> Spaces:
-    check_unrolls(plan.settings, plan.learn.unroll, spaces)
+    sizes.check_spaces(plan.settings, plan.learn.unroll, spaces)
     return add_roster(plan, spaces)
 
 
@@ -338,7 +338,7 @@ class Engine:
                 "algo": self._plan.algorithm.name,
                 "rule": str(self.rule),
                 "reason": ("failed" if error else self.reporter.reason) if ended else None,
-                "error": str(error) if error else None,
+                "error": hide_secrets(str(error)) if error else None,
                 "metrics": self.ledger.row(),
                 "tree": None if ended else str(self.team.tree()),
             }

@@ -3,7 +3,6 @@
 import math
 import numbers
 import os
-import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from typing import Any
 from asyncrl.actors import open_fork_server
 from asyncrl.data.episode_files import EpisodeFolder
 from asyncrl.data.scores import Score
+from asyncrl.data.seeds import seed_or_random
 from asyncrl.errors import UsageError, import_extra
 from asyncrl.run import checkpoints, parts
 from asyncrl.run.contest import Lineup, contest
@@ -137,7 +137,7 @@ def _plan_for_object(
     settings = check(Settings, merge(layers), layers)
     settings = settings.model_copy(update={"envs": min(settings.envs or USUAL_ENVS, most_envs)})
     recipe = parts.make_recipe(env, settings, parts.find_wrappers(settings, stored=False))
-    seed = secrets.randbits(31) if settings.seed is None else settings.seed
+    seed = seed_or_random(settings.seed)
     maker, workers = parts.Part(partial(Borrowed, policy), "policy"), count_workers(settings)
     return env, Plan(settings, seed, workers, recipe, maker, watch=plan_watch(settings))
 

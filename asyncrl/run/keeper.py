@@ -65,7 +65,7 @@ class Keeper:
         finally:
             counts = {"interrupted_episodes": interrupted}
             calls, evaluation = self._vitals.step_calls, self._plan.group.evaluation
-            self._on_tally(Tally(self.number, calls, [], counts, [], evaluation=evaluation))
+            self._on_tally(Tally(self.number, calls, counts=counts, evaluation=evaluation))
 
     async def _run_process(self, forks: ForkServer, actor: Actor) -> None:
         group = self._plan.group
@@ -133,7 +133,7 @@ class Keeper:
                     await self._watch(process, timeouts)
             except ProcessDied as death:
                 if death.signal != "SIGTERM":  # Which is how `stop` interrupts a slow call.
-                    self._on_tally(Tally(self.number, 0, [], {}, [Fault.of(name, death)]))
+                    self._on_tally(Tally(self.number, faults=[Fault.of(name, death)]))
 
     def _call(self) -> Call | None:
         """Until the first env is built, the worker's own start counts as that env's."""

@@ -67,7 +67,7 @@ def check(
     for name, value in flatten({".".join(section): values} if section else values):
         if note_secrets(value) and not f"{name}.".startswith(_TAKING_SECRETS):
             raise UsageError(
-                f"'{name}'{_source_of(tuple(name.split('.')), layers)} can't have ${{env:...}}, "
+                f"'{name}'{source_of(tuple(name.split('.')), layers)} can't have ${{env:...}}, "
                 f"which is for {', '.join(key[:-1] for key in _TAKING_SECRETS)}. "
                 f'Have the shell fill it in, as in --set {name}="$NAME".'
             )
@@ -76,7 +76,7 @@ def check(
     except ValidationError as invalid:
         error = invalid.errors()[0]
     path = (*section, *error["loc"])
-    name, source = ".".join(map(str, path)), _source_of(path, layers)
+    name, source = ".".join(map(str, path)), source_of(path, layers)
     if error["type"] == "extra_forbidden":
         raise UsageError(f"unknown setting '{name}'{source}. {_hint(schema, section, path)}")
     if error["type"] == "missing":
@@ -109,7 +109,7 @@ def _overlay(under: Any, over: Any, depth: int = 0) -> Any:
     return {**under, **{k: _overlay(under.get(k), v, depth + 1) for k, v in over.items()}}
 
 
-def _source_of(path: tuple[Any, ...], layers: Sequence[Layer]) -> str:
+def source_of(path: tuple[Any, ...], layers: Sequence[Layer]) -> str:
     for layer in reversed(layers):
         values: Any = layer.nested()
         for key in path:

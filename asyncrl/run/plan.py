@@ -1,6 +1,5 @@
 """Resolve layers of settings into a plan: every value decided, and every name found."""
 
-import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,11 +17,12 @@ from asyncrl.algorithms.settings import (
 from asyncrl.cluster.messages import ROLES
 from asyncrl.cluster.settings import MAX_WORKERS
 from asyncrl.data.protocols import AgentPlan
+from asyncrl.data.seeds import seed_or_random
 from asyncrl.envs.recipe import EnvRecipe
 from asyncrl.envs.watch import WatchPlan
 from asyncrl.errors import UsageError
 from asyncrl.run import names, parts, sizes
-from asyncrl.run.layers import Layer, check, flatten, merge
+from asyncrl.run.layers import Layer, check, flatten, merge, source_of
 from asyncrl.run.parts import Part
 from asyncrl.run.settings import Settings
 from asyncrl.run.watching import plan_watch
@@ -91,6 +91,9 @@ class TrainingPlan(Plan):
 def choose(key: str, stored: Layer, given: Sequence[Layer]) -> tuple[Any, bool]:
     """Return the value of a setting, by its dotted name, and whether it is a stored one."""
     if (value := dict(flatten(merge(given))).get(key)) is not None:
+        if key in ("env", "algo") and isinstance(value, int | float | list):
+            where = source_of((key,), given)
+            raise UsageError(f"'{key}'{where} can't be {value!r:.80}: it should be one name.")
         return value, False
     value = dict(flatten(stored.nested())).get(key)
     return value, value is not None
@@ -150,7 +153,7 @@ def plan_training(
     for key in () if settings.eval.every_steps else ("episodes", "seed", "metric", "goal"):
         if getattr(settings.eval, key) != getattr(usual, key) and not is_stored(f"eval.{key}"):
             raise UsageError(f"eval.{key} does nothing without eval.every_steps. Give that too.")
-    seed = secrets.randbits(31) if settings.seed is None else settings.seed
+    seed = seed_or_random(settings.seed)
     workers, window = count_workers(settings), settings.window or max(20, settings.envs)
     resolved = {
         **settings.model_dump(exclude={"dir", "restore", "time_limit", *_NAMING_CODE}),
@@ -179,7 +182,6 @@ def plan_training(
     if settings.launcher:
         launched, workers = (workers, settings.envs), 0
         settings = settings.model_copy(update={"envs": 0})
-    sizes.check_envs(settings, workers)
     sizes.check_network(settings)
     return TrainingPlan(
         settings,
@@ -241,10 +243,14 @@ def count_workers(settings: Settings) -> int:
                 f"vectorize=async starts a process per env, and so allows {MAX_WORKERS:,} envs at "
                 "most. Use fewer, or another mode."
             )
-        return settings.envs
-    cpus = granted_cpus()
-    default = 1 if settings.is_vector else cpus - (cpus > 2)
-    return min(default if settings.workers is None else settings.workers, settings.envs)
+        workers = settings.envs
+    else:
+        cpus = granted_cpus()
+        default = 1 if settings.is_vector else cpus - (cpus > 2)
+        workers = min(default if settings.workers is None else settings.workers, settings.envs)
+    if not settings.launcher:
+        sizes.check_envs(settings, workers)
+    return workers
 
 
 def preset(env: Part, algorithm: Part, given: Mapping[str, Any]) -> Layer:

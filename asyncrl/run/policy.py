@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import secrets
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -15,6 +14,7 @@ from asyncrl.data import AgentSpec, Decision, Policy, Rows
 from asyncrl.data.joint import split_spaces
 from asyncrl.data.protocols import AgentPlan
 from asyncrl.data.roster import agent_name
+from asyncrl.data.seeds import seed_or_random
 from asyncrl.data.spaces import Spaces
 from asyncrl.data.trees import Array, Tree
 from asyncrl.envs.edge import Actions, BadValue, Copier
@@ -143,7 +143,7 @@ def load_policy(
     `algo` and `encoder` are needed only if those classes had no importable name.
     """
     found = checkpoints.find(checkpoint)
-    agent = stored_agent(found, secrets.randbits(31) if seed is None else seed, encoder)
+    agent = stored_agent(found, seed_or_random(seed), encoder)
     policy = TrainedPolicy(policy_class(found, algo).value, agent, found.spaces, found.settings)
     policy.set_weights(found.snapshot.weights)
     return policy

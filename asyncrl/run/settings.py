@@ -130,8 +130,8 @@ class RecordSettings(Section):
     """Instead, a class with a plain `write(recording)`. Each env builds one, and calls any
     `close()`. An object is copied to each worker, shared by its envs, and never closed."""
     states: bool | str = False
-    """Also keep domain states: the env's `state`, or the attribute or method that you name. In a
-    deployment, they are the caller's."""
+    """Also keep domain states, as plain data: the env's `state`, or the attribute or method that
+    you name. In a deployment, they are the caller's."""
     frames: bool = False
     """Also keep what `render` gives, which needs `env_config.render_mode=rgb_array`."""
 
@@ -174,8 +174,8 @@ class LearnerSettings(Section):
     place: Literal["main", "process", "guest"] = "main"
     """`main`, `process` or `guest`."""
     threads: int | None = Field(None, ge=1, le=1 << 10)
-    """Torch's. Unset, it is the CPUs less `workers`, from 1 to 4; and a learner that is the
-    bottleneck now and then tries all CPUs, up to 4, and keeps whichever count is faster."""
+    """How many threads torch learns with. Unset, it is the CPUs less `workers`, from 1 to 4; and a
+    learner that is the bottleneck now and then tries up to 4, and keeps the faster count."""
 
 
 class FaultSettings(Section):
@@ -238,7 +238,7 @@ class Settings(Section):
     restore: Path | None = None
     """Another run or checkpoint, which is copied into an empty `dir` to go on from."""
     time_limit: PositiveFloat | None = None
-    """Seconds for this invocation, after which it saves and exits 75."""
+    """Seconds from this invocation's start, after which it saves and exits 75."""
     stop: dict[str, float | None] = Field(default_factory=dict)
     """Limits on `steps`, `seconds`, `iterations`, `return` or any metric."""
     seed: Seed | None = None

@@ -5,6 +5,7 @@ from itertools import pairwise
 from asyncrl.actors.platform import free_memory
 from asyncrl.data.spaces import Spaces, empty_column, leaves
 from asyncrl.errors import UsageError
+from asyncrl.nets.features import image_axes
 from asyncrl.run.settings import Settings
 
 # The least that each takes, in bytes. A weight has a gradient, Adam's moments, and a snapshot.
@@ -18,20 +19,30 @@ def check_envs(settings: Settings, workers: int) -> None:
     _check(workers * _WORKER, f"{workers:,} workers", "Lower workers.")
 
 
-def check_network(settings: Settings) -> None:
+def check_network(settings: Settings, inputs: int = 0) -> None:
+    """The count is a floor. `inputs` are known only once an env has been built."""
+    model = settings.model
+    memory = 0 if model.memory == "none" else model.memory_size
+    dense = sum(a * b for a, b in pairwise([inputs + memory, *model.hidden]))
+    convolutions = sum(a[0] * b[0] * b[1] ** 2 for a, b in pairwise(model.cnn or ()))
+    critics = own if isinstance(own := settings.learn.get("critics"), int) else 1
+    weights = dense * critics + convolutions + 3 * memory * (inputs + memory)
     if settings.learner.place != "guest":
-        hidden = settings.model.hidden
-        weights = sum(inputs * outputs for inputs, outputs in pairwise(hidden))
-        _check(weights * _WEIGHT, f"the {weights:,} weights of model.hidden", "Use smaller layers.")
+        _check(weights * _WEIGHT, f"the {weights:,} weights of model", "Use smaller layers.")
 
 
-def check_unrolls(settings: Settings, unroll: int, spaces: Spaces) -> None:
-    """`spaces` are known only once an env has been built."""
-    parts = leaves(spaces.observation) + leaves(spaces.action)
-    size = _ROW + sum(empty_column(leaf, 1).nbytes for _, leaf in parts)
-    rows = settings.envs * unroll
-    what = f"envs times learn.unroll is {rows:,} rows of {size:,} bytes, which"
+def check_unrolls(envs: int, unroll: int, observed: int = 0) -> None:
+    """`observed` is the bytes of an observation, if that is known."""
+    rows, size = envs * unroll, _ROW + observed
+    what = f"envs times unroll is {rows:,} rows of {size:,} bytes, which"
     _check(_COPIES_OF_A_BATCH * rows * size, what, "Lower either.")
+
+
+def check_spaces(settings: Settings, unroll: int, spaces: Spaces) -> None:
+    parts = [(leaf, empty_column(leaf, 1)) for _, leaf in leaves(spaces.observation)]
+    check_unrolls(settings.envs, unroll, sum(column.nbytes for _, column in parts))
+    if settings.model.encoder is None and not settings.model.ignore:
+        check_network(settings, sum(column.size for leaf, column in parts if not image_axes(leaf)))
 
 
 def _check(needed: int, what: str, remedy: str) -> None:

@@ -242,7 +242,7 @@ def budget_of(plan: Plan, most: float = math.inf) -> Budget:
 def tell_exit(on_tally: Callable[[Tally], None], counter: str, exit: Exit) -> None:
     if not isinstance(exit.error, _FATAL):
         counts = {counter: int(exit.delay is not None)}
-        on_tally(Tally(-1, 0, [], counts, [Fault.of(exit.name, exit.error)]))
+        on_tally(Tally(counts=counts, faults=[Fault.of(exit.name, exit.error)]))
 
 
 async def _relay_at(listeners: dict[str, socket.socket], route: Route) -> None:

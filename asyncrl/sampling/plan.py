@@ -1,7 +1,6 @@
 """Resolve the arguments of `open_sampler` and `open_pool`. See docs/agents.md."""
 
 import inspect
-import secrets
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,11 +12,11 @@ from pydantic import Field
 
 from asyncrl.cluster.settings import MAX_ENVS
 from asyncrl.data import AgentSpec
-from asyncrl.data.seeds import derive_seed
+from asyncrl.data.seeds import derive_seed, seed_or_random
 from asyncrl.data.spaces import Spaces
 from asyncrl.data.trees import Array
 from asyncrl.errors import UsageError, suggest
-from asyncrl.run import parts
+from asyncrl.run import parts, sizes
 from asyncrl.run.given import adopt_policy
 from asyncrl.run.layers import Layer, check, merge
 from asyncrl.run.parts import Part
@@ -98,8 +97,9 @@ async def plan_sampling(schema: type[SamplerSettings], given: dict[str, Any]) ->
         maker = _maker(policy, is_copied=schema is PoolSettings)
     settings = parts.with_encoder(settings, stored=False)[0]
     recipe = parts.make_recipe(env, settings, parts.find_wrappers(settings, stored=False))
-    seed = secrets.randbits(31) if settings.seed is None else settings.seed
+    seed = seed_or_random(settings.seed)
     workers = count_workers(settings)
+    sizes.check_unrolls(settings.envs, settings.unroll)
     return SamplingPlan(settings, seed, workers, recipe, Part(maker, "policy"), env, algorithm)
 
 

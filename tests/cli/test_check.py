@@ -74,6 +74,15 @@ class Flaky(Sound):
         return super().step(action)
 
 
+class Unending(Flaky):
+    def step(self, action):
+        return *super().step(action)[:2], False, False, {}
+
+
+class Spaceless(Sound):
+    action_space = 2
+
+
 class Listening(Sound):
     port = 0
 
@@ -115,6 +124,8 @@ def try_env(monkeypatch):
         (Sound, {"fault": "reward"}, True, "reward inf", "finite"),
         (Sound, {"fault": "raises"}, True, "ZeroDivisionError", "test_check.py, line"),
         (Flaky, {}, False, "ConnectionError", "rebuilds"),
+        (Unending, {}, True, "ConnectionError", "test_check.py, line"),
+        (Spaceless, {}, True, "builtins.int for a space", "gymnasium.spaces"),
         (Listening, {}, True, "beside another copy", "env_context().index"),
         (Sound, {"fault": "dtype"}, False, "float64", "np.asarray"),
         (Sound, {"fault": "bounds"}, False, "bounds", "Widen"),

@@ -19,7 +19,9 @@ def make_run(folder, points, **settings):
 @pytest.fixture
 def runs(tmp_path):
     make_run(tmp_path / "a/0", [(0, None), (10, 0), (30, 4)], seed=0, learn={"lr": 1})
-    make_run(tmp_path / "a/1", [(10, 2), (20, 8)], seed=1, learn={"lr": 1}, stop={"steps": 20})
+    make_run(
+        tmp_path / "a/1", [(10, 2), (20, 8)], seed=1, learn={"lr": 1}, stop={"steps": 20}, workers=9
+    )
     make_run(tmp_path / "é b", [(10, 1)], seed=0, learn={"lr": "$\\x{ <&$"})
     make_run(tmp_path / "unbegun", [], algo="dqn")
     return tmp_path
@@ -30,6 +32,7 @@ def test_seeds_share_a_band_as_far_as_each_got(runs):
     assert (seeds.label, seeds.runs, other.runs) == ("ppo, learn.lr=1", 2, 1)
     found = [list(values) for values in (seeds.x, seeds.low, seeds.mean, seeds.high)]
     assert found == [[10, 20, 30], [0, 2, 4], [1, 5, 4], [2, 8, 4]]
+    assert list(seeds.is_whole) == [True, True, False]
 
 
 def test_a_label_is_drawn_as_its_text(runs):

@@ -1,5 +1,8 @@
 """Settings as people give them: their forms, their sizes and their secrets."""
 
+import json
+from urllib.parse import quote, quote_plus
+
 import pytest
 
 import asyncrl
@@ -8,6 +11,8 @@ from asyncrl.run.config import read_config
 from asyncrl.run.layers import Layer
 from asyncrl.run.parts import Part, find_algorithm, find_env
 from asyncrl.run.plan import choose, plan_training
+from asyncrl.secret_values import fill_secrets
+from asyncrl.stats.faults import Fault
 from tests.agents import Checker
 from tests.runs import CHECKED, on_asyncio, on_trio
 from tests.simulators import Counting
@@ -53,7 +58,12 @@ def test_a_setting_as_typed_gives_the_same_run(tmp_path, typed, clean):
         ("listen: ${env:PORT}", "'listen' in .*line 2 can't have"),
         ("envs: 1e12", "less than or equal"),
         ("envs: 1e6", "1,000,000 envs need at least 20.0 GB"),
-        ("model: {hidden: [32768, 32768]}", "weights of model.hidden need"),
+        ("model: {hidden: [32768, 32768]}", "weights of model need"),
+        ("model.cnn: [[32768, 8, 4], [32768, 4, 2]]", "weights of model need"),
+        ("algo: sac\nlearn.critics: 64\nmodel.hidden: [8192, 8192]", "weights of model need"),
+        ("env_config: {key: ${env:KEY}}", "line 2, .* in quotes"),
+        ("envs: 1\n---\nenvs: 2", "line 3, .*Remove the ---"),
+        ("algo: [ppo]", "'algo' in .*line 2 can't be"),
     ],
 )
 def test_a_mistake_is_named_with_its_place(tmp_path, monkeypatch, text, complaint):
@@ -108,3 +118,19 @@ def test_the_listing_has_an_agents_own_settings_and_an_envs_preset():
     assert own["learn.key"].meaning == "What the licence server wants."
     ppo = list_settings(find_algorithm("ppo", stored=False), find_env("CartPole-v1", stored=False))
     assert {entry.name: entry.default for entry in ppo}["learn.unroll"] == "32"
+
+
+@pytest.mark.parametrize("form", [str, repr, json.dumps, quote, quote_plus])
+def test_a_secret_is_hidden_however_an_error_quotes_it(monkeypatch, form):
+    monkeypatch.setenv("KEY", "a/b c\\é'SECRET")
+    fault = Fault.of("env 0", OSError(form(fill_secrets("${env:KEY}"))))
+    assert "${env:KEY}" in fault.what and "SECRET" not in str(fault).replace(__file__, "")
+
+
+@pytest.mark.anyio
+@on_asyncio
+@pytest.mark.parametrize("settings", [{"envs": 10**6}, {"envs": 1000, "unroll": 1 << 20}])
+async def test_a_sampler_that_cannot_fit_is_refused(monkeypatch, settings):
+    monkeypatch.setattr("asyncrl.run.sizes.free_memory", lambda: 8 << 30)
+    with pytest.raises(asyncrl.UsageError, match="GB of memory is free"):
+        await asyncrl.open_sampler(env="CartPole-v1", **settings).__aenter__()
