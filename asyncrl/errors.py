@@ -26,7 +26,7 @@ def suggest(name: str, choices: Iterable[str], otherwise: str = "") -> str:
     names = sorted(by_lower.values())
     if otherwise or not names:
         return otherwise or "There is none to choose from."
-    return f"Choose from: {', '.join(names[:24])}{', ...' if len(names) > 24 else '.'}"
+    return f"Choose from: {', '.join(names[:48])}{', ...' if len(names) > 48 else '.'}"
 
 
 def one_line(text: object, limit: int = 1000) -> str:

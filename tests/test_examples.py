@@ -27,6 +27,13 @@ def test_the_custom_loss_runs_as_its_docstring_says(tmp_path):
     assert read_lines(tmp_path / "metrics.jsonl")[-1]["penalty"] > 0
 
 
+def test_self_play_runs_as_its_comments_say(tmp_path):
+    text = (ROOT / "examples/self_play.yaml").read_text().replace("runs/tictactoe", str(tmp_path))
+    train, evaluate = (command.split() for command in re.findall(r"#   asyncrl (.*)", text))
+    call(*train, "--stop", "iterations=1")
+    assert re.search(r"Wins \d+, draws \d+, losses \d+", call(*evaluate, "--episodes", 4)[0])
+
+
 def test_every_example_is_used_by_a_test():
     tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
     assert [path for path in (ROOT / "examples").glob("*.*") if path.stem not in tests] == []

@@ -3,6 +3,7 @@
 import inspect
 import math
 import resource
+import sys
 import traceback
 from collections import defaultdict
 from collections.abc import Iterable
@@ -53,6 +54,7 @@ _OLD = (
 # By a word of the `BadValue`.
 _REMEDIES = {
     "Gymnasium envs": _OLD,
+    "takes no seed": _OLD,
     "for a space": "Use those of gymnasium.spaces, and subclass gymnasium.Env.",
     "reward that is not": "A learner needs one number. SumRewards can also take weights.",
     "the reward": "Return a finite reward: look for a division by zero, or a state that blows up.",
@@ -135,7 +137,7 @@ class Trial:
             if not any(
                 p.name == "seed" or p.kind is p.VAR_KEYWORD for p in taken.parameters.values()
             ):
-                raise edge.BadValue("has a reset that takes no seed, as Gymnasium envs' do")
+                raise edge.BadValue("has a reset that takes no seed")
         return found
 
     async def _compare(self, found: Spaces, trace: list[Any]) -> None:
@@ -213,6 +215,8 @@ def _explain(error: Exception, *, is_survived: bool = False) -> Problem:
         return Problem(str(error), next(remedies, "Make it agree with its spaces."), True)
     frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
     theirs = [frame for frame in frames if not Path(frame.filename).is_relative_to(_PACKAGE)]
+    # The user's own line says more than one in a library that it called.
+    theirs.sort(key=lambda frame: not frame.filename.startswith((sys.prefix, sys.base_prefix)))
     what = Fault.of("it", error).what
     remedy = f"See {theirs[-1].filename}, line {theirs[-1].lineno}." if theirs else ""
     if "to unpack (expected" in what and "gymnasium/wrappers" in remedy:

@@ -228,7 +228,7 @@ def export(
 
 @app.command()
 def check(
-    env: Annotated[str, typer.Argument(metavar="ENV")],
+    env: Annotated[str | None, typer.Argument(metavar="ENV")] = None,
     config: Configs = None,
     assignments: Annotated[
         list[str] | None,
@@ -240,8 +240,8 @@ def check(
     from asyncrl.run.config import read_assignments, read_config
     from asyncrl.run.layers import Layer
 
-    layers = [*map(read_config, config or []), Layer("ENV", {"env": env})]
-    given = {"--env": [env], "--config": config or [], "--set": assignments or []}
+    layers = [*map(read_config, config or []), Layer("ENV", {"env": env} if env else {})]
+    given = {"--env": [env] if env else [], "--config": config or [], "--set": assignments or []}
     flags = [word for flag, values in given.items() for value in values for word in (flag, value)]
     raise typer.Exit(run_check(layers + read_assignments("--set", assignments or []), flags))
 
@@ -281,7 +281,11 @@ def plot(
     from asyncrl.plotting.curves import read_curves
 
     figure, x = import_extra("asyncrl.plotting.figure", "plot"), {"steps": "env_steps"}.get(x, x)
-    figure.draw(read_curves(folders, metric or ["episode_return"], x), x, out.expanduser())
+    figure.draw(
+        curves := read_curves(folders, metric or ["episode_return"], x), x, out.expanduser()
+    )
+    if any(len(curve.x) < figure.FEW * min(curve.runs, 20) for curve in curves):
+        print("some runs have few points. For more, train with --set every.log=0.2")
     print(f"wrote {out}")
 
 

@@ -11,13 +11,14 @@ from statistics import pstdev
 import anyio
 import numpy as np
 
-from asyncrl.cli.display import describe_end, describe_statistics, show_progress
+from asyncrl.cli.display import show_progress
 from asyncrl.cli.process import open_console, run_interruptibly
 from asyncrl.data.scores import Score
 from asyncrl.deploy.server import start_server
 from asyncrl.joining.guest import start_guest
 from asyncrl.run.evaluation import Request, play
 from asyncrl.run.layers import Layer
+from asyncrl.run.progress import describe_end, describe_statistics
 from asyncrl.run.training import Run, start_run
 from asyncrl.wire.addresses import Address
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from asyncrl.errors import UsageError, suggest
 from asyncrl.run.catalog import list_settings
 from asyncrl.run.parts import find_algorithm, find_env
+from asyncrl.run.synonyms import suggest_synonym
 
 
 def describe_settings(algo: str, env: str | None, wanted: Sequence[str]) -> str:
@@ -17,7 +18,8 @@ def describe_settings(algo: str, env: str | None, wanted: Sequence[str]) -> str:
     for name in wanted:
         if not (own := [entry for entry in entries if f".{name}." in f".{entry.name}."]):
             known = {part for entry in entries for part in (entry.name, *entry.name.split("."))}
-            raise UsageError(f"{algo} has no setting or section '{name}'. {suggest(name, known)}")
+            hint = suggest_synonym(name, known) or suggest(name, known)
+            raise UsageError(f"{algo} has no setting or section '{name}'. {hint}")
         chosen += own
     width, indent = min(shutil.get_terminal_size().columns, 100), " " * 4
     lines = []

@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
-from asyncrl.cli.display import describe_reason, describe_row
 from asyncrl.errors import UsageError
 from asyncrl.run import checkpoints
 from asyncrl.run.folder import CONFIG, LOCK, STATUS, STATUS_FORMAT, is_live
+from asyncrl.run.progress import describe_reason, describe_row
 
 
 def describe(path: Path) -> str:

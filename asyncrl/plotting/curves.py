@@ -15,7 +15,7 @@ from asyncrl.run.config import read_config
 from asyncrl.run.folder import CONFIG, METRICS
 from asyncrl.run.layers import flatten
 
-_POINTS, _DEPTH, _NAMED_SETTINGS = 400, 3, 3
+_POINTS, _DEPTH, _NAMED_SETTINGS, _DETAIL = 400, 3, 2, 28
 # These don't change what a run learns.
 _INCIDENTAL = {
     *("seed", "stop", "every", "keep_checkpoints", "sinks", "eval", "eval_envs", "report"),
@@ -105,8 +105,8 @@ def _label(own: History, everyone: Sequence[History]) -> str:
     keys = dict.fromkeys(key for rival in rivals for key in rival)
     apart = [key for key in keys if any(rival.get(key) != settings.get(key) for rival in rivals)]
     details = [f"{key}={settings[key]}" for key in apart if settings.get(key) is not None]
-    if len(details) > _NAMED_SETTINGS or len("".join(details)) > 60:
-        details = [f"as in {own.folder.name}"]
+    brief = [detail for detail in details if len(detail) <= _DETAIL][:_NAMED_SETTINGS]
+    details = details if brief == details else [*brief, f"as in {own.folder.name}"]
     return ", ".join([str(settings.get("algo")).rpartition(":")[2], *details])
 
 

@@ -15,7 +15,7 @@ from asyncrl.files import replace_file
 from asyncrl.plotting.curves import Curve
 
 _FORMATS = "png", "svg"
-_COLUMNS, _MAX_PANELS, _COLOURS, _FEW = 3, 48, 10, 5
+_COLUMNS, _MAX_PANELS, _COLOURS, FEW = 3, 48, 10, 5
 _INCHES, _LINE = (5.4, 3.6), 0.2
 
 
@@ -53,7 +53,7 @@ def _draw_panel(axes: Axes, curves: Sequence[Curve], labels: Sequence[str]) -> N
         lap, place = divmod(labels.index(curve.label), _COLOURS)
         colour, dashes = f"C{place}", ("-", "--", ":")[lap % 3]
         whole = curve.x[curve.is_whole], curve.mean[curve.is_whole]
-        marker = "o" if len(whole[0]) < _FEW else ""
+        marker = "o" if len(whole[0]) < FEW else ""
         lines += axes.plot(*whole, color=colour, linestyle=dashes, marker=marker, markersize=3)
         axes.plot(curve.x, curve.mean, color=colour, linewidth=0.5, alpha=0.6)
         axes.fill_between(curve.x, curve.low, curve.high, color=colour, alpha=0.2, linewidth=0)

@@ -128,6 +128,11 @@ class Engine:
         """Return once the run has stopped and saved. Only `reporter.stop` can end it sooner."""
         with anyio.CancelScope(shield=True):
             if self._newest and (met := self.rule.met(self.ledger, between_iterations=True)):
+                log.warning(
+                    "%s has met this stop rule already, so nothing was trained. Raise stop, or "
+                    "choose another dir.",
+                    self.folder.path,
+                )
                 self.reporter.stop(met)
                 self.team.desk.close()
                 self._conclude()

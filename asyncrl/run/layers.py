@@ -6,8 +6,10 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from asyncrl.algorithms.settings import Section
 from asyncrl.errors import UsageError, suggest
 from asyncrl.run.settings import CONFIG_VERSION, Settings, StatisticSettings
+from asyncrl.run.synonyms import suggest_synonym
 from asyncrl.secret_values import note_secrets
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -131,6 +133,8 @@ def _hint(schema: type[BaseModel], section: tuple[str, ...], path: tuple[Any, ..
     for name in sorted(names):
         if name.rpartition(".")[2] == path[-1]:
             return f"Did you mean '{name}'?"
+    if synonym := suggest_synonym(str(path[-1]), names):
+        return synonym
     if path[0] == "statistics":
         return suggest(str(path[-1]), StatisticSettings.model_fields)
     parent = "".join(f"{part}." for part in path[:-1])
@@ -138,6 +142,8 @@ def _hint(schema: type[BaseModel], section: tuple[str, ...], path: tuple[Any, ..
         name for name in names if name.startswith(parent) and "." not in name[len(parent) :]
     ]
     hint = suggest(str(path[-1]), [name.removeprefix(parent) for name in siblings])
+    if section and schema.__module__ == Section.__module__:  # The agent declares none.
+        hint += f" For one of its own, give the agent a class Settings({schema.__name__})."
     return hint.replace("mean '", f"mean '{parent}")
 
 

@@ -110,7 +110,9 @@ def _make_importable(folder: Path) -> None:
 def _load_file(path: Path) -> ModuleType:
     if not path.is_file():
         siblings = [str(other) for other in path.parent.glob("*.py")]
-        raise UsageError(f"there is no file {path}. {suggest(str(path), siblings)}")
+        raise UsageError(
+            f"there is no file {path}. {suggest(str(path), siblings, 'Check its path.')}"
+        )
     _make_importable(Path.cwd())
     _make_importable(path.parent)
     if path.stem.isidentifier():

@@ -50,7 +50,7 @@ def find_env(env: Any, *, stored: bool, key: str = "env") -> Part:
             raise UsageError("env is an instance, but copies are needed. Give a class or a lambda.")
         return _find(key, env, _ENV, stored=stored)
     home, colon, name = env.strip().rpartition(":")
-    if colon and hasattr(module := names.load_module(home), name.partition(".")[0]):
+    if colon and hasattr(module := _load_module(key, home, stored=stored), name.partition(".")[0]):
         if not isinstance(getattr(module, name, None), ModuleType):
             return _find(key, env.strip(), _ENV, stored=stored)
         return find_env(getattr(module, name).__name__, stored=stored, key=key)
@@ -225,12 +225,14 @@ def _built_in_wrapper(name: str, *, is_vector: bool) -> Part:
 
 
 def _find(key: str, given: Any, methods: tuple[str, ...], *, stored: bool) -> Part:
-    again = "--env or env=" if key == "env" else f"--set {key}=... or {key.partition('.')[0]}="
+    again = _how_to_give(key)
     if names.is_unnamed(given):
         raise UsageError(
             f"this run's {key} is {given}: it has no class name to import. "
             f"Give it again, with {again}."
         )
+    if stored and isinstance(given, str):
+        _load_module(key, given.rpartition(":")[0], stored=True)
     value = names.load_object(given) if isinstance(given, str) else given
     if not callable(value):
         raise UsageError(f"{key} should name a class or a function, but {given!r} is neither.")
@@ -243,6 +245,20 @@ def _find(key: str, given: Any, methods: tuple[str, ...], *, stored: bool) -> Pa
     if not isinstance(given, str):
         return Part(value, names.name_of(value))
     return Part(value, names.absolute(given) if is_class else names.unnamed(given))
+
+
+def _load_module(key: str, name: str, *, stored: bool) -> ModuleType:
+    try:
+        return names.load_module(name)
+    except UsageError as error:
+        if not stored:
+            raise
+        remedy = f"If this run's {key} has moved, give it again, with {_how_to_give(key)}."
+        raise UsageError(f"{error} {remedy}") from error
+
+
+def _how_to_give(key: str) -> str:
+    return "--env or env=" if key == "env" else f"--set {key}=... or {key.partition('.')[0]}="
 
 
 def _registered(name: str) -> EnvSpec | None:

@@ -3,8 +3,9 @@
 import inspect
 import logging
 import math
+import sys
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -25,6 +26,7 @@ from asyncrl.run.layers import Layer, check, merge
 from asyncrl.run.names import has_unnamed
 from asyncrl.run.placement import modules_to_preload
 from asyncrl.run.plan import TrainingPlan, choose, plan_training
+from asyncrl.run.progress import describe_end, describe_row
 from asyncrl.run.resume import differences, refuse_another_run
 from asyncrl.run.settings import Settings
 from asyncrl.stats.ledger import Row
@@ -97,9 +99,21 @@ class Run(EnvAccess):
 
 
 async def train(**settings: Any) -> Result:
-    """Train until the stop rule is met. The keyword arguments are the settings."""
-    async with open_run(**settings) as run:
-        return await run.wait()
+    """Train until the stop rule is met. The keyword arguments are the settings.
+
+    In a notebook, it prints its progress.
+    """
+    shows, run = "ipykernel" in sys.modules, None
+    try:
+        async with open_run(**settings) as run:
+            async for row in run:
+                if shows:  # Each line takes the place of the last.
+                    print(f"\r{describe_row(row, run.seconds_left()):100}", end="", flush=True)
+            return run.result
+    finally:
+        if shows and run:
+            with suppress(RuntimeError):  # It failed, and the error says how.
+                print(f"\n{describe_end(run.result)}")
 
 
 def open_run(

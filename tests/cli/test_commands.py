@@ -128,7 +128,8 @@ def test_a_terminal_gets_a_live_line(tmp_path, monkeypatch):
             while data := os.read(ours, 4096):
                 shown += data
     os.close(ours)
-    assert re.search(rb"\x1b\[2K.*steps .* steps/s  return .*  restarts 0  0:00:0\d left", shown)
+    plain = re.sub(rb"\x1b\[[\d;]*m", b"", shown)
+    assert re.search(rb"\x1b\[2K.*steps .* steps/s  return .*  restarts 0  0:00:0\d left", plain)
 
 
 def test_help_imports_nothing_heavy():

@@ -1,6 +1,7 @@
 import pytest
 
-from asyncrl.cli.display import _lay_out, describe_row
+from asyncrl.cli.display import _lay_out
+from asyncrl.run.progress import describe_row
 from asyncrl.stats.ledger import Ledger
 
 ROW = Ledger(1).row() | {"env_steps": 12_345_678, "episode_return": -1.5, "stats/picked": 3}

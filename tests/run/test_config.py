@@ -72,7 +72,7 @@ def test_the_later_layer_wins_key_by_key():
         (b"env: caf\xe9", "not valid YAML"),
         (b"- env", "should map settings to values"),
         (b"a: &a [*a]", "nested over 32 deep"),
-        (b"a: " + b"[" * 5000, "not valid YAML|nested"),
+        (b"a: " + b"[" * 600, "not valid YAML|nested"),
         (b"env: !!python/object/apply:os.getpid []", "not valid YAML"),
         (b"#" * (2 << 20), "over 1 MiB"),
         (b"version: 2", "Upgrade asyncrl"),

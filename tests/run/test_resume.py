@@ -1,11 +1,12 @@
 import json
 import shutil
+import sys
 
 import pytest
 
 import asyncrl
-from asyncrl.run import checkpoints
-from tests.runs import CHECKED, in_turn, read_lines
+from asyncrl.run import checkpoints, parts
+from tests.runs import CHECKED, in_turn, on_asyncio, read_lines
 
 pytestmark = pytest.mark.anyio
 
@@ -116,3 +117,23 @@ async def test_a_stored_name_is_not_followed_to_a_function(tmp_path):
     with pytest.raises(asyncrl.UsageError, match="is not followed"):
         await asyncrl.train(dir=tmp_path / "run")
     assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.anyio
+@on_asyncio
+async def test_a_notebook_is_told_of_progress_and_of_a_run_that_was_done(
+    tmp_path, monkeypatch, capsys, caplog
+):
+    monkeypatch.setitem(sys.modules, "ipykernel", None)
+    for _ in range(2):
+        await asyncrl.train(**CHECKED, workers=0, dir=tmp_path, stop={"iterations": 1})
+    out = capsys.readouterr().out
+    assert out.count("steps/s") == 1 and out.count("met its stop rule (iterations); saved") == 2
+    assert caplog.text.count("nothing was trained") == 1
+
+
+@pytest.mark.parametrize("find", [parts.find_env, parts.find_algorithm])
+@pytest.mark.parametrize("name", ["/gone/robot.py:Robot", "gone_robot:Robot"])
+def test_stored_code_that_has_moved_is_asked_for_again(find, name):
+    with pytest.raises(asyncrl.UsageError, match="has moved, give it again"):
+        find(name, stored=True)
