@@ -37,7 +37,8 @@ def find_bottleneck(plan: TrainingPlan, loads: Mapping[str, float], cores: float
         remedy = "raise workers and envs" if has_room else "add hosts, with listen"
         if settings.vectorize == "sync" and cores < plan.workers * envs / 2:
             remedy = "raise envs, as they mostly wait; and if they block, set vectorize=threads"
-    shares = f"envs {envs:.0%}, inference {inference:.0%}, learner {learner:.0%}"
+    joint = " +" if with_envs else ","
+    shares = f"envs {envs:.0%}{joint} inference {inference:.0%}, learner {learner:.0%}"
     return f"busy: {shares}. The bottleneck was {what}. To go faster, {remedy}"
 
 

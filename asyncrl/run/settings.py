@@ -182,7 +182,8 @@ class FaultSettings(Section):
     restart: bool = True
     """If false, the first fault fails the run, with its traceback. `RestartEnv` still works."""
     budget: int = Field(10, ge=0)
-    """Restarts in a row that an env or a worker gets without completing a step."""
+    """Restarts in a row that an env or a worker gets without completing a step. To outlast a long
+    outage, raise it."""
     backoff: NonNegativeFloat = 0.05
     """Seconds before the second restart in a row. The first is immediate."""
     max_backoff: NonNegativeFloat = 30.0
