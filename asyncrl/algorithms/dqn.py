@@ -12,6 +12,7 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from asyncrl.algorithms.direct import still_has
 from asyncrl.algorithms.direct.dqn import DirectDQN
 from asyncrl.algorithms.off_policy import OffPolicyLearner
 from asyncrl.algorithms.settings import (
@@ -123,7 +124,10 @@ class DQN(OffPolicyLearner):
     @cached_property
     def _direct(self) -> DirectDQN | None:
         """Made at the first update, when any subclass has put its own parts in place."""
-        if not self.is_plain(DQN, "loss", "values", "unpack"):
+        if not (self.is_dense() and still_has(self, _WORKED_OUT)):
             return None
         stacks, settings = (self.network.stack(), self.targets["q"].network.stack()), self.settings
         return DirectDQN(*stacks, self.inputs, self.choice, settings.double, settings.dueling)
+
+
+_WORKED_OUT = DQN.loss, DQN.values, DQN.unpack  # Noted now, before anything can patch them.

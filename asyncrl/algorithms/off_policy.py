@@ -90,11 +90,10 @@ class OffPolicyLearner:
         """Return what a policy needs in order to make the same features."""
         return self.inputs.weights() | (self.encoder.policy_weights() if self.encoder else {})
 
-    def is_plain(self, kind: type, *methods: str) -> bool:
-        """Say whether it has only dense layers, on the CPU, and those methods of `kind`."""
+    def is_dense(self) -> bool:
+        """Say whether it has only dense layers, on the CPU."""
         kinds = {type(network) for network in self.networks.values()}
-        is_dense = self.device.type == "cpu" and kinds <= {Ensemble, nn.ParameterDict}
-        return is_dense and all(getattr(type(self), m) is getattr(kind, m) for m in methods)
+        return self.device.type == "cpu" and kinds <= {Ensemble, nn.ParameterDict}
 
     def set_threads(self, count: int) -> None:
         torch.set_num_threads(count)

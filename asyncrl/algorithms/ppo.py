@@ -17,6 +17,7 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
+from asyncrl.algorithms.direct import still_has
 from asyncrl.algorithms.direct.ppo import DirectPPO
 from asyncrl.algorithms.on_policy import GradientSettings, OnPolicyLearner
 from asyncrl.algorithms.returns import generalized_advantages
@@ -148,7 +149,7 @@ class PPO(OnPolicyLearner):
 
     def _step_directly(self, rows: Minibatch, lr: float) -> Callable[[Array], Outcome] | None:
         """Return a faster `_step`, unless the loss or the network is another."""
-        if type(self).loss is not _OWN_LOSS or not (direct := DirectPPO.of(self.network)):
+        if not (still_has(self, _WORKED_OUT) and (direct := DirectPPO.of(self.network))):
             return None
         settings, estimates = self.settings, (rows.log_prob, rows.advantage, rows.target)
         columns = _as_arrays(rows.observed, rows.sample, *estimates)
@@ -174,7 +175,7 @@ class PPO(OnPolicyLearner):
         return both
 
 
-_OWN_LOSS = PPO.loss  # Kept apart, so that a patch of the class itself is noticed too.
+_WORKED_OUT = (PPO.loss,)  # Noted now, before anything can patch them.
 
 
 def _as_arrays(observed: Observed, sample: Tensor, *more: Tensor) -> list[Array | None]:

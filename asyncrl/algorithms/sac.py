@@ -10,6 +10,7 @@ import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 
+from asyncrl.algorithms.direct import still_has
 from asyncrl.algorithms.direct.sac import DirectSAC
 from asyncrl.algorithms.off_policy import OffPolicyLearner
 from asyncrl.algorithms.settings import (
@@ -120,4 +121,7 @@ class SAC(OffPolicyLearner):
     @cached_property
     def _direct(self) -> DirectSAC | None:
         """Made at the first update, when any subclass has put its own parts in place."""
-        return DirectSAC(self) if self.is_plain(SAC, "update", "draw", "unpack") else None
+        return DirectSAC(self) if self.is_dense() and still_has(self, _WORKED_OUT) else None
+
+
+_WORKED_OUT = SAC.update, SAC.draw, SAC.unpack  # Noted now, before anything can patch them.

@@ -34,6 +34,18 @@ def observe(rng, *shape):
     return {"x": rng.normal(size=(*shape, 3)).astype(np.float32), "action_mask": mask}
 
 
+def unrolls(spec):
+    rng = np.random.default_rng(0)
+    observation, policy = observe(rng, T + 1, B), PPO.policy(spec)
+    policy.set_weights(PPO(spec).weights())
+    flat = tree_map(lambda x: x[:-1].reshape(T * B, 3), observation)
+    extras = policy.act(Rows(np.arange(T * B), flat, *[None] * 4), (), True).extras
+    extras = tree_map(lambda x: x.reshape(T, B, *x.shape[1:]), extras)
+    is_last = rng.random((T + 1, B)) < 0.05
+    columns = observation, rng.normal(size=(T + 1, B)), np.roll(is_last, 1, 0), is_last, is_last
+    return Batch(np.arange(B), (), *columns, (), extras, np.zeros((T, B)), ~is_last[:-1], 0)
+
+
 def assert_learn_alike(kind, overridden, spec, batches, monkeypatch):
     """Adam hides a gradient's scale, so the gradients themselves are compared."""
 
@@ -73,15 +85,8 @@ def assert_learn_alike(kind, overridden, spec, batches, monkeypatch):
 def test_ppo(action, model, monkeypatch):
     monkeypatch.setattr(direct_ppo, "_CACHED", 1)  # So that a minibatch takes several passes.
     learn = {"epochs": 4, "minibatch": T * B, "lr": 0.02, "entropy": 0.1, "clip": 0.02}
-    spec, rng = make_spec(action, model, learn), np.random.default_rng(0)
-    observation, policy = observe(rng, T + 1, B), PPO.policy(spec)
-    policy.set_weights(PPO(spec).weights())
-    flat = tree_map(lambda x: x[:-1].reshape(T * B, 3), observation)
-    extras = policy.act(Rows(np.arange(T * B), flat, *[None] * 4), (), True).extras
-    extras = tree_map(lambda x: x.reshape(T, B, *x.shape[1:]), extras)
-    is_last = rng.random((T + 1, B)) < 0.05
-    columns = observation, rng.normal(size=(T + 1, B)), np.roll(is_last, 1, 0), is_last, is_last
-    batch = Batch(np.arange(B), (), *columns, (), extras, np.zeros((T, B)), ~is_last[:-1], 0)
+    spec = make_spec(action, model, learn)
+    batch = unrolls(spec)
     monkeypatch.setattr("asyncrl.nets.dense.suits_numpy", lambda x: False)
     metrics = assert_learn_alike(PPO, "loss", spec, [batch], monkeypatch)
     assert 0 < metrics[1]["clipped"] < 1
@@ -136,3 +141,23 @@ def test_a_subclass_keeps_its_own_optimiser_and_inputs(kind, action, name):
         return [step["loss"] for _ in range(3) for step in agent.learn(transitions(0))]
 
     assert losses(Refitted) == losses(kind) and losses(Rewarded)[0] > 10 * losses(kind)[0]
+
+
+@pytest.mark.parametrize("on_class", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        (PPO, "loss"),
+        *((DQN, name) for name in ("loss", "values", "unpack")),
+        *((SAC, name) for name in ("update", "draw", "unpack")),
+    ],
+)
+def test_a_patched_method_is_the_one_that_runs(kind, name, on_class, monkeypatch):
+    def patched(*_):
+        raise RuntimeError("the patch ran")
+
+    spec = make_spec(BOX if kind is SAC else CHOICE, {}, {})
+    agent, batch = kind(spec), unrolls(spec) if kind is PPO else transitions(0)
+    monkeypatch.setattr(kind if on_class else agent, name, patched)
+    with pytest.raises(RuntimeError, match="the patch ran"):
+        list(agent.learn(batch))
