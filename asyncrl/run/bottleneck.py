@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from asyncrl.actors.platform import granted_cpus
 from asyncrl.run.cast import Acting
+from asyncrl.run.parts import declared
 from asyncrl.run.placement import acts_with_envs
 from asyncrl.run.plan import TrainingPlan
 from asyncrl.stats.loads import ENVS_BUSY, INFERENCE_BUSY, LEARNER_BUSY
@@ -51,4 +52,6 @@ def _relieve_learner(plan: TrainingPlan, *, has_room: bool) -> str:
         ways.append(f"lower learn.{work}")
     if settings.device == "cpu":
         ways.append("set device=cuda")
-    return ", or ".join(ways) or "raise learners"
+    elif declared(plan.algorithm, "shares_batches"):
+        ways.append("raise learners")
+    return ", or ".join(ways) or "use a smaller model"

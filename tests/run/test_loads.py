@@ -1,11 +1,17 @@
 """Where a run's time goes, and what is made of that."""
 
+import re
 import time
 
 import pytest
 
 import asyncrl
+from asyncrl.algorithms import BUILT_IN
 from asyncrl.roles.threads import ThreadTuner
+from asyncrl.run.bottleneck import find_bottleneck
+from asyncrl.run.layers import Layer
+from asyncrl.run.parts import find_algorithm, find_env
+from asyncrl.run.plan import plan_training
 from asyncrl.stats.loads import NAMES
 from tests.agents import Checker, Replaying
 from tests.runs import CHECKED, in_turn
@@ -48,6 +54,20 @@ async def test_the_role_that_is_made_slow_is_named(tmp_path, settings, busiest, 
     assert None not in [row[name] for name in NAMES]
     assert max(NAMES[:3], key=row.get) == f"busy/{busiest}" and row["inference_batch"] == 4
     assert f"{busiest}. To go" in result.bottleneck and remedy in result.bottleneck
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("algo", BUILT_IN)
+def test_what_a_busy_learner_is_told_to_change_can_be_changed(algo, device):
+    def plan(settings):
+        chosen = find_env("CartPole-v1", stored=False), find_algorithm(algo, stored=False)
+        given = Layer("the test", {"device": device} | settings)
+        return plan_training(*chosen, Layer("nothing", {}), [given])
+
+    advice = find_bottleneck(plan({}), dict(zip(NAMES, (0.1, 0.1, 0.9), strict=False)), cores=1)
+    assert "was the learner" in advice
+    for key in re.findall(r"(?:raise|lower) ([\w.]+)", advice):
+        plan({key: 2})
 
 
 @pytest.mark.parametrize(
