@@ -18,7 +18,7 @@ from asyncrl.envs.watch import WatchPlan
 from asyncrl.errors import UsageError
 from asyncrl.run import parts
 from asyncrl.run.layers import Layer, check, merge
-from asyncrl.run.plan import env_preset
+from asyncrl.run.presets import env_preset
 from asyncrl.run.settings import Settings
 from asyncrl.wire import decode, encode
 

@@ -13,7 +13,8 @@ from pydantic import BaseModel
 
 from asyncrl.run.names import storable
 from asyncrl.run.parts import Part
-from asyncrl.run.plan import learn_schema, preset
+from asyncrl.run.plan import learn_schema
+from asyncrl.run.presets import preset
 from asyncrl.run.settings import Settings
 
 

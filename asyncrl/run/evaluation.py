@@ -21,8 +21,9 @@ from asyncrl.run.evaluator import Arena, Audience, Evaluator, Scores
 from asyncrl.run.given import Borrowed, check_policy
 from asyncrl.run.layers import Layer, check, merge
 from asyncrl.run.placement import modules_to_preload, sharing_cores
-from asyncrl.run.plan import Plan, choose, count_workers, env_preset
+from asyncrl.run.plan import Plan, choose, count_workers
 from asyncrl.run.policy import policy_class
+from asyncrl.run.presets import env_preset
 from asyncrl.run.resume import differences
 from asyncrl.run.settings import USUAL_ENVS, Settings
 from asyncrl.run.watching import plan_watch

@@ -1,10 +1,8 @@
 """Resolve layers of settings into a plan: every value decided, and every name found."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-
-from gymnasium.envs.registration import EnvSpec
 
 from asyncrl.actors.platform import granted_cpus
 from asyncrl.algorithms.settings import (
@@ -24,6 +22,7 @@ from asyncrl.errors import UsageError
 from asyncrl.run import names, parts, sizes
 from asyncrl.run.layers import Layer, check, flatten, merge, source_of
 from asyncrl.run.parts import Part
+from asyncrl.run.presets import env_preset, preset
 from asyncrl.run.settings import Settings
 from asyncrl.run.watching import plan_watch
 
@@ -103,25 +102,8 @@ def plan_training(
     env: Part, algorithm: Part, stored: Layer, given: Sequence[Layer]
 ) -> TrainingPlan:
     """Lay `given` over what the folder has `stored`, the preset and the defaults."""
-    layers = [preset(env, algorithm, merge([stored, *given])), stored, *given]
-    values = merge(layers)
-    # A stop rule is not added to: a new one is meant instead of the old.
-    rules = (merge(group).get("stop") for group in (given, [stored], layers[:1]))
-    values["stop"] = next(rule for rule in rules if rule is not None)
-    schema = learn_schema(algorithm, values.get("learn"))
-    for key in values.keys() & schema.model_fields.keys() - Settings.model_fields.keys():
-        raise UsageError(f"unknown setting '{key}'. Did you mean 'learn.{key}'?")
-    settings = check(Settings, values, layers)
-    learn: Any = check(schema, settings.learn, layers, ("learn",))
-    settings = settings.model_copy(update={"learn": learn.model_dump()})
-    if settings.deterministic and not isinstance(learn, OnPolicySettings):
-        raise UsageError(
-            f"{algorithm.name} learns at its own pace while its envs act, so its runs can't be "
-            "deterministic. Leave that out; seed still gives every generator its start."
-        )
+    settings, learn = _lay_settings(env, algorithm, stored, given)
     _check_hosts(settings, algorithm)
-    if settings.envs * learn.unroll > _MAX_ROWS:
-        raise UsageError(f"envs times learn.unroll is over {_MAX_ROWS:,} rows. Lower either.")
 
     def is_stored(key: str) -> bool:
         return choose(key, stored, given)[1]
@@ -134,7 +116,7 @@ def plan_training(
         eval_config = settings.env_config | eval_config
     else:
         eval_env = parts.find_env(settings.eval.env, stored=is_stored("eval.env"), key="eval.env")
-        eval_config = env_preset(eval_env, values).get("env_config", {}) | eval_config
+        eval_config = env_preset(eval_env, dict(settings)).get("env_config", {}) | eval_config
     evaluating = settings.model_copy(update={"env_config": eval_config})
     eval_recipe = parts.make_recipe(eval_env or env, evaluating, wrappers)
     sinks = [parts.find_sink(sink, stored=is_stored("sinks")) for sink in settings.sinks]
@@ -145,14 +127,7 @@ def plan_training(
     writer = (
         None if record.writer is None else parts.find_writer(record.writer, stored=writer_is_stored)
     )
-    if settings.eval_envs and settings.eval.every_steps:
-        raise UsageError(
-            "eval_envs and eval.every_steps would both give the metrics under eval/. Choose one."
-        )
-    usual = type(settings.eval)()
-    for key in () if settings.eval.every_steps else ("episodes", "seed", "metric", "goal"):
-        if getattr(settings.eval, key) != getattr(usual, key) and not is_stored(f"eval.{key}"):
-            raise UsageError(f"eval.{key} does nothing without eval.every_steps. Give that too.")
+    _check_evaluation(settings, is_stored)
     seed = seed_or_random(settings.seed)
     workers, window = count_workers(settings), settings.window or max(20, settings.envs)
     resolved = {
@@ -199,6 +174,42 @@ def plan_training(
         launched,
         watch=watch,
     )
+
+
+def _lay_settings(
+    env: Part, algorithm: Part, stored: Layer, given: Sequence[Layer]
+) -> tuple[Settings, Any]:
+    """Also return the section `learn`, as the algorithm's `Settings`."""
+    layers = [preset(env, algorithm, merge([stored, *given])), stored, *given]
+    values = merge(layers)
+    # A stop rule is not added to: a new one is meant instead of the old.
+    rules = (merge(group).get("stop") for group in (given, [stored], layers[:1]))
+    values["stop"] = next(rule for rule in rules if rule is not None)
+    schema = learn_schema(algorithm, values.get("learn"))
+    for key in values.keys() & schema.model_fields.keys() - Settings.model_fields.keys():
+        raise UsageError(f"unknown setting '{key}'. Did you mean 'learn.{key}'?")
+    settings = check(Settings, values, layers)
+    learn: Any = check(schema, settings.learn, layers, ("learn",))
+    settings = settings.model_copy(update={"learn": learn.model_dump()})
+    if settings.deterministic and not isinstance(learn, OnPolicySettings):
+        raise UsageError(
+            f"{algorithm.name} learns at its own pace while its envs act, so its runs can't be "
+            "deterministic. Leave that out; seed still gives every generator its start."
+        )
+    if settings.envs * learn.unroll > _MAX_ROWS:
+        raise UsageError(f"envs times learn.unroll is over {_MAX_ROWS:,} rows. Lower either.")
+    return settings, learn
+
+
+def _check_evaluation(settings: Settings, is_stored: Callable[[str], bool]) -> None:
+    if settings.eval_envs and settings.eval.every_steps:
+        raise UsageError(
+            "eval_envs and eval.every_steps would both give the metrics under eval/. Choose one."
+        )
+    usual = type(settings.eval)()
+    for key in () if settings.eval.every_steps else ("episodes", "seed", "metric", "goal"):
+        if getattr(settings.eval, key) != getattr(usual, key) and not is_stored(f"eval.{key}"):
+            raise UsageError(f"eval.{key} does nothing without eval.every_steps. Give that too.")
 
 
 def _check_hosts(settings: Settings, algorithm: Part) -> None:
@@ -251,26 +262,3 @@ def count_workers(settings: Settings) -> int:
     if not settings.launcher:
         sizes.check_envs(settings, workers)
     return workers
-
-
-def preset(env: Part, algorithm: Part, given: Mapping[str, Any]) -> Layer:
-    """Return the algorithm's settings for a registered env, with its default stop rule."""
-    presets: Mapping[str, Any] = parts.declared(algorithm, "presets", {})
-    values: dict[str, Any] = {"stop": {}, **presets.get("default", {})}
-    if isinstance(spec := env.value, EnvSpec):
-        own = presets.get(f"{spec.namespace}/{spec.name}" if spec.namespace else spec.name, {})
-        layers = [values, presets.get(spec.namespace or "", {}), own, env_preset(env, given)]
-        values = merge([Layer("the preset", layer) for layer in layers])
-        if spec.reward_threshold is not None:
-            values["stop"] = {"return": spec.reward_threshold, **values["stop"]}
-    return Layer(f"the preset for {env.name}", values)
-
-
-def env_preset(env: Part, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return an Atari game's standard preprocessing. Its rewards are left for learners to clip."""
-    if not (isinstance(env.value, EnvSpec) and env.value.namespace == "ALE"):
-        return {}
-    if getattr(mode := given.get("vectorize"), "value", mode) == "vector_entry_point":
-        return {"env_config": {"reward_clipping": False}}
-    stack = {"FrameStackObservation": {"stack_size": 4}}
-    return {"env_config": {"frameskip": 1}, "wrappers": ["AtariPreprocessing", stack]}

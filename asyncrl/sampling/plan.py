@@ -20,7 +20,8 @@ from asyncrl.run import parts, sizes
 from asyncrl.run.given import adopt_policy
 from asyncrl.run.layers import Layer, check, merge
 from asyncrl.run.parts import Part
-from asyncrl.run.plan import Plan, count_workers, env_preset, learn_schema, preset
+from asyncrl.run.plan import Plan, count_workers, learn_schema
+from asyncrl.run.presets import env_preset, preset
 from asyncrl.run.settings import USUAL_ENVS, Settings
 from asyncrl.sampling.sampler import SamplerPlan
 
