@@ -8,7 +8,7 @@ CartPole:
   stop: {steps: 150_000}
   model: {hidden: [128, 128]}
   learn: {train_ratio: 16, target_every: 100, epsilon: [[1000, 1.0], [10_000, 0.01]]}
-Acrobot: &annealed
+LunarLander: &annealed
   workers: 1
   stop: {steps: 100_000}
   model: {hidden: [128, 128]}
@@ -17,7 +17,9 @@ Acrobot: &annealed
     lr: [[0, 1.5e-3], [100_000, 3.0e-5]]
     epsilon: [[1000, 1.0], [12_000, 0.05], [100_000, 0.01]]
     target_every: 100
-LunarLander: *annealed
+Acrobot:
+  <<: *annealed
+  replay: {capacity: 30_000}
 
 ALE:
   stop: {steps: 10_000_000}

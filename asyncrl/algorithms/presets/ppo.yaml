@@ -11,8 +11,7 @@ Pendulum:
   workers: 1
   stop: {steps: 100_000}
   # Its episodes all end together, so a shorter unroll would show only one phase of them.
-  learn: {unroll: 201, epochs: 20, gamma: 0.95, lr: [[0, 3.0e-3], [100_000, 1.0e-4]]}
-  model: {log_std: -0.3}
+  learn: {unroll: 201, epochs: 20, gamma: 0.95, lr: [[0, 1.0e-3], [100_000, 1.0e-4]]}
 Acrobot:
   envs: 32
   stop: {steps: 1_000_000}
@@ -27,12 +26,17 @@ LunarLander:
     gae_lambda: 0.98
     lr: [[0, 1.5e-3], [1_000_000, 5.0e-5]]
     entropy: [[0, 0.01], [1_000_000, 0]]
-Hopper: &walking
+Hopper:
+  envs: 8
+  stop: {steps: 1_000_000}
+  # With no entropy bonus it is slow to stop diving forward. With a higher gamma it stands still.
+  learn: {gae_lambda: 0.99, lr: [[0, 4.0e-4], [1_000_000, 1.0e-5]], entropy: [[0, 0.01], [1_000_000, 0]]}
+  model: {log_std: -0.8}
+HalfCheetah:
   envs: 32
   stop: {steps: 1_000_000}
   learn: {unroll: 64, minibatch: 512, lr: [[0, 1.0e-3], [1_000_000, 3.0e-5]]}
   model: {log_std: -0.5}
-HalfCheetah: *walking
 
 ALE:
   stop: {steps: 10_000_000}
