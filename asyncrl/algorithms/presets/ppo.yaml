@@ -29,7 +29,7 @@ LunarLander:
 Hopper:
   envs: 8
   stop: {steps: 1_000_000}
-  # With no entropy bonus it is slow to stop diving forward. With a higher gamma it stands still.
+  # With gamma at 0.995 it often stalls near 1,000, the return for standing still.
   learn: {gae_lambda: 0.99, lr: [[0, 4.0e-4], [1_000_000, 1.0e-5]], entropy: [[0, 0.01], [1_000_000, 0]]}
   model: {log_std: -0.8}
 HalfCheetah:
