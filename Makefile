@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: quickstart test lint benchmark
+.PHONY: quickstart test test-slow test-all lint benchmark
 
 quickstart: $(VENV)/installed
 	rm -rf runs/quickstart
@@ -10,7 +10,12 @@ quickstart: $(VENV)/installed
 	$(BIN)/asyncrl evaluate runs/quickstart
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest -n 3
+	$(BIN)/pytest -n 3 -m 'not slow'
+
+test-slow: $(VENV)/installed-dev
+	$(BIN)/pytest -n 3 -m slow
+
+test-all: test test-slow
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

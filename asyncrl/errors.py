@@ -10,6 +10,10 @@ class UsageError(ValueError):
     """A setting, name or file is wrong. Nothing is retried; the command exits 2."""
 
 
+class SharedCopies(UsageError):
+    """Copies of an env can't share a process. With one each, they would work."""
+
+
 class RunFailed(RuntimeError):
     """A fault that restarts could not cure. The command exits 1."""
 

@@ -15,9 +15,19 @@ def pytest_collection_finish():
     gc.freeze()  # Or each full collection would go through all of torch.
 
 
-@pytest.fixture(params=["asyncio", "trio"])
-def anyio_backend(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    """The actor toolkit, the wire and the fault tests run on both backends, unless they choose."""
+    path = metafunc.definition.path
+    marks = metafunc.definition.iter_markers("parametrize")
+    has_chosen = any("anyio_backend" in mark.args[0] for mark in marks)
+    needs_both = path.parent.name in ("actors", "wire") or path.stem.endswith("_faults")
+    if "anyio_backend" in metafunc.fixturenames and needs_both and not has_chosen:
+        metafunc.parametrize("anyio_backend", ["asyncio", "trio"])
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
 
 
 @pytest.fixture(autouse=True)

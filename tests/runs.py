@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[1]
 CHECKED = {"env": "tests.simulators:Counting", "algo": "tests.agents:Checker", "envs": 4}
 FLAKY = CHECKED | {"env": "tests.simulators:Flaky"}
 
-# For slow tests of what can't tell the backends apart. Any other async test runs on both.
+# For a test that is to have one backend, whatever conftest.py would give it.
 on_asyncio = pytest.mark.parametrize("anyio_backend", ["asyncio"])
 on_trio = pytest.mark.parametrize("anyio_backend", ["trio"])
 

@@ -24,6 +24,7 @@ def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_readmes_commands_and_programs_run(tmp_path):
     """`.ci/run` itself does the installing, and runs `make test`."""
     (tmp_path / "examples").symlink_to(ROOT / "examples")

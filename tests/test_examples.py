@@ -4,6 +4,8 @@ import pytest
 
 from tests.runs import ROOT, call, read_lines
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("name", "printed"),

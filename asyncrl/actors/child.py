@@ -17,10 +17,10 @@ import anyio
 
 from asyncrl.actors.specs import Actor
 from asyncrl.concurrency import Bell, open_tasks
-from asyncrl.errors import RunFailed, UsageError
+from asyncrl.errors import RunFailed, SharedCopies, UsageError
 from asyncrl.wire import Link, LinkBroken, message, socket_link
 
-FORWARDED = (UsageError, RunFailed)
+FORWARDED = (UsageError, SharedCopies, RunFailed)
 """Errors that are raised again in the parent as what they were."""
 
 
@@ -33,6 +33,7 @@ class Job:
     incarnation: int
     cwd: bytes
     path: list[bytes]
+    argv: list[bytes]
     function: bytes
 
 
@@ -107,6 +108,7 @@ async def _serve(control: socket.socket, inherited: list[int]) -> None:
         job: Job = await link.receive()
         os.chdir(job.cwd)
         sys.path[:] = map(os.fsdecode, job.path)
+        sys.argv[:] = map(os.fsdecode, job.argv)
         actor = Actor(job.name, job.incarnation, notify=bell.ring)
         tasks.start_soon(_cancel_when_asked, link, work)
         tasks.start_soon(_forward_milestones, link, actor, bell)

@@ -259,7 +259,8 @@ class ForkServer:
             raise ProcessDied("lost its fork server")
         link = socket_link(control, tasks)
         with suppress(LinkBroken):  # Already dead: its status will say why.
-            await link.send(Job(actor.name, actor.incarnation, bytes(Path.cwd()), path, work))
+            cwd, argv = bytes(Path.cwd()), list(map(os.fsencode, sys.argv))
+            await link.send(Job(actor.name, actor.incarnation, cwd, path, argv, work))
         return Process(pid, status, link, stacks, actor)
 
 

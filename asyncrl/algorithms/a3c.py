@@ -6,6 +6,7 @@ Each worker computes a gradient from its own unrolls. The learner only applies t
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,12 +15,14 @@ from pydantic import Field
 
 from asyncrl.algorithms.on_policy import GradientSettings, OnPolicyLearner
 from asyncrl.algorithms.returns import generalized_advantages
-from asyncrl.algorithms.settings import DigestSettings, Fraction, Schedule, load_presets, value_at
+from asyncrl.algorithms.settings import DigestSettings, Fraction, Schedule, load_presets
 from asyncrl.data import AgentSpec, Results, Unrolls
 from asyncrl.data.trees import Array
 from asyncrl.nets.moments import BorrowedMoments
 from asyncrl.nets.policy import DensePolicy
 from asyncrl.nets.tensors import to_numpy
+
+_NETWORK = "network/"
 
 
 class GradientPolicy(DensePolicy):
@@ -27,16 +30,24 @@ class GradientPolicy(DensePolicy):
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
-        self._copy = copy = A3C(replace(spec, threads=torch.get_num_threads()))
-        copy.inputs.moments = self._observations = BorrowedMoments((copy.inputs.size,))
-        copy.scale_rewards.moments = self._rewards = BorrowedMoments()
+        self._observations = BorrowedMoments(self.features.measured.shape)
+        self._rewards = BorrowedMoments()
+
+    @cached_property
+    def _copy(self) -> "A3C":
+        """Made at the first digest, so that only training needs the learner's class."""
+        find_algorithm = self._spec.find_algorithm or (lambda: A3C)
+        copy: A3C = find_algorithm()(replace(self._spec, threads=torch.get_num_threads()))
+        copy.inputs.moments = self._observations
+        copy.scale_rewards.moments = self._rewards
+        return copy
 
     def digest(self, unrolls: Unrolls) -> list[dict[str, Any]]:
         if not unrolls.stepped.any():
             return []
         copy, weights = self._copy, self.weights
-        for name, tensor in copy.network.state_dict(prefix="network/").items():
-            tensor.copy_(torch.from_numpy(weights[name]))
+        names = [name for name in weights if name.startswith(_NETWORK)]
+        copy.load_modules({name.removeprefix(_NETWORK): weights[name] for name in names})
         self._observations.borrow(weights, "observations")
         self._rewards.borrow(weights, "rewards")
         copy.env_steps = int(weights["env_steps"])
@@ -67,27 +78,36 @@ class A3C(OnPolicyLearner):
         )
         target = advantage + value[:-1]
         loss, metrics = self.actor_critic_loss(outputs, advantage, target, unrolls.stepped)
-        return {"gradient": to_numpy(self.optimizer.gradient(loss)), "metrics": metrics}
+        return {
+            "gradient": to_numpy(self.optimizer.gradient(loss)),
+            "buffers": [to_numpy(buffer) for buffer in self._buffers()],
+            "metrics": metrics,
+        }
 
     def learn(self, batch: Results) -> Iterator[dict[str, float]]:
         self.env_steps = batch.env_steps
-        lr = value_at(self.settings.lr, self.env_steps)
+        lr = self.step_size()
         for result in batch.values:
             self.inputs.moments.merge(result["observations"])
             self.scale_rewards.moments.merge(result["rewards"])
             norm = math.nan
             if math.isfinite(result["metrics"]["loss"]):
+                for buffer, values in zip(self._buffers(), result["buffers"], strict=True):
+                    buffer.copy_(self.tensor(values))
                 gradient = self.tensor(result["gradient"])
                 norm = self.optimizer.apply(gradient, lr, self.settings.max_grad_norm)
             metrics = result["metrics"] | {"grad_norm": norm, "lr": lr}
             yield metrics if math.isfinite(norm) else {"loss": math.nan}
 
     def weights(self) -> dict[str, Array]:
-        network = self.network.state_dict(prefix="network/")
         return {
             **super().weights(),
-            **{name: to_numpy(tensor) for name, tensor in network.items()},
+            **{_NETWORK + name: array for name, array in self.save_modules().items()},
             **self.inputs.moments.as_weights("observations"),
             **self.scale_rewards.moments.as_weights("rewards"),
             "env_steps": np.array(self.env_steps),
         }
+
+    def _buffers(self) -> list[torch.Tensor]:
+        """Return what a forward pass may change, such as BatchNorm's statistics."""
+        return [*self.network.buffers(), *self.added.buffers()]

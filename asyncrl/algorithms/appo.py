@@ -16,7 +16,7 @@ class APPO(PPO):
     class Settings(PPO.Settings):
         unroll: int = Field(32, ge=1, le=1 << 20)
         max_lag: int = Field(2, ge=0, le=64)
-        epochs: PositiveInt = 2
+        epochs: PositiveInt = 4
         entropy: Schedule = 0.003
         max_rho: PositiveFloat = 1.0
         """Where V-trace clips the ratios of its errors."""

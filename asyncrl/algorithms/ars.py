@@ -1,4 +1,4 @@
-"""Augmented Random Search (Mania et al., 2018), in the version that the paper calls V2-t."""
+"""Augmented Random Search (Mania et al., 2018), in the version that the paper calls V2."""
 
 import math
 from collections.abc import Iterator
@@ -17,8 +17,9 @@ class ARS(EvolutionLearner):
         batch: int = Field(16, ge=1, le=1 << 16)
         lr: Schedule = 0.02
         """The step size. It may be a schedule."""
-        top: float = Field(0.5, gt=0, le=1)
-        """The share of pairs that is used, by their better return."""
+        top: float = Field(1.0, gt=0, le=1)
+        """The share of pairs that is used, by their better return. Under 1, that favours
+        gambles over the expected return."""
 
     presets = load_presets("ars")
     metrics: ClassVar[tuple[str, ...]] = ("return_spread", "step_norm", "lr")
@@ -27,7 +28,5 @@ class ARS(EvolutionLearner):
         seeds, returns = self.take(batch)
         count = math.ceil(self.settings.top * len(seeds))
         best = np.argsort(-returns.max(1), kind="stable")[:count]
-        spread = returns[best].std()
-        gains = (returns[best, 0] - returns[best, 1]) / (spread or 1)
-        direction = self.blend([seeds[pair] for pair in best], gains)
-        yield self.advance(batch, direction) | {"return_spread": spread}
+        direction = self.blend([seeds[pair] for pair in best], self.gains(returns[best]))
+        yield self.advance(batch, direction) | {"return_spread": returns[best].std()}

@@ -62,7 +62,7 @@ class BC(OnPolicyLearner):
         self._samples = self.heads.from_action(actions)
         for start in range(0, len(self._samples), _AT_ONCE):
             rows = np.arange(start, min(start + _AT_ONCE, len(self._samples)))
-            self.inputs(tree_get(self._observations, rows), len(rows), measure=slice(None))
+            self.inputs.measure(tree_get(self._observations, rows), len(rows))
             self._check_masks(rows)
         # With a memory, episodes are cut into windows, each of which begins with none.
         self._cell = memory_cell(spec.model)
@@ -103,7 +103,7 @@ class BC(OnPolicyLearner):
         allowed = self.heads.mask(observation, rows.size)
         observed = Observed(
             self.tensor(self.inputs(observation, rows.size)),
-            self.inputs.features.encoded(observation),
+            self.inputs.encoded(observation),
             None if allowed is None else self.tensor(allowed),
         )
         if self._cell is None:

@@ -3,7 +3,7 @@
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -14,12 +14,11 @@ from torch import Tensor
 
 from asyncrl.algorithms.direct import still_has
 from asyncrl.algorithms.direct.dqn import DirectDQN
-from asyncrl.algorithms.off_policy import OffPolicyLearner
+from asyncrl.algorithms.off_policy import OffPolicyLearner, ValueSettings, one_network
 from asyncrl.algorithms.settings import (
     BatchSize,
     Schedule,
     TrainRatio,
-    TransitionSettings,
     load_presets,
     value_at,
 )
@@ -32,7 +31,7 @@ from asyncrl.nets.value_policies import GreedyPolicy
 
 
 class DQN(OffPolicyLearner):
-    class Settings(TransitionSettings):
+    class Settings(ValueSettings):
         batch: BatchSize = 64
         train_ratio: TrainRatio = 32.0
         n_step: int = Field(3, ge=1, le=1 << 10)
@@ -46,16 +45,19 @@ class DQN(OffPolicyLearner):
         """Have the network choose the next action, and the target value it."""
         dueling: bool = True
         """Learn a state's value and its actions' advantages apart."""
-        max_grad_norm: PositiveFloat = 10.0
+        huber: PositiveFloat | None = None
+        """The error from which the loss grows linearly. Unset, it is squared throughout. With a
+        number, rare large rewards count for less than they are worth."""
+        max_grad_norm: PositiveFloat = 100.0
         """A longer gradient is scaled down to this."""
 
     policy = GreedyPolicy
+    network_attributes: ClassVar[Mapping[str, str]] = {"q": "network"}
     presets = load_presets("dqn")
     metrics: ClassVar[tuple[str, ...]] = ("loss", "value", "grad_norm", "epsilon", "lr")
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
-        self.settings = self.Settings(**spec.learn)
         self.choice = Choice(spec)
         outputs = self.choice.size + self.settings.dueling
         self.network = Ensemble(self.size, outputs, spec.model, self.generator)
@@ -65,7 +67,7 @@ class DQN(OffPolicyLearner):
 
     def learn(self, batch: Transitions) -> Iterator[dict[str, Any]]:
         settings, optimizer, batch = self.settings, self.optimizers["q"], self.share(batch)
-        lr = value_at(settings.lr, self.env_steps)
+        lr = self.step_size()
         if self._direct:
             loss, gradients, value, error = self._direct.loss(batch)
             norm = optimizer.step_along(loss, gradients, lr, settings.max_grad_norm)
@@ -106,20 +108,28 @@ class DQN(OffPolicyLearner):
 
         taken = self.tensor(self.choice.from_action(batch.action)[:, None])
         value = self.values(self.network(now)).gather(1, taken).view(-1)
-        loss = torch.nn.functional.huber_loss(value, goal, reduction="none") @ weight / len(goal)
-        return loss, value, value - goal
+        error = value - goal
+        limit = self.settings.huber or math.inf
+        slope = error.detach().clamp(-limit, limit)  # The Huber loss, which may be quadratic.
+        return (slope * (error - slope / 2)) @ weight / len(goal), value, error
 
     def values(self, outputs: Tensor) -> Tensor:
         """Turn the network's outputs into the value of each action, [N, actions]."""
-        outputs = outputs.squeeze(0)
+        outputs = one_network(outputs)
         if not self.settings.dueling:
             return outputs
         advantages, value = torch.split(outputs, self.choice.size, 1)
         return advantages + (value - advantages.mean(1, keepdim=True))
 
+    def acts_in_numpy(self) -> bool:
+        return super().acts_in_numpy() and still_has(self, [_VALUES])
+
+    def act_on(self, features: Tensor) -> Tensor:
+        return self.values(self.network(features))
+
     def weights(self) -> dict[str, Array]:
         epsilon = np.array(value_at(self.settings.epsilon, self.env_steps))
-        return self.network.policy_weights() | self.input_weights() | {"epsilon": epsilon}
+        return self.policy_weights() | {"epsilon": epsilon}
 
     @cached_property
     def _direct(self) -> DirectDQN | None:
@@ -127,7 +137,10 @@ class DQN(OffPolicyLearner):
         if not (self.is_dense() and still_has(self, _WORKED_OUT)):
             return None
         stacks, settings = (self.network.stack(), self.targets["q"].network.stack()), self.settings
-        return DirectDQN(*stacks, self.inputs, self.choice, settings.double, settings.dueling)
+        return DirectDQN(
+            *stacks, self.inputs, self.choice, settings.double, settings.dueling, settings.huber
+        )
 
 
-_WORKED_OUT = DQN.loss, DQN.values, DQN.unpack  # Noted now, before anything can patch them.
+_VALUES = DQN.values
+_WORKED_OUT = DQN.loss, _VALUES, DQN.unpack  # Noted now, before anything can patch them.

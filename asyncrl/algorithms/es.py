@@ -1,4 +1,4 @@
-"""Evolution Strategies (Salimans et al., 2017): mirrored noise, centred ranks, and Adam."""
+"""Evolution Strategies (Salimans et al., 2017): mirrored noise, and Adam."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
@@ -27,6 +27,9 @@ class ES(EvolutionLearner):
         """Adam's step size. It may be a schedule."""
         weight_decay: NonNegativeFloat = 0.005
         """How strongly the weights are pulled to zero."""
+        ranks: bool = False
+        """Follow the returns' ranks, as the paper does. That shrugs off outliers, but prefers a
+        sure small return to a gamble that is worth more."""
 
     presets = load_presets("es")
     metrics: ClassVar[tuple[str, ...]] = ("return_spread", "step_norm", "lr")
@@ -37,8 +40,12 @@ class ES(EvolutionLearner):
 
     def learn(self, batch: Results) -> Iterator[dict[str, float]]:
         seeds, returns = self.take(batch)
-        ranks = centred_ranks(returns)
-        gradient = self.blend(seeds, (ranks[:, 0] - ranks[:, 1]) / 2)
+        if self.settings.ranks:
+            ranks = centred_ranks(returns)
+            gains = ranks[:, 0] - ranks[:, 1]
+        else:
+            gains = self.gains(returns)
+        gradient = self.blend(seeds, gains / 2)
         flat = np.concatenate([self.network[name].ravel() for name in sorted(self.network)])
         direction = self.adapt(gradient - self.settings.weight_decay * flat)
         yield self.advance(batch, direction) | {"return_spread": returns.std()}

@@ -25,6 +25,7 @@ from asyncrl.nets.moments import BorrowedMoments
 from asyncrl.nets.policy import DensePolicy, Layers
 
 Weights = Mapping[str, Array]
+_SPREAD_DECAY = 0.8  # In each generation.
 _MAX_UNSENT = 1 << 20  # In a sampler, nobody calls `digest`.
 
 
@@ -64,7 +65,7 @@ class TrialPolicy(DensePolicy):
         super().__init__(spec)
         self._noise = spec.learn["noise"]
         self._measured = Inputs(spec)
-        self._measured.moments = self._moments = BorrowedMoments((self._measured.size,))
+        self._measured.moments = self._moments = BorrowedMoments(self.features.measured.shape)
         self._pairs: dict[int, _Pair] = {}
         self._finished: deque[_Pair] = deque(maxlen=_MAX_UNSENT)
 
@@ -79,11 +80,12 @@ class TrialPolicy(DensePolicy):
             outputs.append(output)
             states.append(memory)
         state = np.concatenate(states) if isinstance(state, np.ndarray) else state
-        return self.decide(rows, np.concatenate(outputs), state, explore=False)
+        return self.decide(self.parameters(rows, np.concatenate(outputs)), state, explore=False)
 
     def digest(self, unrolls: Unrolls) -> list[dict[str, Any]]:
         self._moments.borrow(self.weights, "observations")
-        self._measured(unrolls.observation, unrolls.reward.size, np.flatnonzero(unrolls.stepped))
+        stepped = np.flatnonzero(unrolls.stepped)
+        self._measured.measure(unrolls.observation, unrolls.reward.size, stepped)
         pairs = [self._finished.popleft() for _ in range(len(self._finished))]
         return [
             {name: vars(pair)[name] for name in ("seed", "generation", "returns")}
@@ -122,13 +124,15 @@ class EvolutionLearner:
         model, rng = spec.model, np.random.default_rng(spec.seed)
         self.settings = self.Settings(**spec.learn)
         self.generation = 0
+        self.variance = 0.0
+        """Of returns, over the last generations."""
         self.inputs = Inputs(spec)
         if self.inputs.features.encoded_space is not None:
             raise UsageError(
                 f"{type(self).__name__} gives each env weights of its own, so it takes no images "
                 "and no model.encoder. Flatten the observation or use model.ignore; or use ppo."
             )
-        self._heads = ActionHeads(spec.observation_space, spec.action_space, model["distributions"])
+        self._heads = ActionHeads.of(spec)
 
         def weight(*shape: int, inputs: int) -> Array:
             return rng.standard_normal(shape, np.float32) / math.sqrt(inputs)
@@ -151,6 +155,16 @@ class EvolutionLearner:
         for pair in batch.values:
             self.inputs.moments.merge(pair["observations"])
         return [p["seed"] for p in batch.values], np.array([p["returns"] for p in batch.values])
+
+    def gains(self, returns: Array) -> Array:
+        """Return each pair's difference in return, divided by the spread of returns.
+
+        The spread falls slowly. With each generation's own, one that holds a rare jackpot would
+        count no more than one that doesn't, and the search would not follow the expected return.
+        """
+        variance = float(returns.var())
+        self.variance = variance + _SPREAD_DECAY * max(self.variance - variance, 0)
+        return np.asarray((returns[:, 0] - returns[:, 1]) / (math.sqrt(self.variance) or 1))
 
     def advance(self, batch: Results, direction: Array) -> dict[str, float]:
         """Take a step. Old pairs make it shorter, or many workers would make it overshoot."""
@@ -177,8 +191,10 @@ class EvolutionLearner:
             "network": dict(self.network),
             "observations": self.inputs.moments.save(),
             "generation": self.generation,
+            "variance": self.variance,
         }
 
     def load(self, state: Mapping[str, Any]) -> None:
         self.network, self.generation = dict(state["network"]), state["generation"]
+        self.variance = state.get("variance", 0.0)
         self.inputs.moments.load(state["observations"])

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat
 
 from asyncrl.algorithms.on_policy import GradientSettings, OnPolicyLearner
 from asyncrl.algorithms.returns import vtrace
-from asyncrl.algorithms.settings import Fraction, OnPolicySettings, Schedule, load_presets, value_at
+from asyncrl.algorithms.settings import Fraction, OnPolicySettings, Schedule, load_presets
 from asyncrl.data import Batch
 from asyncrl.nets.tensors import to_numpy
 
@@ -55,7 +55,7 @@ class IMPALA(OnPolicyLearner):
             settings.max_c,
         )
         loss, metrics = self.actor_critic_loss(outputs, rho * advantage, target, valid)
-        lr = value_at(settings.lr, self.env_steps)
+        lr = self.step_size()
         norm = self.optimizer.step(loss, lr, settings.max_grad_norm)
         metrics |= {"rho": rho[valid].mean(), "grad_norm": norm, "lr": lr}
         yield metrics if math.isfinite(norm) else {"loss": math.nan}

@@ -1,31 +1,41 @@
 """What DQN, TD3 and SAC have in common besides their updates: inputs, and a state to save."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from asyncrl.algorithms.settings import SteadyingSettings, TransitionSettings
+from asyncrl.algorithms.torch_learner import TorchLearner
 from asyncrl.data import AgentSpec, Transitions
 from asyncrl.data.trees import Array, Tree, tree_get
 from asyncrl.errors import UsageError
-from asyncrl.nets.crew import Crew
+from asyncrl.nets.dense import is_unchanged
 from asyncrl.nets.encoders import Encoder
 from asyncrl.nets.ensemble import Ensemble, Target
-from asyncrl.nets.inputs import Inputs
+from asyncrl.nets.moments import RewardScaler
 from asyncrl.nets.optimizer import FlatAdam
-from asyncrl.nets.tensors import choose_device, to_numpy, to_tensor
+from asyncrl.nets.tensors import to_numpy
 
 
-class OffPolicyLearner:
+class ValueSettings(SteadyingSettings, TransitionSettings):
+    normalize_rewards: bool = True
+    """Divide rewards by their root mean square, so that their unit doesn't matter."""
+
+
+class OffPolicyLearner(TorchLearner):
     """`networks`, `optimizers` and `targets` go by the same names.
 
-    An encoder is trained by the values' loss alone, as in Yarats et al. (2021).
+    The values' optimiser also trains the encoder, as in Yarats et al. (2021), and whatever a
+    subclass adds.
     """
 
     shares_batches = True
-    weight_keys: ClassVar[tuple[str, ...]] = ("network", "observations")
+    network_attributes: ClassVar[Mapping[str, str]]
+    """For each of `networks` that a subclass may replace, its attribute. The first one acts."""
 
     def __init__(self, spec: AgentSpec) -> None:
         if spec.model["memory"] != "none":
@@ -33,13 +43,11 @@ class OffPolicyLearner:
                 f"{type(self).__name__} learns from single transitions, so it can't have "
                 "model.memory. Stack frames with FrameStackObservation, or use ppo."
             )
-        self.set_threads(spec.threads)
-        self.device = choose_device(spec.device)
+        super().__init__(spec)
         self.generator = torch.Generator().manual_seed(spec.seed)
-        self.rng = np.random.default_rng(spec.seed)
-        self.inputs = Inputs(spec)
-        self.crew = Crew(spec)
-        self.env_steps = self.updates = 0
+        self.scale_rewards = RewardScaler()
+        self.updates = 0
+        self._values_name = ""
         self.networks = nn.ModuleDict()
         self.optimizers: dict[str, FlatAdam] = {}
         self.targets: dict[str, Target] = {}
@@ -56,14 +64,40 @@ class OffPolicyLearner:
         self.networks[name] = network.to(self.device)
         if with_target:
             self.targets[name] = Target(network)
-        encoder = self.encoder.parameters() if encodes and self.encoder else ()
-        parameters = [*network.parameters(), *encoder]
-        self.optimizers[name] = FlatAdam(parameters, eps=1e-8, crew=self.crew)
+        if encodes:
+            self._values_name = name
+        self.optimizers[name] = FlatAdam(network.parameters(), eps=1e-8, crew=self.crew)
+
+    def built_in_modules(self) -> nn.Module:
+        return self.networks
+
+    def finish_building(self) -> None:
+        for name, attribute in self.network_attributes.items():
+            self.networks[name] = getattr(self, attribute)
+        if self.encoder:
+            self.networks["encoder"] = self.encoder
+        super().finish_building()
+        for name, optimizer in self.optimizers.items():
+            parameters = list(self.networks[name].parameters())
+            if name == self._values_name:
+                parameters += self.encoder.parameters() if self.encoder else ()
+                parameters += self.added.parameters()
+            if type(optimizer) is FlatAdam and not optimizer.trains(parameters):
+                self.optimizers[name] = FlatAdam(parameters, eps=1e-8, crew=self.crew)
+        self.targets = {name: Target(self.networks[name]) for name in self.targets}
+
+    def shape_rewards(self, batch: Transitions) -> Array:
+        """Return each transition's reward, [B], in the env's units. Override it to shape."""
+        return batch.reward
 
     def share(self, batch: Transitions) -> Transitions:
-        """Add the whole batch to the statistics, and return this learner's part of it."""
+        """Add the whole batch to the statistics, and return this learner's part, to learn from."""
         self.env_steps = batch.env_steps
         self.inputs.measure(batch.observation, len(batch.keys))
+        reward = self.shape_rewards(batch)
+        if self.settings.normalize_rewards:
+            reward = self.scale_rewards(reward)
+        batch = replace(batch, reward=reward)
         if self.crew.size == 1:
             return batch
         columns = {name: x for name, x in vars(batch).items() if name != "env_steps"}
@@ -83,27 +117,46 @@ class OffPolicyLearner:
 
     def encode(self, features: Tensor, observation: Tree, encoder: Encoder | Target) -> Tensor:
         """Return the flat ones of `features`, followed by what `encoder` makes of the rest."""
-        encoded = encoder(self.inputs.features.encoded(observation))
+        encoded = encoder(self.inputs.encoded(observation))
         return torch.cat([features[:, : self.inputs.size], encoded], 1)
 
-    def input_weights(self) -> dict[str, Array]:
-        """Return what a policy needs in order to make the same features."""
-        return self.inputs.weights() | (self.encoder.policy_weights() if self.encoder else {})
+    def policy_weights(self) -> dict[str, Array]:
+        """Return what a policy needs in order to give the acting network's outputs."""
+        network, encoder = self._acting_network(), self.encoder
+        if not (isinstance(network, Ensemble) and self.acts_in_numpy()):
+            return self.own_weights() | self.inputs.weights()
+        weights = network.policy_weights() | self.inputs.weights()
+        return weights | (encoder.policy_weights() if encoder else {})
+
+    def acts_in_numpy(self) -> bool:
+        """Say whether the built-in policy computes what the acting network does."""
+        encoder = self.encoder
+        has_plain_encoder = not encoder or (isinstance(encoder, Encoder) and encoder.is_as_built())
+        return is_unchanged(self._acting_network(), Ensemble) and has_plain_encoder
+
+    @torch.no_grad()
+    def act_in_torch(self, features: Array, encoded: Tree) -> Array:
+        """Return the acting network's outputs, [N, outputs]."""
+        x = self.tensor(features)
+        if self.encoder:
+            x = torch.cat([x, self.encoder(encoded)], 1)
+        return to_numpy(self.act_on(x))
+
+    def act_on(self, features: Tensor) -> Tensor:
+        return one_network(self._acting_network()(features))
 
     def is_dense(self) -> bool:
-        """Say whether it has only dense layers, on the CPU."""
-        kinds = {type(network) for network in self.networks.values()}
-        return self.device.type == "cpu" and kinds <= {Ensemble, nn.ParameterDict}
+        """Say whether it has only the built-in dense layers, on the CPU."""
+        networks = [n for n in self.networks.values() if type(n) is not nn.ParameterDict]
+        return self.device.type == "cpu" and all(is_unchanged(n, Ensemble) for n in networks)
 
-    def set_threads(self, count: int) -> None:
-        torch.set_num_threads(count)
-
-    def tensor(self, array: Array) -> Tensor:
-        return to_tensor(array, self.device)
+    def _acting_network(self) -> nn.Module:
+        return self.networks[next(iter(self.network_attributes))]
 
     def save(self) -> dict[str, Any]:
         return {
-            "network": {name: to_numpy(t) for name, t in self.networks.state_dict().items()},
+            "network": self.save_modules(),
+            "rewards": self.scale_rewards.moments.save(),
             "observations": self.inputs.moments.save(),
             "targets": {name: to_numpy(target.values) for name, target in self.targets.items()},
             "optimizers": {name: optimizer.save() for name, optimizer in self.optimizers.items()},
@@ -112,13 +165,9 @@ class OffPolicyLearner:
         }
 
     def load(self, state: Mapping[str, Any]) -> None:
-        shapes = {name: tuple(t.shape) for name, t in self.networks.state_dict().items()}
-        if shapes != {name: array.shape for name, array in state["network"].items()}:
-            raise UsageError(
-                "the checkpoint's networks have other shapes. Leave learn.dueling and "
-                "learn.critics as they were, or choose another --dir."
-            )
-        self.networks.load_state_dict({n: torch.tensor(a) for n, a in state["network"].items()})
+        self.load_modules(state["network"])
+        if "rewards" in state:  # Format 1 has none.
+            self.scale_rewards.moments.load(state["rewards"])
         self.inputs.moments.load(state["observations"])
         self.env_steps, self.updates = state["progress"]
         self.rng.bit_generator.state = state["rng"]
@@ -126,5 +175,15 @@ class OffPolicyLearner:
             optimizer.load(state["optimizers"][name])
         for name, target in self.targets.items():
             target.values.copy_(torch.tensor(state["targets"][name]))
-            if not self.updates:  # The weights may be another run's.
-                target.follow()
+            # Before any update, the weights may be another run's. Buffers are always copied.
+            target.follow(0.0 if self.updates else 1.0)
+
+
+def one_network(outputs: Tensor) -> Tensor:
+    """Return [N, outputs], from an ensemble of one or from an ordinary module."""
+    return outputs[0] if outputs.ndim == 3 else outputs
+
+
+def each_critic(values: Tensor) -> Tensor:
+    """Return [critics, N], from an ensemble's [critics, N, 1] or an ordinary module's [N, 1]."""
+    return values.reshape(-1, values.shape[-2])

@@ -7,23 +7,23 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
-from torch import Tensor
+from torch import Tensor, nn
 
-from asyncrl.algorithms.settings import Fraction, Schedule, Section, value_at
+from asyncrl.algorithms.settings import Fraction, Schedule, SteadyingSettings, value_at
+from asyncrl.algorithms.torch_learner import TorchLearner
 from asyncrl.data import AgentSpec, Unrolls
-from asyncrl.data.trees import Array, tree_map
-from asyncrl.nets.actor_critic import ActorCritic
-from asyncrl.nets.crew import Crew
+from asyncrl.data.trees import Array, Tree, tree_map
+from asyncrl.errors import UsageError
+from asyncrl.nets.actor_critic import ActorCritic, Memory
 from asyncrl.nets.heads import ActionHeads
-from asyncrl.nets.inputs import Inputs
-from asyncrl.nets.moments import RewardScaler
+from asyncrl.nets.moments import ReturnScaler
 from asyncrl.nets.observed import Observed, take
 from asyncrl.nets.optimizer import FlatAdam
 from asyncrl.nets.policy import DensePolicy
-from asyncrl.nets.tensors import choose_device, to_numpy, to_tensor
+from asyncrl.nets.tensors import to_numpy
 
 
-class GradientSettings(Section):
+class GradientSettings(SteadyingSettings):
     lr: Schedule = 5e-4
     """Adam's step size. It may be a schedule."""
     gamma: Fraction = 0.99
@@ -37,7 +37,7 @@ class GradientSettings(Section):
     max_grad_norm: PositiveFloat = 0.5
     """A longer gradient is scaled down to this."""
     normalize_rewards: bool = True
-    """Divide rewards by the spread of the discounted return, and clip them at 10."""
+    """Divide rewards by the spread of the discounted return, so that their unit doesn't matter."""
     clip_rewards: bool = False
     """Clip rewards to between -1 and 1, for learning only."""
 
@@ -51,25 +51,34 @@ class Outputs:
     value: Tensor  # [T + 1, B]
 
 
-class OnPolicyLearner:
-    Settings: ClassVar[Any]
+class OnPolicyLearner(TorchLearner):
+    """One optimiser trains `network`, and whatever a subclass adds."""
+
     policy: ClassVar[type] = DensePolicy
-    weight_keys: ClassVar[tuple[str, ...]] = ("network", "observations")
 
     def __init__(self, spec: AgentSpec) -> None:
-        self.set_threads(spec.threads)
-        self.settings = self.Settings(**spec.learn)
-        self.device = choose_device(spec.device)
-        self.rng = np.random.default_rng(spec.seed)
-        self.env_steps = 0
-        self.inputs = Inputs(spec)
-        self.heads = ActionHeads(
-            spec.observation_space, spec.action_space, spec.model["distributions"]
-        )
+        super().__init__(spec)
+        self.heads = ActionHeads.of(spec)
         self.network = ActorCritic(spec, self.inputs.features, self.heads)
-        self.crew = Crew(spec)
         self.optimizer = FlatAdam(self.network.parameters(), crew=self.crew)
-        self.scale_rewards = RewardScaler()
+        self.scale_rewards = ReturnScaler()
+        self.has_memory = spec.model["memory"] != "none"
+
+    def built_in_modules(self) -> nn.Module:
+        return self.network
+
+    def finish_building(self) -> None:
+        super().finish_building()
+        parameters = [*self.network.parameters(), *self.added.parameters()]
+        if type(self.optimizer) is FlatAdam and not self.optimizer.trains(parameters):
+            self.optimizer = FlatAdam(parameters, crew=self.crew)
+        memories = [part for part in self.network.modules() if isinstance(part, Memory)]
+        if self.has_memory and len(memories) != 1:
+            raise UsageError(
+                "with model.memory, a network of your own must keep the built-in one's `memory` "
+                "and call it once. Do so, or leave model.memory out."
+            )
+        self._memory = memories[0] if self.has_memory else None
 
     def observe(self, unrolls: Unrolls) -> tuple[Observed, Tensor]:
         """Update the statistics, and return all (T + 1) * B rows, with the samples acted on."""
@@ -77,22 +86,27 @@ class OnPolicyLearner:
         stepped = np.flatnonzero(unrolls.stepped)
         if (allowed := self.heads.mask(observation, count)) is not None:
             self.heads.warn_of_empty(allowed[stepped])
-        encoded = self.inputs.features.encoded(observation)
+        self.inputs.measure(observation, count, stepped)
+        encoded = self.inputs.encoded(observation)
         observed = Observed(
-            self.tensor(self.inputs(observation, count, measure=stepped)),
+            self.tensor(self.inputs(observation, count)),
             tree_map(lambda values: values.reshape(count, *values.shape[2:]), encoded),
             None if allowed is None else self.tensor(allowed),
         )
-        if self.network.memory:
+        if self.has_memory:
             state, is_first = self.tensor(unrolls.state), self.tensor(unrolls.is_first)
             observed = replace(observed, state=state, is_first=is_first)
         # The row to bootstrap from has no action; a filler lets one pass cover all rows.
         taken = unrolls.extras["sample"]
         return observed, self.tensor(np.concatenate([taken, taken[-1:]]).reshape(count, -1))
 
+    def shape_rewards(self, unrolls: Unrolls) -> Array:
+        """Return the reward for each action, [T, B], in the env's units. Override it to shape."""
+        return unrolls.reward[1:]
+
     def rewards(self, unrolls: Unrolls) -> Array:
         """Return the reward to learn from for each action, [T, B]."""
-        settings, reward = self.settings, unrolls.reward[1:]
+        settings, reward = self.settings, self.shape_rewards(unrolls)
         if settings.clip_rewards:
             reward = np.clip(reward, -1, 1)
         if settings.normalize_rewards:
@@ -123,18 +137,30 @@ class OnPolicyLearner:
         parts = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
         return loss, {name: x.item() for name, x in (parts | {"loss": loss}).items()}
 
-    def set_threads(self, count: int) -> None:
-        torch.set_num_threads(count)
-
-    def tensor(self, array: Array) -> Tensor:
-        return to_tensor(array, self.device)
+    @torch.no_grad()
+    def act_in_torch(
+        self, features: Array, encoded: Tree, mask: Array | None, state: Tree
+    ) -> tuple[list[Any], Tree]:
+        """Return the parameters of the rows' actions, in NumPy, and the next state of memory."""
+        allowed = None if mask is None else self.tensor(mask)
+        observed = Observed(self.tensor(features), encoded, allowed)
+        if self._memory:
+            goes_on = self.tensor(np.zeros((1, len(features)), bool))
+            observed = replace(observed, state=self.tensor(state), is_first=goes_on)
+        parameters, _ = self.network(observed)
+        if self._memory and self._memory.state is not None:
+            state = to_numpy(self._memory.state)
+        return [tree_map(to_numpy, head) for head in parameters], state
 
     def weights(self) -> dict[str, Array]:
-        return self.network.policy_weights() | self.inputs.weights()
+        network = self.network
+        is_plain = isinstance(network, ActorCritic) and network.acts_in_numpy()
+        weights = network.policy_weights() if is_plain else self.own_weights()
+        return weights | self.inputs.weights()
 
     def save(self) -> dict[str, Any]:
         return {
-            "network": {name: to_numpy(t) for name, t in self.network.state_dict().items()},
+            "network": self.save_modules(),
             "optimizer": self.optimizer.save(),
             "observations": self.inputs.moments.save(),
             "rewards": self.scale_rewards.moments.save(),
@@ -142,7 +168,7 @@ class OnPolicyLearner:
         }
 
     def load(self, state: Mapping[str, Any]) -> None:
-        self.network.load_state_dict({n: torch.tensor(a) for n, a in state["network"].items()})
+        self.load_modules(state["network"])
         self.optimizer.load(state["optimizer"])
         self.inputs.moments.load(state["observations"])
         self.scale_rewards.moments.load(state["rewards"])

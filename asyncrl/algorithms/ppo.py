@@ -75,7 +75,7 @@ class PPO(OnPolicyLearner):
         if not batch.valid.any():
             return
         settings, self.env_steps = self.settings, batch.env_steps
-        rows, lr = self.prepare(batch), value_at(settings.lr, self.env_steps)
+        rows, lr = self.prepare(batch), self.step_size()
         step = self._step_directly(rows, lr) or partial(self._step, rows, lr)
         for _ in range(settings.epochs):
             for chosen in self.split(batch.valid, settings.minibatch, shuffle=True):
@@ -136,7 +136,7 @@ class PPO(OnPolicyLearner):
         order = self.rng.permutation if shuffle else np.asarray
         # Counted on all rows, so that the ends of episodes don't change how many steps are taken.
         parts, rows = math.ceil(wanted.size / size), np.flatnonzero(wanted)
-        if not self.network.memory:
+        if not self.has_memory:
             return np.array_split(order(rows), min(parts, len(rows)))
         streams = order(np.flatnonzero(wanted.any(0)))
         groups = np.array_split(streams, min(parts, len(streams)))
@@ -168,7 +168,7 @@ class PPO(OnPolicyLearner):
         if direct := DirectPPO.of(self.network):
             return self.tensor(direct.evaluate(*_as_arrays(observed, sample)))
         log_prob, value = both = torch.empty((2, len(sample)), device=self.device)
-        at_once = _ENCODED_AT_ONCE if self.network.encoder else _AT_ONCE
+        at_once = _AT_ONCE if self.inputs.features.encoded_space is None else _ENCODED_AT_ONCE
         for rows in self.split(np.ones(shape, bool), at_once, shuffle=False):
             parameters, value[rows] = self.network(observed[rows])
             log_prob[rows] = self.heads.log_prob(parameters, take(sample, rows))

@@ -101,6 +101,15 @@ class ModelSettings(Section):
     normalize_observations: bool = True
     """Scale Box entries by running statistics, and clip them at 10. Those are saved with the
     policy, and frozen outside training."""
+    normalize_images: bool = True
+    """Do the same for images, but for those of bytes from 36 by 36. If false, every image is only
+    divided by its bound."""
+    mask: Annotated[str, Field(min_length=1)] | Literal[False] | None = None
+    """The key of the observation, or of `info`, that holds the action mask. Unset, the usual places
+    are looked in. With `false`, only an `action_mask` in what the policy observes is obeyed."""
+    max_bound: PositiveFloat | None = None
+    """A bound of an action that is this large stands for infinity. Unset, only the limit of its
+    dtype does."""
     distributions: dict[str, str] = {}
     """By space type or head, as in `{Box: squashed_gaussian, arm/grip: gaussian}`."""
     log_std: float = 0.0
@@ -116,12 +125,27 @@ class ModelSettings(Section):
     """The memory's width."""
     cnn: list[_Convolution] | None = Field(None, min_length=1, max_length=64)
     """`[channels, kernel, stride]` for each layer. Unset, it goes by the image's size."""
+    cnn_padding: bool = True
+    """Pad an image where strides would otherwise miss its last rows or columns."""
+    board_side: int = Field(32, ge=0)
+    """With `cnn` unset, an image whose shorter side is at most this keeps its resolution."""
     encoder: Any = None
     """A `torch.nn.Module` of yours that reads observations, named like an env."""
     encoder_config: dict[str, Any] = {}
     """The encoder's keyword arguments."""
+    encoder_training: bool = True
+    """Put the encoder in `train()` mode for gradient steps. If false, it stays in `eval()`."""
     ignore: list[Annotated[str, Field(coerce_numbers_to_str=True)]] = []
     """Entries that no network is to see, as in `[mission, arm/serial]`."""
+
+
+class SteadyingSettings(Section):
+    """What keeps the noise of the last gradient steps out of the policy that a run saves."""
+
+    lr_decay: Fraction = 0.5
+    """The last share of `stop.steps`, over which an `lr` that is one number falls to a fiftieth."""
+    weight_averaging: float = Field(0.02, ge=0, le=0.5)
+    """The saved policy is a running mean of the weights, over about this share of the updates."""
 
 
 class OnPolicySettings(Section):

@@ -1,20 +1,20 @@
 """Twin Delayed DDPG (Fujimoto et al., 2018)."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
+from torch import Tensor
 
-from asyncrl.algorithms.off_policy import OffPolicyLearner
+from asyncrl.algorithms.off_policy import OffPolicyLearner, ValueSettings, each_critic, one_network
 from asyncrl.algorithms.settings import (
     BatchSize,
     Fraction,
     Schedule,
     TrainRatio,
-    TransitionSettings,
     load_presets,
     value_at,
 )
@@ -28,7 +28,7 @@ from asyncrl.nets.value_policies import NoisyPolicy
 class TD3(OffPolicyLearner):
     """Actions, and so the noises, are in units in which the bounds are -1 and 1."""
 
-    class Settings(TransitionSettings):
+    class Settings(ValueSettings):
         batch: BatchSize = 256
         train_ratio: TrainRatio = 256.0
         lr: Schedule = 1e-3
@@ -47,43 +47,36 @@ class TD3(OffPolicyLearner):
         """Where that noise is clipped."""
 
     policy = NoisyPolicy
+    network_attributes: ClassVar[Mapping[str, str]] = {"actor": "actor", "critics": "critics"}
     presets = load_presets("td3")
     metrics: ClassVar[tuple[str, ...]] = ("loss", "actor_loss", "value", "noise", "lr")
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
-        self.settings = settings = self.Settings(**spec.learn)
+        settings = self.settings
         inputs, actions = self.size, Controls(spec.action_space).size
         self.actor = Ensemble(inputs, actions, spec.model, self.generator)
         self.critics = Ensemble(inputs + actions, 1, spec.model, self.generator, settings.critics)
+        self._mean_value = math.nan
         self.add("actor", self.actor, with_target=True)
         self.add("critics", self.critics, with_target=True, encodes=True)
 
     def learn(self, batch: Transitions) -> Iterator[dict[str, Any]]:
-        settings, targets = self.settings, self.targets
-        limit = settings.target_noise_clip
-        now, later, reward, discount, weight = self.unpack(batch := self.share(batch))
-        lr, action = value_at(settings.lr, self.env_steps), self.tensor(batch.extras["unit"])
-
-        noise = self.tensor(self.crew.noise(self.rng).standard_normal(action.shape, np.float32))
-        noise = (noise * settings.target_noise).clamp(-limit, limit)
-        next_action = (targets["actor"](later)[0].tanh() + noise).clamp(-1, 1)
-        next_value = targets["critics"](torch.cat([later, next_action], 1)).amin(0)[:, 0]
-        values = self.critics(torch.cat([now, action], 1)).squeeze(2)
-        errors = values - reward.addcmul(discount, next_value)
-        loss = (errors.square() * weight).mean()
+        settings, batch = self.settings, self.share(batch)
+        lr = self.step_size()
+        loss, errors, now = self.critic_loss(batch)
         if not math.isfinite(self.optimizers["critics"].step(loss, lr)):
             yield {"loss": math.nan}
             return
 
         self.updates += 1
-        metrics = {"loss": loss.item(), "value": values.detach().mean().item()}
+        metrics = {"loss": loss.item(), "value": self._mean_value}
         if self.updates % settings.policy_delay == 0:
-            chosen = self.actor(now := now.detach())[0].tanh()
-            actor_loss = -self.critics(torch.cat([now, chosen], 1))[0].mean()
+            chosen = one_network(self.actor(now := now.detach())).tanh()
+            actor_loss = -each_critic(self.critics(torch.cat([now, chosen], 1)))[0].mean()
             self.optimizers["actor"].step(actor_loss, lr)
             metrics["actor_loss"] = actor_loss.item()
-            for target in targets.values():
+            for target in self.targets.values():
                 target.follow(settings.tau)
         yield metrics | {
             "noise": value_at(settings.noise, self.env_steps),
@@ -91,7 +84,22 @@ class TD3(OffPolicyLearner):
             "priorities": self.crew.gather(errors.detach().abs().mean(0)),
         }
 
+    def critic_loss(self, batch: Transitions) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the critics' loss, their errors [critics, B], and the observations' features."""
+        settings, targets = self.settings, self.targets
+        now, later, reward, discount, weight = self.unpack(batch)
+        action, limit = self.tensor(batch.extras["unit"]), settings.target_noise_clip
+
+        noise = self.tensor(self.crew.noise(self.rng).standard_normal(action.shape, np.float32))
+        noise = (noise * settings.target_noise).clamp(-limit, limit)
+        next_action = (one_network(targets["actor"](later)).tanh() + noise).clamp(-1, 1)
+        next_value = each_critic(targets["critics"](torch.cat([later, next_action], 1))).amin(0)
+        values = each_critic(self.critics(torch.cat([now, action], 1)))
+        self._mean_value = values.detach().mean().item()
+        errors = values - reward.addcmul(discount, next_value)
+        return (errors.square() * weight).mean(), errors, now
+
     def weights(self) -> dict[str, Array]:
         noise = np.array(value_at(self.settings.noise, self.env_steps))
         exploration = {"noise": noise, "untrained": np.array(not self.updates)}
-        return self.actor.policy_weights() | self.input_weights() | exploration
+        return self.policy_weights() | exploration

@@ -44,6 +44,8 @@ def suggest_algorithms(examination: Examination, found: Spaces) -> dict[str, str
 def suggest_settings(examination: Examination) -> tuple[dict[str, Any], str]:
     """Return the settings, and the reason for them."""
     findings, cpus = examination.findings, granted_cpus()
+    if findings.needs_processes:
+        return {"vectorize": "async"}, "Its copies can't share a process."
     if (given := examination.settings.vectorize) != "sync":
         return {"vectorize": given}, "That is your own choice."
     step, most = findings.seconds["step"], cpus - (cpus > 2)

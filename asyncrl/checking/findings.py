@@ -26,3 +26,5 @@ class Findings:
     """The share of a step's time for which its process had a CPU."""
     steps: int = 0
     episodes: int = 0
+    needs_processes: bool = False
+    """Whether copies in one process affect each other."""

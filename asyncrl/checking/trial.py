@@ -21,6 +21,7 @@ from asyncrl.algorithms.joint_policy import build_policy
 from asyncrl.algorithms.settings import ModelSettings
 from asyncrl.checking import standards
 from asyncrl.checking.findings import Findings, Problem
+from asyncrl.checking.masks import find_unused_masks
 from asyncrl.data import Rows
 from asyncrl.data.joint import is_joint, split_spaces
 from asyncrl.data.protocols import AgentPlan
@@ -29,7 +30,9 @@ from asyncrl.data.spaces import Spaces, leaves
 from asyncrl.data.trees import Tree, follow, path_name
 from asyncrl.envs import edge, watch
 from asyncrl.envs.context import EnvContext
+from asyncrl.envs.copies import interferes
 from asyncrl.envs.instance import EnvInstance
+from asyncrl.envs.joint import JointEnv
 from asyncrl.envs.plan import GroupPlan
 from asyncrl.envs.vitals import CALL, CALLS, RESET, STEP, Vitals
 from asyncrl.errors import UsageError
@@ -42,6 +45,7 @@ _COLLIDES = (
     "If it holds a port or a file, derive that from asyncrl.env_context().index. "
     "If two can't share a process, set vectorize=async."
 )
+_APART = "Stepping one changes the other, so each needs a process: vectorize=async."
 _ENDLESS = "If none can end, add --set 'wrappers=[{TimeLimit: {max_episode_steps: N}}]'."
 _UNSEEDED = (
     "Call super().reset(seed=seed) first in reset, and draw only from self.np_random. "
@@ -54,6 +58,7 @@ _OLD = (
 # By a word of the `BadValue`.
 _REMEDIES = {
     "Gymnasium envs": _OLD,
+    "round away": "A network would see only the rounded values.",
     "takes no seed": _OLD,
     "for a space": "Use those of gymnasium.spaces, and subclass gymnasium.Env.",
     "reward that is not": "A learner needs one number. SumRewards can also take weights.",
@@ -72,6 +77,7 @@ class Trial:
         self._seconds: dict[str, list[float]] = defaultdict(list)
         self._computing, self._waits, self._episodes = 0.0, 0, 0
         self._found: Spaces | None = None
+        self._needs_processes = False
 
     async def run(self) -> Findings:
         """An env that fails after many good steps is rebuilt, as it would be in training."""
@@ -82,7 +88,7 @@ class Trial:
                 self._found = found = await self._build(first)
                 await self._play(first, found, _STEPS, trace)
                 if not (self._has_errors() or self._apart or life):
-                    await self._compare(found, trace)
+                    await self._compare(first, found, trace)
                 if is_joint(found.observation) and not first.is_coroutine:
                     self._note(await first.call(CALL, list, standards.check_agents(first.env.env)))
                 if not self._episodes and len(self._seconds["step"]) >= _STEPS:
@@ -108,6 +114,7 @@ class Trial:
             self._computing / sum(steps) if self._waits > len(steps) / 4 else 1.0,
             len(steps),
             self._episodes,
+            self._needs_processes,
         )
 
     def _make(self, index: int, life: int) -> EnvInstance:
@@ -125,10 +132,11 @@ class Trial:
 
     async def _build(self, instance: EnvInstance) -> Spaces:
         began = monotonic()
-        found = await instance.build(watch.Findings())
+        await instance.build()
         self._seconds["start"].append(monotonic() - began)
-        if not is_joint(found.observation):
-            for space in (found.observation, found.action):
+        env = instance.env
+        if not isinstance(env, JointEnv):
+            for space in (env.observation_space, env.action_space):
                 if not isinstance(space, spaces.Space):
                     kind = f"{type(space).__module__}.{type(space).__name__}"
                     raise edge.BadValue(f"has a {kind} for a space")
@@ -138,16 +146,26 @@ class Trial:
                 p.name == "seed" or p.kind is p.VAR_KEYWORD for p in taken.parameters.values()
             ):
                 raise edge.BadValue("has a reset that takes no seed")
+        instance.watch(watch.Findings())
+        _, info = edge.reset_values(await instance.call(RESET, instance.reset))
+        instance.seed_next_reset()
+        found = instance.spaces()
+        if not (is_joint(found.observation) or self._plan.recipe.mask is False):
+            self._note(find_unused_masks(instance.base, found, info))
         return found
 
-    async def _compare(self, found: Spaces, trace: list[Any]) -> None:
+    async def _compare(self, first: EnvInstance, found: Spaces, trace: list[Any]) -> None:
         """A second copy, beside the first and with its seed, should play alike."""
         second = self._make(1, 0)
         again: list[Any] = []
         try:
             if await self._build(second) != found:
                 raise edge.BadValue("has other spaces in its second copy")
-            await self._play(second, found, _REPEATED_STEPS, again)
+            if second.base is first.base or await interferes(first, second):
+                self._note([Problem("shares its state with another copy in its process", _APART)])
+                self._needs_processes = True
+            else:
+                await self._play(second, found, _REPEATED_STEPS, again)
         except Exception as error:
             problem = _explain(error, is_survived=True)
             collision = Problem(f"fails beside another copy: it {problem.what}", _COLLIDES, True)

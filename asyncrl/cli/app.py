@@ -298,8 +298,10 @@ def status(dir: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 
 
 def main() -> None:
+    arguments = sys.argv[1:]
+    del sys.argv[1:]  # They are not for an env that parses the command line too.
     try:
-        app(prog_name="asyncrl")
+        app(arguments, prog_name="asyncrl")
     except (UsageError, RunFailed) as error:
         print(f"error: {hide_secrets(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -3,7 +3,9 @@
 import json
 import math
 import signal
+import sys
 from collections.abc import Sequence
+from functools import partial
 from itertools import count
 from pathlib import Path
 from statistics import pstdev
@@ -19,7 +21,7 @@ from asyncrl.joining.guest import start_guest
 from asyncrl.run.evaluation import Request, play
 from asyncrl.run.layers import Layer
 from asyncrl.run.progress import describe_end, describe_statistics
-from asyncrl.run.training import Run, start_run
+from asyncrl.run.training import Run, keeping_copies_apart, start_run
 from asyncrl.wire.addresses import Address
 
 UNFINISHED = 75
@@ -28,9 +30,9 @@ UNFINISHED = 75
 def run_train(layers: Sequence[Layer]) -> int:
     runs: list[Run] = []
 
-    async def train() -> int:
-        async with start_run(layers) as run:
-            runs.append(run)
+    async def train(given: Sequence[Layer]) -> int:
+        async with start_run(given) as run:
+            runs[:] = [run]
             await show_progress(run, console)
         return UNFINISHED if run.result.reason == "time_limit" else 0
 
@@ -39,7 +41,7 @@ def run_train(layers: Sequence[Layer]) -> int:
             runs[0].hold_guests()
 
     with open_console() as console:
-        status = run_interruptibly(train, on_signal)
+        status = run_interruptibly(partial(keeping_copies_apart, train, layers), on_signal)
         for run in runs:
             console.print(describe_end(run.result))
     return status
@@ -59,10 +61,15 @@ def run_evaluate(source: Path, layers: Sequence[Layer], request: Request, *, as_
 
     def on_score(score: Score) -> None:
         if not as_json:
-            console.print(f"Episode #{next(numbers)}: reward: {_decimal(score.episode_return)}")
+            ending = f" (crashed after {score.length:,} steps)" if score.crashed else ""
+            reward = _decimal(score.episode_return)
+            console.print(f"Episode #{next(numbers)}: reward: {reward}{ending}")
+
+    def on_progress(text: str) -> None:
+        print(text, file=sys.stderr)
 
     async def evaluate() -> int:
-        scores = await play(source, layers, request, on_score)
+        scores = await play(source, layers, request, on_score, on_progress)
         returns, mean = scores.returns, scores.mean_return
         if as_json:
             summary = {
@@ -76,6 +83,11 @@ def run_evaluate(source: Path, layers: Sequence[Layer], request: Request, *, as_
                 f"std {_decimal(pstdev(returns))}, min {_decimal(min(returns))}, "
                 f"max {_decimal(max(returns))})"
             )
+            if scores.crashed:
+                console.print(
+                    f"Crashed: {scores.crashed} of those {len(returns)}. Each counts what it had "
+                    "earned, or the worst finished return if that is lower."
+                )
             if request.against:
                 console.print(f"Wins {scores.wins}, draws {scores.draws}, losses {scores.losses}")
         else:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from asyncrl.wire import message
 from asyncrl.wire.handshake import Protocol
 
-PROTOCOL = Protocol("asyncrl cluster", 1)
+PROTOCOL = Protocol("asyncrl cluster", 2)
 VISIT = "visit"
 """A guest sends `Knock`, any `Want`s, `Prepared`, each `Tally`, and at last `Farewell`.
 

@@ -16,7 +16,7 @@ from asyncrl.data.rows import Rows, Unrolls
 from asyncrl.data.spaces import Space, Spaces, assemble, empty_column, leaves
 from asyncrl.data.trees import Tree, tree_leaves, tree_map
 from asyncrl.errors import UsageError
-from asyncrl.roles.messages import Described, Seated, Tally
+from asyncrl.roles.messages import Described, Played, Seated, Tally
 from asyncrl.stats.faults import Fault
 from asyncrl.stats.loads import Sums
 from asyncrl.wire import WireError
@@ -54,6 +54,9 @@ class Access:
         return bool(is_list and own.start <= streams.min() and streams.max() < own.stop)
 
     def _is_whole(self, message: Any) -> bool:
+        if isinstance(message, Played):
+            has_returns = type(message.returns) is list and type(message.crashed) is int
+            return has_returns and all(type(value) is float for value in message.returns)
         if not isinstance(message, Rows | Unrolls | Digest):
             return True
         if not isinstance(message.streams, np.ndarray):
@@ -62,10 +65,11 @@ class Access:
             return isinstance(message.steps, int) and isinstance(message.results, list)
         count, (row, choice) = len(message.streams), self._layouts
         if isinstance(message, Rows):
-            return _fits(message, row, count)
+            return _fits(message, row, count) and _begins_with(message.raw_reward, count)
         return (
             _fits(message, row, self.unroll + 1, count)
             and _fits(message, choice, self.unroll, count)
+            and _begins_with(message.raw_reward, self.unroll + 1, count)
             and isinstance(message.extras, dict)
             and _begins_with(message.extras, self.unroll, count)
             and _begins_with(message.state, count)

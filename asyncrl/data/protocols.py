@@ -1,6 +1,6 @@
 """An algorithm's two halves. Both take and give NumPy, and neither has a base class."""
 
-from collections.abc import Awaitable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -29,6 +29,10 @@ class AgentSpec:
     learners: int = 1
     """If more than one, they make up `torch.distributed`'s default group."""
     rank: int = 0
+    budget: float | None = None
+    """The env steps after which the run is to stop, if it has `stop.steps`."""
+    find_algorithm: Callable[[], Any] | None = None
+    """Returns the learner's class, for a policy that needs a part of it. That may import torch."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class AgentPlan:
     threads: int = 1
     learners: int = 1
     rank: int = 0
+    budget: float | None = None
+    find_algorithm: Callable[[], Any] | None = None
 
     def spec(self, spaces: Spaces) -> AgentSpec:
         return AgentSpec(spaces.observation, spaces.action, **fill_secrets(vars(self)))

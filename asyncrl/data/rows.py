@@ -7,7 +7,7 @@ marks an interruption. So an action was carried out exactly when the next row is
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
 
@@ -32,6 +32,8 @@ class Rows:
     is_terminal: Array
     infos: list[Any] | None = None
     """Only a sampler asks for these."""
+    raw_reward: Tree = field(default=(), kw_only=True)
+    """If a wrapper normalises or clips `reward`, what the env itself paid; or else `()`."""
 
 
 @message
@@ -48,6 +50,12 @@ class Unrolls:
     action: Tree  # [T, B, ...]
     extras: dict[str, Array]  # [T, B, ...]
     version: Array  # [T, B]: of the weights that acted.
+    raw_reward: Tree = field(default=(), kw_only=True)  # [T + 1, B] or `()`, as in `Rows`.
+
+    @property
+    def scored_reward(self) -> Array:
+        """[T + 1, B]: the rewards that episodes' returns are made of."""
+        return self.raw_reward if isinstance(self.raw_reward, np.ndarray) else self.reward
 
     @property
     def stepped(self) -> Array:

@@ -30,6 +30,10 @@ class Spaces:
     """If the run put wrappers around the env, the spaces within them."""
     time_limit: int | None = field(default=None, compare=False)
     """With those within: that of the env's spec, which some wrappers read."""
+    mask_key: str | None = field(default=None, compare=False)
+    """If the run added a mask to the observation, the name under which the env gives it."""
+    has_statistics: bool = field(default=False, compare=False)
+    """Whether wrappers keep running statistics, as `NormalizeObservation` does."""
 
     def describe(self) -> dict[str, Any]:
         """Return the spaces as data that the codec can carry."""
@@ -37,6 +41,8 @@ class Spaces:
         both["action"] = _describe(self.action)
         both |= {"bare": self.bare.describe()} if self.bare else {}
         both |= {"time_limit": self.time_limit} if self.time_limit else {}
+        both |= {"mask_key": self.mask_key} if self.mask_key else {}
+        both |= {"has_statistics": True} if self.has_statistics else {}
         return both | ({"roster": vars(self.roster)} if self.roster else {})
 
     @classmethod
@@ -45,7 +51,15 @@ class Spaces:
         roster = Roster(**description["roster"]) if "roster" in description else None
         bare = cls.restore(description["bare"]) if "bare" in description else None
         observation, action = _restore(description["observation"]), _restore(description["action"])
-        return cls(observation, action, roster, bare, description.get("time_limit"))
+        return cls(
+            observation,
+            action,
+            roster,
+            bare,
+            time_limit=description.get("time_limit"),
+            mask_key=description.get("mask_key"),
+            has_statistics=description.get("has_statistics", False),
+        )
 
     def __str__(self) -> str:
         return f"observations {self.observation} and actions {self.action}"
@@ -78,6 +92,16 @@ def leaves(space: Space, path: Path = ()) -> list[tuple[Path, Space]]:
         f"the space {space!r}{where} is not supported: it is a {type(space).__module__}."
         f"{type(space).__name__}. Use those of gymnasium.spaces, or subclasses of gymnasium.Space."
     )
+
+
+def is_numeric(space: Space) -> bool:
+    """Say whether `space` is made of numbers alone."""
+    return all(isinstance(leaf, NUMERIC) for _, leaf in leaves(space))
+
+
+def has_mask(observation: Space) -> bool:
+    """Say whether an observation holds an action mask where policies look for one."""
+    return isinstance(observation, spaces.Dict) and MASK in observation.spaces
 
 
 def entry_names(space: Space) -> set[str]:

@@ -9,7 +9,7 @@ from asyncrl.data.protocols import Decision
 from asyncrl.data.rows import STATE, Rows, Unrolls
 from asyncrl.data.trees import Array, Tree, as_array, tree_get, tree_map, tree_put
 
-_ROW_FIELDS = ("observation", "reward", "is_first", "is_last", "is_terminal")
+_ROW_FIELDS = ("observation", "reward", "raw_reward", "is_first", "is_last", "is_terminal")
 
 
 class UnrollTable:

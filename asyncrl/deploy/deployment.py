@@ -65,7 +65,8 @@ class _Deployment:
         settings = check(DeploymentSettings, merge(layers), layers)
         self._settings = settings
         policy = find_policy(policy, settings.actor)
-        self._seat = Seat(plan_seat(policy, settings, given), FaultLog().add)
+        plan = plan_seat(policy, settings, given)
+        self._seat, self._explore = Seat(plan, FaultLog().add), plan.explore
         setattr(self, HOOK, self._seat.journal)
         self._policy: Any = policy.inner if isinstance(policy, TrainedPolicy) else policy
         self._actions = Actions(self._seat.spaces.action)
@@ -148,7 +149,7 @@ class _Deployment:
         rows = DeployedRows(*numbers, flags[0], flags[1], flags[2], [question.info], [state])
         if k:
             return self._policy.candidates(rows, self._memory, k)
-        return self._policy.act(rows, self._memory, self._settings.explore)
+        return self._policy.act(rows, self._memory, self._explore)
 
     def _make_offer(self, decision: Any, k: int, state: Any) -> list[Candidate]:
         probabilities = getattr(decision, "extras", {}).get("probability", ())

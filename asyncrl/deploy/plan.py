@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gymnasium
@@ -10,6 +10,7 @@ import gymnasium
 from asyncrl.data.spaces import Spaces
 from asyncrl.envs.recipe import Factory, only_changes_actions
 from asyncrl.envs.watch import WatchPlan
+from asyncrl.envs.wrapper_statistics import Statistics
 from asyncrl.errors import UsageError
 from asyncrl.run import names, parts
 from asyncrl.run.given import check_policy
@@ -23,7 +24,7 @@ _SPACES = "observation_space", "action_space"
 
 
 class SeatSettings(WatchSettings):
-    explore: bool = False
+    explore: bool | None = None
     actor: Any = None
     wrappers: list[Any] | None = None
 
@@ -38,6 +39,11 @@ class SeatPlan:
     wrappers: list[tuple[Factory, dict[str, Any]]]
     watch: WatchPlan
     render: Callable[[Any], Any] | None = None
+    explore: bool = False
+    mask_key: str | None = None
+    """The name of the env's mask, if it is to be added to what the wrappers give."""
+    wrapper_statistics: Statistics = field(default_factory=dict)
+    """Those of training. `serve` updates them in place, and each episode takes them up."""
 
 
 def find_policy(policy: Any, actor: Any) -> Any:
@@ -59,17 +65,20 @@ def plan_seat(policy: Any, settings: SeatSettings, given: Mapping[str, Any]) -> 
         own[place] = own[place] if given.get(name) is None else given[name]
         if not isinstance(own[place], gymnasium.Space):
             raise UsageError(f"the policy has no {name}. Give one of Gymnasium's as {name}=.")
-    wrappers = _find_wrappers(settings.wrappers, trained)
+    statistics = dict(policy.wrapper_statistics) if trained else {}
+    mask_key = policy.spaces.mask_key if trained else None
+    wrappers = _find_wrappers(settings.wrappers, trained, has_statistics=bool(statistics))
     if spaces and settings.wrappers == []:  # The caller then has the policy's own spaces.
-        own = [spaces.observation, spaces.action]
+        own, statistics, mask_key = [spaces.observation, spaces.action], {}, None
     bare = replace(Spaces(*own), time_limit=unwrapped.time_limit if unwrapped else None)
     render = given.get("render")
     watch = _plan_watch(settings, can_render=render is not None)
-    return SeatPlan(bare, spaces, wrappers, watch, render)
+    explore = bool(trained and policy.explores) if settings.explore is None else settings.explore
+    return SeatPlan(bare, spaces, wrappers, watch, render, explore, mask_key, statistics)
 
 
 def _find_wrappers(
-    given: list[Any] | None, trained: Mapping[str, Any]
+    given: list[Any] | None, trained: Mapping[str, Any], *, has_statistics: bool
 ) -> list[tuple[Factory, dict[str, Any]]]:
     """Return those `given`, or else those of training, if they can work for one caller."""
     is_stored = given is None
@@ -82,10 +91,11 @@ def _find_wrappers(
                 f"the wrapper {part.name} was around many envs or agents, and can't work for one. "
                 "Give wrappers=[], and observations as the policy takes them."
             )
-        if is_stored and part.value is gymnasium.wrappers.NormalizeObservation:
+        normalizes = part.value is gymnasium.wrappers.NormalizeObservation
+        if is_stored and normalizes and not has_statistics:
             raise UsageError(
-                "the wrapper NormalizeObservation kept statistics in each env, which no checkpoint "
-                "holds. Train with model.normalize_observations instead, or give wrappers again."
+                "the wrapper NormalizeObservation kept statistics in each env, which this "
+                "checkpoint doesn't hold. Resume the run for a while, or give wrappers again."
             )
         if names.has_unnamed(arguments):
             raise UsageError("wrappers held an object that can't be stored. Give wrappers again.")

@@ -10,6 +10,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -23,8 +24,10 @@ from asyncrl.deploy.plan import STATE, SeatPlan
 from asyncrl.deploy.turns import Order, Question, Report, Turn
 from asyncrl.envs.awaited import KNOWN_RESETS, KNOWN_STEPS, has_coroutines
 from asyncrl.envs.logs import split_logs
+from asyncrl.envs.masks import WithMask
 from asyncrl.envs.recipe import only_changes_actions, wrap
 from asyncrl.envs.taps import StandIn, Tap
+from asyncrl.envs.wrapper_statistics import FROZEN, load_statistics, of_observations
 from asyncrl.envs.wrappers import DiscretizeHeads, SplitHead, lift_time_limits
 from asyncrl.errors import UsageError
 from asyncrl.secret_values import hide_secrets
@@ -52,7 +55,8 @@ class WrappedLoop:
         self._to_loop: SimpleQueue[Any] = SimpleQueue()
         self._to_caller: SimpleQueue[Turn | Exception] = SimpleQueue()
         self._world = _World()
-        puppet = env = _Puppet(plan, self._world, self._await_result)
+        puppet = _Puppet(plan, self._world, self._await_result)
+        env: Any = puppet
         self._wrappers: list[Any] = []
         for wrapper, arguments in plan.wrappers:
             name = getattr(wrapper, "__name__", str(wrapper))
@@ -65,12 +69,25 @@ class WrappedLoop:
                 raise _refusal(name, why) from error
             if has_coroutines(env):
                 raise _refusal(name, "is async")
-        self.spaces = Spaces(split_logs(env.observation_space)[0], env.action_space)
         layer: Any = env  # `layers_of` would stop at a wrapper that has no `unwrapped`.
         while layer is not puppet and layer is not None:  # A factory may have added several.
             self._wrappers.append(layer)
             layer = getattr(layer, "env", None)
         lift_time_limits(env)
+        self._statistics = plan.wrapper_statistics
+        self._load_statistics = partial(load_statistics, env)
+        loaded = self._load_statistics(self._statistics | {FROZEN: True})
+        if missing := of_observations(self._statistics) - loaded:
+            raise UsageError(
+                f"this policy was trained with {', '.join(sorted(missing))}, which lies within "
+                "the env, or is missing from wrappers. Call load_policy(run).restore_wrappers(env) "
+                "on your env, and give wrappers=[] and its observations."
+            )
+        self.reads_mask_from_info = False
+        if plan.mask_key:
+            env = WithMask(env, plan.mask_key)
+            self.reads_mask_from_info = env.expect_mask()
+        self.spaces = Spaces(split_logs(env.observation_space)[0], env.action_space)
         self._env = plan.watch.attach(_CallersEnd(env, self._world), journal, on_error=on_error)
         self._is_foretold = all(type(w) in _PURE or _only_reacts(type(w)) for w in self._wrappers)
         self._thread = threading.Thread(target=self._run, name="deployment", daemon=True)
@@ -159,6 +176,8 @@ class WrappedLoop:
         if self._question:
             observation, reward, _, _, info = self._env.step(news)
         else:
+            if self._statistics:
+                self._load_statistics(self._statistics | {FROZEN: True})
             self._world.opening, reward = news, 0.0
             observation, info = self._env.reset()
         question = Question(observation, float(reward), self._question is None, info)

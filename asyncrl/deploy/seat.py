@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from asyncrl.deploy.plan import SeatPlan
 from asyncrl.deploy.puppet import WrappedLoop
 from asyncrl.deploy.turns import Order, Question, Report, Turn
 from asyncrl.envs.edge import BadValue, Copier, as_reward
+from asyncrl.envs.masks import count_options, flatten_mask, with_mask
 from asyncrl.errors import UsageError
 from asyncrl.stats.faults import Fault
 from asyncrl.stats.journal import Journal
@@ -29,7 +31,13 @@ class Seat:
         self.journal = None if watch.declared is None else Journal(watch.declared)
         self.is_playing = False
         self._loop = None
-        if plan.wrappers or self.journal or watch.record:
+        if (
+            plan.wrappers
+            or plan.mask_key
+            or plan.wrapper_statistics
+            or self.journal
+            or watch.record
+        ):
             self._loop = WrappedLoop(
                 plan, self.journal, lambda error: on_fault(Fault.of("the recorder", error))
             )
@@ -43,6 +51,7 @@ class Seat:
         parts = dict(leaves(plan.bare.observation))
         self._is_numeric = all(isinstance(leaf, NUMERIC) for leaf in parts.values())
         self._has_mask = (MASK,) in parts
+        self._info_mask = plan.mask_key if self._loop and self._loop.reads_mask_from_info else None
 
     def check(
         self, observation: Any, reward: Any, info: Any, state: Any, end: tuple[bool, bool]
@@ -53,6 +62,8 @@ class Seat:
         if not isinstance(info, Mapping | None):
             raise UsageError(f"info can't be {info!r:.80}. Give a dict, or leave it out.")
         info = dict(info or {})  # Wrappers write to it.
+        if self._info_mask and not any(end):
+            self._check_mask(info.get(self._info_mask))
         try:
             reward = 0.0 if reward is None else as_reward(reward)
             if not math.isfinite(reward):
@@ -95,6 +106,16 @@ class Seat:
         if self._loop:
             self._loop.close()
 
+    def _check_mask(self, mask: Any) -> None:
+        options = count_options(self.spaces.action)
+        with suppress(ValueError, TypeError, LookupError):
+            if mask is not None and flatten_mask(mask, self.spaces.action).size == options:
+                return
+        raise UsageError(
+            f"this policy was trained with its env's action mask. Give that, with {options} "
+            f"entries, as info={{'{self._info_mask}': mask}}."
+        )
+
     def _send(self, news: Any) -> Turn:
         assert self._loop is not None
         if not isinstance(turn := self._loop.send(news), Question):
@@ -106,8 +127,6 @@ class Seat:
 
     def _with_mask(self, observation: Any, mask: Any) -> Any:
         """PettingZoo envs may give it in `info`, from where training moved it."""
-        is_dict = isinstance(observation, Mapping)
-        if is_dict and MASK in observation:
+        if isinstance(observation, Mapping) and MASK in observation:
             return observation
-        parts = observation if is_dict else {"observation": observation}
-        return {**parts, MASK: np.hstack(mask) if isinstance(mask, tuple) else mask}
+        return with_mask(observation, np.hstack(mask) if isinstance(mask, tuple) else mask)

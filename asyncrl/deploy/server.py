@@ -152,6 +152,8 @@ class _Host:
             except UsageError as error:
                 log.warning("%s is passed over: %s", newest, error)
                 continue
+            if self._seat.wrapper_statistics:
+                self._seat.wrapper_statistics.update(policy.wrapper_statistics)
             self._version += 1
             self._publisher.publish({}, Weights(self._version, dict(policy.weights)))
             self.server.checkpoint = newest
@@ -171,7 +173,7 @@ class _Host:
         size = sum(empty_column(leaf, 1).nbytes for _, leaf in leaves(policy.observation_space))
         unroll = min(max(_UNROLL_BYTES // (size * own.clients + 1), 1), _LONGEST_UNROLL)
         plan = InferencePlan(
-            policy.kind, policy.agent, streams, unroll, own.explore, False, batching
+            policy.kind, policy.agent, streams, unroll, self._seat.explore, False, batching
         )
         batcher = Batcher(plan, policy.spaces, self._publisher)
         async with open_tasks() as tasks:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from asyncrl.data.trees import as_array
+from asyncrl.envs import wrapper_statistics as statistics
 from asyncrl.envs.taps import layers_of
 from asyncrl.errors import UsageError, suggest
 from asyncrl.wire import message
@@ -45,6 +46,8 @@ class Query:
 
 def ask_env(env: Any, query: Query) -> Any:
     """Return one env's answer, which from an async method is awaitable."""
+    if query.name == statistics.ATTRIBUTE:
+        return _ask_statistics(env, query)
     holder, arguments = _holder(env, query), copy.deepcopy(query.arguments)
     if query.verb == "get":
         return getattr(holder, query.name)
@@ -60,6 +63,8 @@ def ask_vector(env: Any, query: Query) -> list[Any]:
     sub-env is split among them, and every other value is common to all.
     """
     count, bare = query.stop - query.start, getattr(env, "unwrapped", env)
+    if query.name == statistics.ATTRIBUTE:
+        return [_ask_statistics(env, query)] * count
     setting = query.verb in ("set", "restore")
     is_wrappers = not hasattr(bare, query.name) and any(
         hasattr(layer, query.name) for layer in layers_of(env)
@@ -81,6 +86,13 @@ def ask_vector(env: Any, query: Query) -> list[Any]:
         return [None] * count
     answer = ask_env(env, query)
     return list(as_array(answer).copy()) if _is_column(answer, count) else [answer] * count
+
+
+def _ask_statistics(env: Any, query: Query) -> statistics.Statistics | None:
+    if query.verb == "get":
+        return statistics.read_statistics(env)
+    statistics.load_statistics(env, query.arguments[0])
+    return None
 
 
 def _set_column(holder: Any, name: str, values: list[Any]) -> None:

@@ -12,10 +12,19 @@ from asyncrl.data.rows import Rows
 from asyncrl.data.spaces import Space
 from asyncrl.data.trees import Array
 from asyncrl.envs.context import RestartEnv
-from asyncrl.envs.edge import BadValue, Observations, as_batch, as_reward, reset_values, step_values
+from asyncrl.envs.edge import (
+    BadValue,
+    NotFinite,
+    Observations,
+    as_batch,
+    as_reward,
+    reset_values,
+    step_values,
+)
 from asyncrl.envs.infos import plain_info
 from asyncrl.envs.logs import EpisodeLogs
 from asyncrl.envs.plan import GroupPlan
+from asyncrl.envs.raw_rewards import connect_meter
 from asyncrl.envs.vitals import Vitals
 from asyncrl.errors import UsageError
 
@@ -37,11 +46,16 @@ class RowColumns:
         """How many episodes were left unscored for a pause over `episode_timeout`, likewise."""
         self.interrupted = 0
         """How many episodes a failed step cut short, likewise."""
+        self.has_finished_episode = False
+        self.is_scored = np.ones(count, bool)
+        """False for an env whose episodes are played to confirm a stop, and not to train."""
         self.crashes: dict[int, Exception] = {}
         """Errors that `crash_reward` turned into a last row, to be raised in place of a reset."""
         self._plan = plan
         self._vitals = vitals
         self._reward, self._return = np.zeros((2, count))
+        self._raw_reward: Array | None = None  # If wrappers rescale rewards.
+        self._metered = np.zeros(count)
         self._rewards = self._reward.data.cast("B").cast("d")  # Faster, one at a time.
         self._is_first, self.is_last, self._is_terminal = np.zeros((3, count), bool)
         self._infos: list[Any] | None = [None] * count if plan.infos else None
@@ -60,6 +74,13 @@ class RowColumns:
                     "Leave that out."
                 )
             self._before = Observations(space, len(self._reward))
+
+    def meter_rewards(self, slots: range, env: Any) -> None:
+        """Score these slots by the env's own rewards, if its wrappers rescale them."""
+        if connect_meter(env, self._metered[slots.start : slots.stop]):
+            if self._raw_reward is None:
+                self._raw_reward = np.zeros(len(self._reward))
+            self._raw_reward[slots.start : slots.stop] = self._metered[slots.start : slots.stop] = 0
 
     def turn(self, slots: Array) -> Array:
         """Begin a move of `slots`. Return which of them are to reset, rather than step."""
@@ -84,12 +105,12 @@ class RowColumns:
         observation, reward, terminated, truncated, info = (
             result if type(result) is tuple and len(result) == 5 else step_values(result)
         )
+        if terminated or truncated:
+            self.is_last[slot], self._is_terminal[slot] = True, bool(terminated)
         self.observations.write(slot, observation)
         self._rewards[slot] = reward = reward if isinstance(reward, float) else as_reward(reward)
         if not isfinite(reward):
-            raise BadValue(f"returned the reward {reward}")
-        if terminated or truncated:
-            self.is_last[slot], self._is_terminal[slot] = True, bool(terminated)
+            raise NotFinite(f"returned the reward {reward}")
         if self._infos:
             self._infos[slot] = plain_info(info)
 
@@ -108,7 +129,7 @@ class RowColumns:
         )
         self.observations.write_batch(slots, result[0])
         if not np.isfinite(reward).all():
-            raise BadValue("returned a reward that is NaN or infinite")
+            raise NotFinite("returned a reward that is NaN or infinite")
         self._reward[slots], self._is_terminal[slots] = reward, terminated
         self.is_last[slots] = ended = np.logical_or(terminated, truncated)
         self.write_infos(slots, infos)
@@ -126,7 +147,13 @@ class RowColumns:
             errors.setdefault(slot, error)
         stepped = slots[~self._is_first[slots]]
         self._vitals.steps[np.setdiff1d(stepped, list(errors)) if errors else stepped] += 1
+        if self._raw_reward is not None:
+            self._raw_reward[slots] = self._metered[slots] * ~self._is_first[slots]
+            self._metered[slots] = 0
         if errors:
+            for slot, fault in errors.items():
+                if isinstance(fault, BadValue) and not self._is_first[slot]:
+                    fault.ended_episode = bool(self.is_last[slot])
             if self._plan.crash_reward is not None:
                 self._end_in_crash(stepped, self._plan.crash_reward, errors)
             self.interrupted += int(np.isin(stepped, list(errors)).sum())
@@ -145,6 +172,7 @@ class RowColumns:
             self.is_last[slots],
             self._is_terminal[slots],
             infos and [infos[slot] for slot in slots.tolist()],
+            raw_reward=() if self._raw_reward is None else self._raw_reward[slots],
         )
 
     def _open(self, slots: int | Array) -> None:
@@ -157,6 +185,8 @@ class RowColumns:
         crashed = stepped[np.isin(stepped, blamed)]
         self.observations.put(crashed, self._before.take(crashed))
         self._reward[crashed] = reward
+        if self._raw_reward is not None:
+            self._raw_reward[crashed] = reward
         self.is_last[crashed] = self._is_terminal[crashed] = True
         for slot in crashed.tolist():
             self.crashes[slot] = errors.pop(slot)
@@ -171,11 +201,14 @@ class RowColumns:
             pauses = np.maximum(self._longest_pause[slots], monotonic() - self._heard_at[slots])
             self._longest_pause[slots] = pauses * ~self._is_first[slots]
             self._heard_at[slots] = monotonic()
-        self._return[stepped] += self._reward[stepped]
+        paid = self._reward if self._raw_reward is None else self._raw_reward
+        self._return[stepped] += paid[stepped]
         lengths[stepped] += 1
         if len(ended := stepped[self.is_last[stepped]]):
-            scored = ended[self._longest_pause[ended] <= timeout] if timeout else ended
-            self.silent += len(ended) - len(scored)
+            self.has_finished_episode = True
+            trained = ended[self.is_scored[ended]]
+            scored = trained[self._longest_pause[trained] <= timeout] if timeout else trained
+            self.silent += len(trained) - len(scored)
             scores = self._return[scored].tolist(), map(int, lengths[scored].tolist())
             self.finished += zip(*scores, strict=True)
             if self._logs:

@@ -11,10 +11,23 @@ from asyncrl.data.trees import Array, Path, Tree, as_array, follow, path_name
 from asyncrl.envs.infos import plain_info
 
 _NUMBERS = (int, float, np.number)
+_ROUNDING = 1e-3  # How far from a whole number one may be, and still be meant as that.
+_PIXEL_RANGE = 16  # A picture that spans this many levels loses nothing by being rounded.
 
 
 class BadValue(Exception):
     """An env returned something unusable. The text completes the sentence "env 3 ..."."""
+
+    ended_episode = False
+    """Whether it came from a step that said that its episode was over."""
+
+
+class NotFinite(BadValue):
+    """A number that has blown up, which says nothing against the way the env is written."""
+
+
+class LossyCast(BadValue):
+    """Values that their space's dtype would change. No restart cures that."""
 
 
 class Observations:
@@ -83,6 +96,7 @@ class _Column:
         self._space = space
         self._shape = self.values.shape[1:]
         self._dtype = self.values.dtype
+        self._spans_many_levels = False
         self._what = f"an observation '{path_name(path)}'" if path else "an observation"
 
     def write(self, slot: int, value: Any) -> None:
@@ -126,15 +140,38 @@ class _Column:
             limits = np.iinfo(self._dtype.name)
             if not limits.min <= array.min().item() <= array.max().item() <= limits.max:  # Or NaN.
                 raise BadValue(f"returned {self._what} that {self._dtype} can't hold")
-            return np.rint(array) if array.dtype.kind == "f" else array
+            return self._round(array) if array.dtype.kind == "f" else array
         if self._dtype.kind == "b" and not np.isfinite(array).all():
-            raise BadValue(f"returned {self._what} that is NaN or infinite")
+            raise NotFinite(f"returned {self._what} that is NaN or infinite")
+        if self._dtype.kind == "b" and not np.isin(array, (0, 1)).all():
+            raise self._lossy_cast(array[~np.isin(array, (0, 1))].flat[0])
         return array
+
+    def _round(self, array: Array) -> Array:
+        rounded = np.rint(array)
+        if self._dtype == np.uint8 and array.ndim > 1 and np.ptp(array) >= _PIXEL_RANGE:
+            self._spans_many_levels = True
+        errors = np.abs(array - rounded)
+        if errors.max() > _ROUNDING and not self._spans_many_levels:
+            raise self._lossy_cast(array.flat[errors.argmax()])
+        return np.asarray(rounded)
+
+    def _lossy_cast(self, value: float) -> LossyCast:
+        return LossyCast(
+            f"returned {self._what} with values such as {value:.3g}, which its space's dtype, "
+            f"{self._dtype}, would round away. Declare it as float32, or return whole numbers"
+        )
 
     def check(self, slots: Array) -> dict[int, BadValue]:
         space = self._space
-        if self._dtype.kind == "f":
-            good, problem = np.isfinite(self.values.take(slots, axis=0)), "that is NaN or infinite"
+        kind = BadValue
+        if isinstance(space, spaces.Box) and self._dtype.kind == "f":
+            values = self.values.take(slots, axis=0)
+            good = np.isfinite(values)
+            if np.count_nonzero(good) == good.size:
+                return {}
+            good |= (values == space.low) | (values == space.high)  # An infinity that it allows.
+            kind, problem = NotFinite, "that is NaN or infinite"
         elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
             values = self.values[slots]
@@ -145,7 +182,7 @@ class _Column:
         if np.count_nonzero(good) == good.size:
             return {}
         bad = slots[~good.reshape(len(slots), -1).all(axis=1)]
-        return {slot: BadValue(f"returned {self._what} {problem}") for slot in bad.tolist()}
+        return {slot: kind(f"returned {self._what} {problem}") for slot in bad.tolist()}
 
 
 class _ObjectColumn(_Column):

@@ -17,6 +17,20 @@ def seed_globals(seed: int) -> None:
         torch.manual_seed(seed)
 
 
+def global_states() -> tuple[Any, ...]:
+    """Return the states of this process's global generators."""
+    torch = sys.modules.get("torch")
+    return random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+
+
+def restore_global_states(states: tuple[Any, ...]) -> None:
+    python, numpy, torch = states
+    random.setstate(python)
+    np.random.set_state(numpy)
+    if torch is not None:
+        sys.modules["torch"].set_rng_state(torch)
+
+
 class OwnGenerators:
     """One env's own state of `random` and `numpy.random`, in force only during its calls.
 

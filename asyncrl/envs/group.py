@@ -12,16 +12,17 @@ import numpy as np
 from asyncrl.concurrency import Bell
 from asyncrl.data.protocols import events_of_row
 from asyncrl.data.seeds import derive_seed
-from asyncrl.data.spaces import NUMERIC, Spaces, leaves
+from asyncrl.data.spaces import Spaces, is_numeric, leaves
 from asyncrl.data.trees import Array, Tree
 from asyncrl.envs.attributes import Query
 from asyncrl.envs.columns import RowColumns
 from asyncrl.envs.context import EnvContext
+from asyncrl.envs.copies import CopyTest, refuse_one_object
 from asyncrl.envs.edge import Actions
 from asyncrl.envs.instance import EnvInstance
 from asyncrl.envs.logs import split_logs
 from asyncrl.envs.plan import GroupPlan
-from asyncrl.envs.vitals import Vitals
+from asyncrl.envs.vitals import RESET, Vitals
 from asyncrl.envs.watch import Findings
 from asyncrl.errors import UsageError
 from asyncrl.stats.loads import Loads
@@ -65,6 +66,10 @@ class EnvGroup(ABC):
         self._errors: dict[int, Exception] = {}
         self._unit_of = [unit for unit in units for _ in unit.slots]
         self._vitals = vitals
+        self._first_built: EnvInstance | None = None
+        self._copy_test = None
+        if plan.recipe.check_env and len(units) > 1 and not vitals.builds.any():
+            self._copy_test = CopyTest(plan.recipe.name)
 
     async def start(self, unit: Unit) -> None:
         """Build and reset an env, with a seed that it has not had. Follow with `close`."""
@@ -75,16 +80,39 @@ class EnvGroup(ABC):
         seed = derive_seed(plan.seed, "env", indices[0], restarts)
         context = EnvContext(indices[0], plan.worker, restarts, seed, plan.evaluation)
         unit.instance, unit.error = EnvInstance(plan, context, self._vitals), None
-        self._adopt(unit, await unit.instance.build(self.findings))
+        is_tested = self._copy_test and slots[0] < 2 and not restarts
+        try:
+            await self._build(unit, indices)
+        except BaseException:
+            if self._copy_test and is_tested:
+                self._copy_test.give_up()
+            raise
+        if self._copy_test and is_tested:
+            await self._copy_test.join(unit.instance)
+        unit.instance.watch(self.findings)
+        first = await unit.instance.call(RESET, unit.instance.reset)
+        self._adopt(unit, unit.instance.spaces())
+        self.columns.meter_rewards(unit.slots, unit.instance.env)
+        self._begin(unit, first)
+        for error in self.columns.observations.check(slots).values():
+            raise error
+
+    async def _build(self, unit: Unit, indices: range) -> None:
+        """Construct an env, and give it the attributes that were set."""
+        await unit.instance.build()
+        unit.instance.check_spaces()
+        if self.plan.recipe.check_env:
+            other = self._first_built
+            if other and other.base is not None:
+                refuse_one_object(self.plan.recipe.name, other, unit.instance)
+            else:
+                self._first_built = unit.instance
         for name, known in list(self.assigned.items()):
             if indices[0] in known:
                 values = [known[index] for index in indices]
                 await self._answer(
                     unit, Query("restore", name, indices.start, indices.stop, values, {})
                 )
-        await self._begin(unit)
-        for error in self.columns.observations.check(slots).values():
-            raise error
 
     async def keep(self, unit: Unit) -> NoReturn:
         """Do the env's jobs until it fails, and raise its error."""
@@ -166,8 +194,8 @@ class EnvGroup(ABC):
         return answers
 
     @abstractmethod
-    async def _begin(self, unit: Unit) -> None:
-        """Reset an env that has just been built."""
+    def _begin(self, unit: Unit, first: Any) -> None:
+        """Take the result of the first reset of an env that has just been built."""
 
     @abstractmethod
     async def _answer(self, unit: Unit, query: Query) -> list[Any]:
@@ -177,8 +205,7 @@ class EnvGroup(ABC):
         overlaps = self.plan.threads or unit.instance.is_coroutine
         observation, logs = split_logs(spaces.observation)
         spaces = replace(spaces, observation=observation)
-        parts = leaves(spaces.observation) + leaves(spaces.action)
-        if not all(isinstance(leaf, NUMERIC) for _, leaf in parts):
+        if not (is_numeric(spaces.observation) and is_numeric(spaces.action)):
             spaces = Spaces.restore(spaces.describe())  # An env's own class may have no `==`.
         if self.spaces is None:
             if not (leaves(spaces.observation) and leaves(spaces.action)):

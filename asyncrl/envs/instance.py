@@ -7,6 +7,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import anyio
@@ -15,15 +16,20 @@ import gymnasium
 from asyncrl.actors.families import end_children, marked_children
 from asyncrl.actors.platform import child_pids, thread_children
 from asyncrl.data.seeds import derive_seed
-from asyncrl.data.spaces import Spaces
+from asyncrl.data.spaces import Spaces, is_numeric, leaves
 from asyncrl.envs.awaited import has_coroutines
 from asyncrl.envs.calls import Caller, Wrap
 from asyncrl.envs.context import EnvContext
 from asyncrl.envs.generators import OwnGenerators
 from asyncrl.envs.joint import JointEnv
+from asyncrl.envs.masks import WithMask
+from asyncrl.envs.module_state import CodeSurvey, is_mutable
 from asyncrl.envs.plan import GroupPlan
+from asyncrl.envs.taps import then
 from asyncrl.envs.vitals import CLOSE, RESET, START, Vitals
 from asyncrl.envs.watch import Findings
+from asyncrl.envs.wrapper_statistics import read_statistics
+from asyncrl.errors import UsageError
 from asyncrl.stats.journal import Journal
 
 _OWNER = "ASYNCRL_ENV"  # In a process's environment, it survives the death of a launcher script.
@@ -32,6 +38,7 @@ _OWNER = "ASYNCRL_ENV"  # In a process's environment, it survives the death of a
 class EnvInstance:
     """One incarnation of an env. `close` must be called even if `build` raised.
 
+    Its life is `build`, then `watch`, and then a first `reset`, after which `spaces` are known.
     `step` and `reset` are bare: use them through `call`, or inside a `Blocking` block.
     """
 
@@ -40,6 +47,8 @@ class EnvInstance:
     def __init__(self, plan: GroupPlan, context: EnvContext, vitals: Vitals) -> None:
         self.context = context
         self.env: Any = None
+        self.base: Any = None
+        """The env within all wrappers."""
         self.journal: Journal | None = None
         self.is_coroutine = False
         self._plan = plan
@@ -50,9 +59,21 @@ class EnvInstance:
         self._seed: int | None = context.seed
         self._children: set[int] = set()
         self._thread = 0
+        self._base_actions: Any = None
 
-    async def build(self, findings: Findings) -> Spaces:
-        """Construct the env, and return its spaces."""
+    @property
+    def was_given_objects(self) -> bool:
+        """Whether all copies got some one object, from `env_config` or their factory."""
+        recipe = self._plan.recipe
+        given = [value for value in recipe.config.values() if type(value) not in (dict, list)]
+        factory = recipe.creator()
+        is_function = not isinstance(factory, type)
+        return any(map(is_mutable, given)) or (
+            is_function and CodeSurvey([factory]).may_share_state()
+        )
+
+    async def build(self) -> None:
+        """Construct the env."""
         self._caller.shares_loop = has_coroutines(self._plan.recipe.creator())
         try:
             await self.call(START, self._construct)
@@ -60,24 +81,63 @@ class EnvInstance:
             _let_go(error)
             raise
         env = self.env
-        self._caller.shares_loop = self.is_coroutine = has_coroutines(env)
+        self._masks = env if isinstance(env, WithMask) else None
+        self.base = getattr(env, "unwrapped", env)
+        self._caller.shares_loop = self.is_coroutine = has_coroutines(
+            env.env if self._masks else env
+        )
         if isinstance(env, JointEnv):
             await self.call(RESET, self._find_masks)
-        self._watch(findings)
+        self._declared = self._current_spaces()
+        self._declared_actions = getattr(self.base, "action_space", None)
+
+    def check_spaces(self) -> None:
+        """Refuse spaces that are not Gymnasium's, before a `reset` of the same age can fail."""
+        leaves(self._declared.observation)
+        leaves(self._declared.action)
+
+    def watch(self, findings: Findings) -> None:
+        """Make the env ready to play, within any monitor and recorder."""
+        plan = self._plan.watch
+        if plan.declared is not None:
+            self.journal = Journal(plan.declared, findings.inbox)
+        on_error = findings.write_errors.append
+        self.env = plan.attach(self.env, self.journal, self.context.index, on_error)
         self.step, self._reset = self._wrap(self.env.step), self._wrap(self.env.reset)
-        if self._plan.recipe.is_vector:
-            return Spaces(env.single_observation_space, env.single_action_space, bare=self._bare)
-        _seed_spaces(getattr(env, "unwrapped", env), self.context.seed)
-        return Spaces(env.observation_space, env.action_space, bare=self._bare)
+        if not self._plan.recipe.is_vector:
+            _seed_spaces(self.base, self.context.seed)
+
+    def spaces(self) -> Spaces:
+        """Return the spaces as the first `reset` left them. Later resets must keep the actions'."""
+        recipe, declared, now = self._plan.recipe, self._declared, self._current_spaces()
+        mask_key = self._masks.found_mask_key() if self._masks else None
+        if not mask_key and (not recipe.check_env or _same_form(declared, now)):
+            now = replace(now, observation=declared.observation)
+        if not recipe.check_env:
+            now = replace(now, action=declared.action)
+        elif not (recipe.is_vector or isinstance(self.env, JointEnv)) and is_numeric(now.action):
+            self._base_actions = self._declared_actions
+            if now.action == declared.action:  # So any wrapper of the actions was built for these.
+                self._check_actions(None)
+            self._base_actions = getattr(self.base, "action_space", None)
+        return replace(
+            now,
+            bare=recipe.spaces_of(self._bare) if recipe.wrappers or mask_key else None,
+            mask_key=mask_key,
+            has_statistics=bool(read_statistics(self.env)),
+        )
+
+    def seed_next_reset(self) -> None:
+        self._seed = self.context.seed
 
     def reset(self) -> Any:
         """Begin an episode. Only the first is given a seed."""
         seed, self._seed = self._seed, None
         # Listing children is slow on some systems, so an env that began with none is let off.
         if seed is None and not self._children:
-            return self._reset()
+            return then(self._reset(), self._check_actions)
         with self._claiming_children():
-            return self._reset(seed=seed)
+            return then(self._reset(seed=seed), self._check_actions)
 
     async def close(self) -> None:
         """Close the env, then kill whatever it started and left running."""
@@ -85,7 +145,7 @@ class EnvInstance:
             with anyio.CancelScope(shield=True):
                 await self.call(CLOSE, self._close)
         finally:
-            self.env = None
+            self.env = self.base = self._bare = self._masks = None
             self.__dict__.pop("step", None)  # Let go of the env, whose finaliser may free a port.
             self.__dict__.pop("_reset", None)
             if self._plan.threads:
@@ -99,12 +159,22 @@ class EnvInstance:
         with self._claiming_children():
             self.env, self._bare = self._wrap(self._plan.recipe.build)(len(self._plan.indices))
 
-    def _watch(self, findings: Findings) -> None:
-        plan = self._plan.watch
-        if plan.declared is not None:
-            self.journal = Journal(plan.declared, findings.inbox)
-        on_error = findings.write_errors.append
-        self.env = plan.attach(self.env, self.journal, self.context.index, on_error)
+    def _current_spaces(self) -> Spaces:
+        if self._plan.recipe.is_vector:
+            return Spaces(self.env.single_observation_space, self.env.single_action_space)
+        return Spaces(self.env.observation_space, self.env.action_space)
+
+    def _check_actions(self, result: Any) -> None:
+        known = self._base_actions
+        if not isinstance(known, gymnasium.Space) or (now := self.base.action_space) is known:
+            return
+        if now != known:
+            raise UsageError(
+                f"{self._plan.recipe.name} changed its action space in reset, from {known} to "
+                f"{now}. Set it once, in __init__, to all that can ever be done, and rule options "
+                "out with an action mask."
+            )
+        self._base_actions = now
 
     def _find_masks(self) -> Any:
         with self._claiming_children():
@@ -129,6 +199,21 @@ class EnvInstance:
 
 def _unchanged(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
+
+
+def _same_form(before: Spaces, after: Spaces) -> bool:
+    """Say whether two observation spaces differ at most in bounds, on which little depends."""
+    forms = [
+        [
+            (
+                path,
+                (leaf.shape, leaf.dtype) if isinstance(leaf, gymnasium.spaces.Box) else repr(leaf),
+            )
+            for path, leaf in leaves(spaces.observation)
+        ]
+        for spaces in (before, after)
+    ]
+    return forms[0] == forms[1]
 
 
 def _seed_spaces(env: Any, seed: int) -> None:

@@ -3,6 +3,8 @@
 A stream has a row for an episode's final observation and another for the next one's first. So
 does a vector env that resets in the next step. In the other two modes, a sub-env that has ended
 makes its first row alone, while the others' actions wait for its own.
+
+An env that declares no mode is taken to reset in the next step, until it shows otherwise.
 """
 
 import sys
@@ -14,18 +16,29 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from asyncrl.data.spaces import assemble, empty_column, leaves
-from asyncrl.data.trees import Array, Tree, as_array, follow, tree_map, tree_put
+from asyncrl.data.trees import (
+    Array,
+    Tree,
+    as_array,
+    follow,
+    tree_get,
+    tree_leaves,
+    tree_map,
+    tree_put,
+)
 from asyncrl.envs.attributes import Query, ask_vector
 from asyncrl.envs.calls import Blocking
 from asyncrl.envs.context import CURRENT
-from asyncrl.envs.edge import BadValue, reset_values, step_values
+from asyncrl.envs.edge import as_batch, reset_values, step_values
 from asyncrl.envs.group import EnvGroup, Unit
 from asyncrl.envs.infos import split_infos
+from asyncrl.envs.masks import count_options, with_mask
 from asyncrl.envs.plan import GroupPlan
 from asyncrl.envs.vitals import CALL, RESET, STEP, Vitals
 from asyncrl.errors import UsageError
 
-_FINAL = ("final_obs", "final_info")
+_FINAL_OBSERVATION = "final_obs", "final_observation"
+_FINAL = (*_FINAL_OBSERVATION, "final_info")
 
 
 class NativeEnvs(EnvGroup):
@@ -36,6 +49,8 @@ class NativeEnvs(EnvGroup):
         self._unit = Unit(plan.name_at(0), range(len(self._all)))
         self._ended = np.zeros(len(self._all), bool)
         self._device: Any = None
+        self._observed_mode = AutoresetMode.NEXT_STEP
+        self._unpaid: Array | None = None  # Rewards of steps that were taken for resets.
         super().__init__(plan, vitals, [self._unit])
 
     def move(self, slots: Array, action: Tree) -> None:
@@ -71,21 +86,61 @@ class NativeEnvs(EnvGroup):
         if self._device is not None:  # An env that gives tensors takes them too.
             action = tree_map(partial(sys.modules["torch"].as_tensor, device=self._device), action)
         self._vitals.head[3] += len(stepping)
+        is_in_doubt = not self._declares_mode and self._mode == AutoresetMode.NEXT_STEP
+        previous = None
+        if self._needs_previous or is_in_doubt:
+            previous = columns.observations.take(self._all)
         result = step_values(self._unit.instance.step(action))
+        if self._unpaid is not None:
+            result = result[0], self._rewards(result) + self._unpaid, *result[2:]
+            self._unpaid = None
         infos = self._split(result[4])
         if len(stepping) < len(slots):
             columns.write_resets(slots[self._ended], result[0], infos)
         over = columns.write_steps(stepping, result, infos)
+        if is_in_doubt and self._shows_same_step(result, previous):
+            self._observed_mode = AutoresetMode.SAME_STEP
+            self._set_mode(self._observed_mode)
+            self._unpaid = self._rewards(result) * self._ended
         if self._mode == AutoresetMode.SAME_STEP and len(over):
             self._fresh = columns.observations.take(self._all), infos
-            self._write_finals(over, result[4])
+            self._write_finals(over, result[4], previous)
 
-    def _write_finals(self, over: Array, infos: Any) -> None:
-        if not (isinstance(infos, Mapping) and "final_obs" in infos):
-            raise BadValue("resets in the same step, but gave no info['final_obs']")
-        final = tree_map(as_array, infos["final_obs"])
+    def _rewards(self, result: Any) -> Array:
+        return as_batch(result[1], len(self._all), "rewards").reshape(-1)
+
+    def _shows_same_step(self, result: Any, previous: Tree) -> bool:
+        """Say whether a step gave a final observation, or was no reset where one was expected.
+
+        A reward tells of the second. But some envs pay for a reset too, and then the observation
+        is much more like a first one than the observation before it was.
+        """
+        if _final_observations(result[4]) is not None:
+            return True
+        if not len(paid := np.flatnonzero(self._rewards(result) * self._ended)):
+            return False
+        before, now = (
+            np.square(_as_vectors(observations) - self._usual_first).sum()
+            for observations in (tree_get(previous, paid), self.columns.observations.take(paid))
+        )
+        return bool(now >= before / 4)
+
+    def _write_finals(self, over: Array, infos: Any, previous: Tree) -> None:
+        """Where the env gives no final observation, the one before it is the nearest there is."""
+        observations = self.columns.observations
+        if (finals := _final_observations(infos)) is None:
+            self._needs_previous = True
+            if previous is not None:
+                observations.put(over, tree_get(previous, over))
+            return
+        self._needs_previous = False
+        assert self.spaces is not None
+        finals = tree_map(_as_rows, finals)
         for slot in over.tolist():
-            self.columns.observations.write(slot, tree_map(lambda c: c[slot], final))  # noqa: B023
+            final = tree_get(finals, slot)
+            if self.spaces.mask_key:
+                final = with_mask(final, np.ones(count_options(self.spaces.action), np.int8))
+            observations.write(slot, final)
         self.columns.write_infos(over, self._split(infos.get("final_info", {})))
 
     def _reset_some(self, slots: Array) -> None:
@@ -102,6 +157,9 @@ class NativeEnvs(EnvGroup):
     def _take_reset(self, result: Any) -> None:
         observations, infos = reset_values(result)
         self.columns.write_resets(self._all, observations, self._split(infos))
+        self._unpaid = None
+        if not self._declares_mode:
+            self._usual_first = _as_vectors(self.columns.observations.take(self._all)).mean(0)
         assert self.spaces is not None
         first = follow(observations, leaves(self.spaces.observation)[0][0])
         self._device = first.device if hasattr(first, "detach") else None
@@ -113,24 +171,51 @@ class NativeEnvs(EnvGroup):
             infos = {k: v for k, v in infos.items() if str(k).removeprefix("_") not in _FINAL}
         return split_infos(infos, len(self._all))
 
-    async def _begin(self, unit: Unit) -> None:
+    def _begin(self, unit: Unit, first: Any) -> None:
         assert self.spaces is not None
         space = self.spaces.action
         self._orders = assemble(space, (empty_column(s, len(self._all)) for _, s in leaves(space)))
-        self._mode = _autoreset_mode(unit.instance.env)
+        declared = _autoreset_mode(unit.instance.env)
+        self._declares_mode = declared is not None
+        self._set_mode(declared or self._observed_mode)
+        self._take_reset(first)
+
+    def _set_mode(self, mode: AutoresetMode) -> None:
+        self._mode = mode
+        self._needs_previous = mode == AutoresetMode.SAME_STEP
         if self.plan.keeps_pace and self._mode != AutoresetMode.NEXT_STEP:
             raise UsageError(
                 f"in the autoreset mode {self._mode.name}, sub-envs make rows at different rates, "
                 "which learn.max_lag=0 and deterministic=true don't allow. Use the mode "
                 "NEXT_STEP, or leave both settings at their defaults."
             )
-        self._take_reset(await unit.instance.call(RESET, unit.instance.reset))
 
     async def _answer(self, unit: Unit, query: Query) -> list[Any]:
         return list(await unit.instance.call(CALL, ask_vector, unit.instance.env, query))
 
 
-def _autoreset_mode(env: Any) -> AutoresetMode:
+def _final_observations(infos: Any) -> Any:
+    if not isinstance(infos, Mapping):
+        return None
+    return next((infos[key] for key in _FINAL_OBSERVATION if key in infos), None)
+
+
+def _as_vectors(observations: Tree) -> Array:
+    """Return the numbers of a batch of observations, as [N, entries]."""
+    columns = [column for _, column in tree_leaves(observations)]
+    numbers = [x.reshape(len(x), -1) for x in columns if x.dtype != object]
+    return np.concatenate([np.zeros((len(columns[0]), 0)), *numbers], 1)
+
+
+def _as_rows(values: Any) -> Any:
+    """A list may hold None for the sub-envs that go on."""
+    return (
+        np.fromiter(values, object, len(values)) if isinstance(values, list) else as_array(values)
+    )
+
+
+def _autoreset_mode(env: Any) -> AutoresetMode | None:
     """The attribute comes first: `metadata` is often the class's, and so may be another's."""
     mode = getattr(getattr(env, "unwrapped", env), "autoreset_mode", None)
-    return AutoresetMode(mode or getattr(env, "metadata", {}).get("autoreset_mode", "NextStep"))
+    mode = mode or getattr(env, "metadata", {}).get("autoreset_mode")
+    return AutoresetMode(mode) if mode else None

@@ -1,8 +1,11 @@
 """How to build an env, in a form that can be sent to a worker."""
 
+import argparse
 import copy
 import inspect
 import pickle
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -18,6 +21,9 @@ from gymnasium.vector import VectorEnv
 from asyncrl.data.spaces import Spaces
 from asyncrl.envs.awaited import adapt_wrappers, has_coroutines
 from asyncrl.envs.joint import join_agents
+from asyncrl.envs.masks import MaskSetting, add_mask
+from asyncrl.envs.module_state import Place, capture_values, restore_values
+from asyncrl.envs.raw_rewards import insert_meter
 from asyncrl.envs.seats import Seats
 from asyncrl.envs.taps import has_many_agents
 from asyncrl.envs.wrappers import EachAgent
@@ -40,35 +46,57 @@ class EnvRecipe:
     registry: Mapping[str, bytes] = field(default_factory=dict)
     """Pickled specs, so that a factory can `gymnasium.make` what its author registered."""
     is_vector: bool = False
+    mask: MaskSetting = None
+    raw_returns: bool = True
+    check_env: bool = True
+    """These three are as in the settings."""
+    module_values: Mapping[Place, bytes] = field(default_factory=dict)
+    """The globals and class attributes that the env's code reads, as the script left them."""
+
+    def with_module_values(self) -> "EnvRecipe":
+        """Return a recipe that carries them. A module that isn't imported here is as it was."""
+        makers = [wrapper for wrapper, _ in self.wrappers]
+        entry = self._entry_point()
+        if not isinstance(entry, str) or entry.partition(":")[0] in sys.modules:
+            with suppress(AttributeError):  # Building the env will say so.
+                makers.append(_load(entry))
+        return replace(self, module_values=capture_values(makers))
 
     def register(self) -> None:
-        """Add to this process's registry what the parent's has."""
+        """Give this process the registered envs and the modules' values that the parent has."""
         # The env's module may yet be imported here, and register the same ids again.
         warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
         for name in self.registry.keys() - gymnasium.registry.keys():
             with suppress(Exception):  # Like the rest, it may have nothing to do with this run.
                 gymnasium.registry[name] = pickle.loads(self.registry[name])
+        restore_values(self.module_values)
 
     def creator(self) -> Any:
         """Return the class or function that makes the env."""
+        return _load(self._entry_point())
+
+    def _entry_point(self) -> Any:
         source = self.source
         if not isinstance(source, EnvSpec):
             return source
-        return _load((self.is_vector and source.vector_entry_point) or source.entry_point)
+        return (self.is_vector and source.vector_entry_point) or source.entry_point
 
-    def build(self, count: int = 1) -> tuple[Any, Spaces | None]:
+    def build(self, count: int = 1) -> tuple[Any, Any]:
         """Build an env, or a vector of `count`. Wrong arguments raise `UsageError`.
 
-        If there are wrappers, also return the spaces that it had without them.
+        Also return the env within the run's wrappers.
         """
         env = None
         try:
-            env = self._build_bare(count)
+            env = bare = self._build_despite_argv(count)
             self._check(env, count)
-            bare = self._spaces(env) if self.wrappers else None
             for wrapper, arguments in self.wrappers:
                 env = wrap(env, wrapper, arguments)
-            return join_agents(env) if has_many_agents(env) else adapt_wrappers(env), bare
+            if has_many_agents(env):
+                return join_agents(env), bare
+            if self.raw_returns:
+                insert_meter(env)
+            return add_mask(adapt_wrappers(env), self.mask, is_vector=self.is_vector), bare
         except BaseException as error:
             with suppress(Exception):
                 if inspect.iscoroutine(closing := env.close()):  # type: ignore[union-attr]
@@ -77,13 +105,33 @@ class EnvRecipe:
                 raise UsageError(f"{self.name} can't be built: {error}") from error
             raise
 
-    def _spaces(self, env: Any) -> Spaces:
+    def spaces_of(self, env: Any) -> Spaces:
+        """Return those of the env within the run's wrappers."""
         if has_many_agents(env):
             return Seats(env).spaces
         if self.is_vector:
             return Spaces(env.single_observation_space, env.single_action_space)
         limit = getattr(getattr(env, "spec", None), "max_episode_steps", None)
         return Spaces(env.observation_space, env.action_space, time_limit=limit)
+
+    def _build_despite_argv(self, count: int) -> Any:
+        """A constructor that parses the command line, and refuses the script's, is given none."""
+        argv = sys.argv
+        try:
+            for arguments in (argv, argv[:1]):
+                sys.argv = arguments
+                try:
+                    return self._build_bare(count)
+                except SystemExit as error:
+                    frames = traceback.extract_tb(error.__traceback__)
+                    if not any(frame.filename == argparse.__file__ for frame in frames):
+                        raise
+        finally:
+            sys.argv = argv
+        raise UsageError(
+            f"{self.name} parses the command line as it is built, and needs arguments there. Give "
+            "them defaults, or take them as keywords and set them in env_config."
+        )
 
     def _build_bare(self, count: int) -> Any:
         source, owner, creator = self.source, f"env_config of {self.name}", self.creator()

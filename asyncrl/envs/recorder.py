@@ -5,7 +5,7 @@ import math
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import count
 from typing import Any
 
@@ -60,9 +60,6 @@ class Recorder(Tap):
         self._writer = plan.writer()
         if inspect.iscoroutinefunction(self._writer.write):
             raise UsageError("record.writer's write is async, and can't be awaited. Make it plain.")
-        self._spaces = Spaces(split_logs(env.observation_space)[0], env.action_space)
-        self._copy_observation = Copier(self._spaces.observation)
-        self._copy_action = Copier(self._spaces.action)
         self._ids = count(secrets.randbits(62))
         self._rows: list[_Row] = []
         self._steps: list[tuple[Tree, float]] = []
@@ -92,7 +89,15 @@ class Recorder(Tap):
             closing = super().close()
         return closing
 
+    @cached_property
+    def _spaces(self) -> Spaces:
+        """As the first reset left them, which may have added a mask."""
+        return Spaces(split_logs(self.env.observation_space)[0], self.env.action_space)
+
     def _after_reset(self, result: Any) -> None:
+        if "_spaces" not in vars(self):
+            self._copy_observation = Copier(self._spaces.observation)
+            self._copy_action = Copier(self._spaces.action)
         self._id = self._journal.episode_id if self._journal else next(self._ids)
         self._rows, self._start = [row := self._read(*reset_values(result))], 0
         size = sum(x.nbytes for _, x in tree_leaves((row.observation, row.frame)) if x is not None)

@@ -8,9 +8,10 @@ from gymnasium import spaces
 
 from asyncrl.data.joint import FLAGS, ROW, join_spaces
 from asyncrl.data.roster import agent_name
-from asyncrl.data.spaces import MASK, Space, Spaces, assemble, empty_column, leaves
+from asyncrl.data.spaces import MASK, Space, Spaces, assemble, empty_column, has_mask, leaves
 from asyncrl.envs.edge import BadValue, as_reward
 from asyncrl.envs.logs import split_logs
+from asyncrl.envs.masks import space_with_mask
 from asyncrl.errors import UsageError
 
 MAX_AGENTS = 1 << 10
@@ -37,15 +38,14 @@ class Seats:
         for agent, key in self.keys.items():
             observation = split_logs(env.observation_space(agent))[0]
             action = env.action_space(agent)
-            if any(path[:1] == (MASK,) for path, _ in leaves(observation)):
+            if has_mask(observation):
                 self._self_masked.add(agent)
             elif isinstance(action, spaces.Discrete | spaces.MultiDiscrete):
                 sizes = action.n if isinstance(action, spaces.Discrete) else action.nvec
                 self.maskable[agent] = size = int(sizes.sum())
                 if masks_in_info:
-                    self._masked[agent] = is_dict = isinstance(observation, spaces.Dict)
-                    parts: Any = observation if is_dict else {"observation": observation}
-                    observation = spaces.Dict([*parts.items(), (MASK, spaces.MultiBinary(size))])
+                    self._masked[agent] = isinstance(observation, spaces.Dict)
+                    observation = space_with_mask(observation, size)
             own[key] = Spaces(observation, action)
         self.spaces = join_spaces(own)
         self._blanks = {key: _blank(both.observation) for key, both in own.items()}

@@ -76,9 +76,8 @@ class SingleEnvs(EnvGroup):
             except (SystemExit, asyncio.CancelledError) as error:
                 self._errors[slot] = as_fault(error)
 
-    async def _begin(self, unit: Unit) -> None:
-        result = await unit.instance.call(RESET, unit.instance.reset)
-        self.columns.write_reset(unit.slots.start, result)
+    def _begin(self, unit: Unit, first: Any) -> None:
+        self.columns.write_reset(unit.slots.start, first)
 
     async def _answer(self, unit: Unit, query: Query) -> list[Any]:
         return [await unit.instance.call(CALL, ask_env, unit.instance.env, query)]

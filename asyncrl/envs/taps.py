@@ -48,6 +48,17 @@ def then(result: Any, react: Callable[[Any], None]) -> Any:
     return later()
 
 
+def changed(result: Any, change: Callable[[Any], Any]) -> Any:
+    """Return `change(result)`: now, or as an awaitable if `result` is one."""
+    if type(result) is tuple or not inspect.isawaitable(result):
+        return change(result)
+
+    async def later() -> Any:
+        return change(await result)
+
+    return later()
+
+
 def layers_of(env: Any) -> Iterator[Any]:
     """Yield each wrapper, from the outermost, and then the base env."""
     yield env

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from gymnasium.utils import RecordConstructorArgs
 from numpy.typing import ArrayLike
 
-from asyncrl.data.spaces import MASK, Space, Spaces, leaves
+from asyncrl.data.spaces import MASK, Space, Spaces, has_mask, leaves
 from asyncrl.data.trees import Path, follow, path_name
 from asyncrl.envs.taps import StandIn, Tap, layers_of, takes_turns
 from asyncrl.errors import UsageError, suggest
@@ -53,9 +53,11 @@ class SplitHead(gymnasium.ActionWrapper[Any, Any, Any], RecordConstructorArgs):
                 f"SplitHead's groups are {groups!r:.80}. Give each name a list of indices, and "
                 f"use each from 0 to {size - 1} once, as in {{left: [0, 1], right: [2]}}."
             )
-        has_mask = any(path[:1] == (MASK,) for path, _ in leaves(env.observation_space))
+        is_masked = has_mask(env.observation_space) or any(
+            hasattr(layer, "action_masks") for layer in layers_of(env)
+        )
         is_shuffled = (np.diff(self._order) < 0).any()
-        if has_mask and is_shuffled and not isinstance(self._head, spaces.Box):
+        if is_masked and is_shuffled and not isinstance(self._head, spaces.Box):
             raise UsageError(
                 f"SplitHead's groups would put the head out of step with the env's {MASK}. "
                 "List the indices in their order."

@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -11,7 +12,7 @@ import anyio
 from asyncrl.cluster.messages import Welcome
 from asyncrl.envs.recipe import EnvRecipe
 from asyncrl.errors import UsageError
-from asyncrl.run import parts, sizes
+from asyncrl.run import names, parts, sizes
 from asyncrl.run.layers import Layer, check, flatten, merge
 from asyncrl.run.parts import Part
 from asyncrl.run.plan import Plan, TrainingPlan, learn_schema
@@ -53,8 +54,15 @@ class Planner:
                 f"the first guest's env sets the run's spaces, and {recipe.name} is not the head's "
                 f"{self._brief['first_env']}. Join after one that has that, or give the head envs."
             )
-        watch = plan_watch(settings)
-        return Plan(settings, self._brief["seed"], self._share.workers, recipe, policy, watch=watch)
+        return Plan(
+            settings,
+            self._brief["seed"],
+            self._share.workers,
+            recipe,
+            policy,
+            watch=plan_watch(settings),
+            find_algorithm=await self._algorithm_finder(settings),
+        )
 
     async def for_pool(self) -> SamplingPlan:
         settings = await self._settings(PoolSettings)
@@ -79,9 +87,16 @@ class Planner:
         learn: Any = check(learn_schema(algorithm, settings.learn), settings.learn, [], ("learn",))
         recipe, policy = EnvRecipe("", _no_env), parts.policy_of(algorithm)
         assert settings.seed is not None
-        return TrainingPlan(
+        plan = TrainingPlan(
             settings, settings.seed, 0, recipe, policy, algorithm, learn, recipe, replay, [], 0, {}
         )
+        return replace(plan, find_algorithm=parts.LoadedLater(algorithm.value))
+
+    async def _algorithm_finder(self, settings: Settings) -> Callable[[], Any]:
+        """Only a subclass's own network needs the class, so it is not looked for until then."""
+        if self._fetch and names.is_unnamed(settings.algo):
+            return partial(pickle.loads, await self._fetch("algorithm"))
+        return parts.algorithm_finder(settings.algo, stored="algo" not in self._given)
 
     async def _settings(self, schema: type[AnySettings]) -> AnySettings:
         # The head doesn't get to say where on this host files are written.

@@ -19,7 +19,16 @@ from asyncrl.joining.plan import Planner
 from asyncrl.joining.tallies import INTERVAL, Tallies
 from asyncrl.roles.answers import answer_query
 from asyncrl.roles.listener import Listener
-from asyncrl.roles.messages import ACTIONS, ENVS, REPORTS, UNROLLS, WEIGHTS, Assigned, Seated
+from asyncrl.roles.messages import (
+    ACTIONS,
+    ENVS,
+    REPORTS,
+    ROUNDS,
+    UNROLLS,
+    WEIGHTS,
+    Assigned,
+    Seated,
+)
 from asyncrl.roles.shelf import DistantShelf
 from asyncrl.run.cast import Acting, cast_learner, cast_replay
 from asyncrl.run.hosting import CALLED_BY
@@ -116,7 +125,7 @@ class Work:
             [own] = servers
             servers = [replace(own, run=partial(self._act_where_it_pays, own.run), place="main")]
         seat = Role("seat", lambda board, _: self._keep_seat(), ())
-        self._cast = purpose, [self._relay(WEIGHTS, UNROLLS), seat, *servers], posts
+        self._cast = purpose, [self._relay(WEIGHTS, UNROLLS, ROUNDS), seat, *servers], posts
 
     async def _cast_members(self, planner: Planner, allows_code: bool) -> None:
         self._plan = plan = await planner.for_pool()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from asyncrl.data import AgentSpec
 from asyncrl.data.trees import Array
-from asyncrl.nets.dense import dense
+from asyncrl.nets.dense import are_plain, dense, is_unchanged
 from asyncrl.nets.encoders import Encoder
 from asyncrl.nets.features import Features
 from asyncrl.nets.heads import ActionHeads
@@ -42,7 +42,7 @@ class ActorCritic(nn.Module):
         if space is not None:
             self.encoder = Encoder(space, model, spec.seed).check_copies().move_to(device)
         inputs = features.size + (self.encoder.size if self.encoder else 0)
-        self.memory = _Memory(cell, inputs, generator) if cell else None
+        self.memory = Memory(cell, inputs, generator) if cell else None
         sizes = [inputs + (cell.size if cell else 0), *model["hidden"]]
         self.heads = heads
         self.activation = model["activation"]
@@ -73,6 +73,16 @@ class ActorCritic(nn.Module):
         parameters = self.heads.parameters(outputs, self.log_std, observed.mask, self.temperature)
         return parameters, value.view(-1)
 
+    def acts_in_numpy(self) -> bool:
+        """Say whether `policy_weights` is all there is to how it acts."""
+        return (
+            is_unchanged(self, ActorCritic)
+            and type(self.actor) is nn.ModuleList
+            and are_plain([*self.actor, self.action])
+            and (self.memory is None or is_unchanged(self.memory, Memory))
+            and (self.encoder is None or self.encoder.is_as_built())
+        )
+
     def policy_weights(self) -> dict[str, Array]:
         """Return a copy of the weights that acting needs, by the names `DensePolicy` expects."""
         tensors: dict[str, Tensor] = {"log_std": self.log_std}
@@ -84,10 +94,13 @@ class ActorCritic(nn.Module):
         return weights | (self.encoder.policy_weights() if self.encoder else {})
 
 
-class _Memory(nn.Module):
+class Memory(nn.Module):
+    """A recurrent cell, run over whole unrolls. `state` is where the last call left it."""
+
     def __init__(self, cell: Cell, inputs: int, generator: torch.Generator) -> None:
         super().__init__()
         self._cell = cell
+        self.state: Tensor | None = None
         self.input, self.recurrent, self.bias = (
             nn.Parameter(torch.zeros(shape)) for shape in cell.shapes(inputs).values()
         )
@@ -103,4 +116,5 @@ class _Memory(nn.Module):
         states = []
         for now, keeps in zip(projected, (~is_first).float()[..., None], strict=True):
             states.append(state := self._cell(now, state * keeps, self.recurrent))
+        self.state = state.detach()
         return torch.cat(states)[:, : self._cell.size]

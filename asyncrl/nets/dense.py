@@ -33,7 +33,22 @@ def dense(
 
 
 def are_plain(layers: Sequence[nn.Module]) -> bool:
-    return all(type(layer) is nn.Linear and layer.bias is not None for layer in layers)
+    """Say whether each layer is only a product and a bias, which NumPy can compute as well."""
+    return all(is_unchanged(layer, nn.Linear) and layer.bias is not None for layer in layers)
+
+
+def is_unchanged(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Say whether `module` is exactly a `kind`, with that class's own `forward`, and no hooks."""
+    if type(module) is not kind or "forward" in vars(module):
+        return False
+    is_patched = kind.forward.__module__ != kind.__module__
+    hooks = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
+    return not (is_patched or any(hooks))
 
 
 class _NumPyStack(torch.autograd.Function):

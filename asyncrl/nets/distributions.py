@@ -17,8 +17,8 @@ from asyncrl.nets.arrays import Values, as_float, library, like, log_softmax, pi
 
 FORBIDDEN = -1e9  # Finite, so that 0 * log 0 is 0 and a mask of all zeros allows everything.
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
-_UNBOUNDED = 1e6  # Bounds this wide stand for infinity.
 _NEARLY_ONE = 0.999  # No finite sample is squashed to a bound itself.
+_FLOAT32_LIMIT = 3.4e38  # As people type it.
 MAX_CHOICES = 1 << 17
 
 
@@ -145,16 +145,17 @@ class Gaussian:
     """A diagonal Gaussian over a Box. Logits are the means, then the log standard deviations.
 
     A bounded entry is scaled so that -1 and 1 are its bounds; densities are in the Box's units.
+    A bound of `max_bound` or more stands for infinity. By default, that is the dtype's limit.
     """
 
     mask_size = 0
 
-    def __init__(self, space: LeafSpace) -> None:
+    def __init__(self, space: LeafSpace, max_bound: float | None = None) -> None:
         if not isinstance(space, spaces.Box):
             raise ValueError("it is not a Box")
         self.space = space
         self.low, self.high = (np.ravel(x).astype(np.float64) for x in (space.low, space.high))
-        self._bounded = np.maximum(-self.low, self.high) < _UNBOUNDED
+        self._bounded = np.maximum(-self.low, self.high) < (max_bound or _limit(space))
         low, high = np.where(self._bounded, [self.low, self.high], [[-1.0], [1.0]])
         self.centre = np.clip((low + high) / 2, self.low, self.high)
         self.scale = np.where(high > low, (high - low) / 2, 1.0)
@@ -198,8 +199,8 @@ class SquashedGaussian(Gaussian):
 
     _NODES, _WEIGHTS = (x.astype(np.float32) for x in np.polynomial.hermite_e.hermegauss(32))
 
-    def __init__(self, space: LeafSpace) -> None:
-        super().__init__(space)
+    def __init__(self, space: LeafSpace, max_bound: float | None = None) -> None:
+        super().__init__(space, max_bound)
         if not self._bounded.all():
             raise ValueError("it is not bounded")
 
@@ -233,6 +234,16 @@ def whole_numbers(space: LeafSpace) -> tuple[Array, Array]:
     else:
         raise ValueError("it is continuous")
     return np.ravel(start).astype(np.int64), np.ravel(sizes).astype(np.float64)
+
+
+def _limit(space: spaces.Box) -> float:
+    """Return the size from which a bound only says that the dtype can hold no more.
+
+    A wide type is often given a narrower one's limit. The 255 of a byte is a real bound.
+    """
+    if space.low.dtype.kind != "f":
+        return float(np.iinfo(np.int32).max)
+    return min(float(np.finfo(space.low.dtype.name).max), _FLOAT32_LIMIT)
 
 
 def _temper(logits: Values, temperature: float) -> Values:

@@ -1,6 +1,7 @@
 """Encoders, which turn what can't just be flattened into features: `Images`, or the user's own."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.data.spaces import Opaque, Space, leaves
-from asyncrl.data.trees import Array, Tree, tree_map
+from asyncrl.data.trees import Array, Tree, tree_leaves, tree_map
 from asyncrl.envs.edge import example
 from asyncrl.errors import UsageError
+from asyncrl.nets.dense import is_unchanged
 from asyncrl.nets.images import Images
 from asyncrl.nets.tensors import to_numpy, to_tensor
 
@@ -20,7 +22,7 @@ PREFIX = "encoder."
 class Encoder(nn.Module):
     """Takes NumPy entries of `space`, [N, ...], and gives [N, size]. Bytes stay so until here.
 
-    It is always in `eval()` mode, or the learner's policy would differ from the one that acted.
+    A user's encoder is in `train()` mode while gradients are taken, and otherwise in `eval()`.
     """
 
     def __init__(self, space: Space, model: Mapping[str, Any], seed: int) -> None:
@@ -30,15 +32,24 @@ class Encoder(nn.Module):
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(seed)
             has_own = model["encoder"] is not None
-            self.module = _build_own(space, model) if has_own else Images(space, model["cnn"])
+            self.module = _build_own(space, model) if has_own else Images(space, model)
+            # A part that its author put in `eval()` mode, such as a frozen backbone, stays so.
+            trains = has_own and model["encoder_training"]
+            self._training_parts = [m for m in self.module.modules() if trains and m.training]
+            self._random_state = torch.get_rng_state()
             self.eval()
             self.size = self._measure(space)
+        self._outline = _outline(self.module)
 
     def forward(self, observation: Tree) -> Any:
         def move(values: Array) -> Any:
             return values if values.dtype == object else to_tensor(values, self.device)
 
-        features = self.module(tree_map(move, observation))
+        count = len(next(tree_leaves(observation))[1])
+        # BatchNorm can't take statistics of one row.
+        is_training = self._training_parts and torch.is_grad_enabled() and count > 1
+        with self._training() if is_training else nullcontext():
+            features = self.module(tree_map(move, observation))
         return features.float() if isinstance(features, Tensor) else features
 
     def check_copies(self) -> "Encoder":
@@ -54,6 +65,10 @@ class Encoder(nn.Module):
                 )
         return self
 
+    def is_as_built(self) -> bool:
+        """Say whether another built from the same settings would compute alike."""
+        return is_unchanged(self, Encoder) and _outline(self.module) == self._outline
+
     def move_to(self, device: torch.device) -> "Encoder":
         self.device = device
         return self.to(device)
@@ -68,6 +83,19 @@ class Encoder(nn.Module):
     @torch.no_grad()
     def infer(self, observation: Tree) -> Array:
         return to_numpy(self(observation))
+
+    @contextmanager
+    def _training(self) -> Iterator[None]:
+        """Switch to `train()` mode. Dropout draws from the encoder's own, seeded generator."""
+        with torch.random.fork_rng([]):
+            torch.set_rng_state(self._random_state)
+            for part in self._training_parts:
+                part.training = True
+            try:
+                yield
+            finally:
+                self.eval()
+                self._random_state = torch.get_rng_state()
 
     def _measure(self, space: Space) -> int:
         kind = type(self.module).__name__
@@ -86,6 +114,11 @@ class Encoder(nn.Module):
                 "[observations, features]."
             )
         return features.shape[1]
+
+
+def _outline(module: nn.Module) -> list[tuple[int, bool]]:
+    """Identify each part of `module`, so that one which is replaced or patched is noticed."""
+    return [(id(part), is_unchanged(part, type(part))) for part in module.modules()]
 
 
 def _has_opaque(space: Space) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.data.trees import Array
+from asyncrl.errors import UsageError
 from asyncrl.nets.dense import TORCH_ACTIVATIONS
 from asyncrl.nets.optimizer import flatten
 from asyncrl.nets.stack import Stack
@@ -28,7 +29,7 @@ class Ensemble(nn.Module):
     ) -> None:
         super().__init__()
         self._activation = model["activation"]
-        self._layers = []
+        self._layers: list[list[nn.Parameter]] = []
         for number, (fan_in, fan_out) in enumerate(pairwise([inputs, *model["hidden"], outputs])):
             layer = []
             for name, rows in (("weight", fan_in), ("bias", 1)):  # As `nn.Linear` would begin.
@@ -62,8 +63,13 @@ class Target:
     """A copy of a network that trails it, to steady the values that it is trained towards."""
 
     def __init__(self, network: nn.Module) -> None:
-        self._source = list(network.parameters())
-        self.network: Any = copy.deepcopy(network).requires_grad_(False)
+        self._parameters, self._buffers = list(network.parameters()), list(network.buffers())
+        if any("forward" in vars(part) for part in network.modules()):
+            raise UsageError(
+                "a network that has a target can't have its forward replaced on the object, since "
+                "the target's copy would still call the original. Replace it with a module."
+            )
+        self.network: Any = copy.deepcopy(network).requires_grad_(False).eval()
         self.values = flatten(list(self.network.parameters()))
 
     def __call__(self, x: Any) -> Tensor:
@@ -73,4 +79,6 @@ class Target:
     @torch.no_grad()
     def follow(self, share: float = 1.0) -> None:
         """Move that share of the way to the network."""
-        self.values.lerp_(nn.utils.parameters_to_vector(self._source), share)
+        self.values.lerp_(nn.utils.parameters_to_vector(self._parameters), share)
+        for own, source in zip(self.network.buffers(), self._buffers, strict=True):
+            own.copy_(source)

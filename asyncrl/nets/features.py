@@ -10,17 +10,23 @@ from gymnasium import spaces
 from asyncrl.data.spaces import NUMERIC, LeafSpace, Space, assemble, entry_names, leaves
 from asyncrl.data.trees import Array, Path, Tree, follow, path_name
 from asyncrl.errors import UsageError, suggest
+from asyncrl.nets.arrays import Values, as_float
 from asyncrl.nets.distributions import whole_numbers
 
 MAX_FEATURES = 1 << 17
 CLIP = 10.0
+PICTURE_SIDE = 36
+"""From this side on, an image of bytes is taken for a picture, whose range is known."""
+MEAN, SCALE = "observation.mean", "observation.scale"
+"""The names of the observation's statistics among a policy's weights."""
 _SMALLEST_SIDE = 16
 
 
 class Features:
     """Boxes and bits are flattened; Discrete and MultiDiscrete entries become one-hot.
 
-    Images are left for a CNN, and everything for `model.encoder` if there is one.
+    Images are left for a CNN, and everything for `model.encoder` if there is one. Statistics have
+    an entry for each flat feature, followed by those of the images that are standardised.
     """
 
     def __init__(self, space: Space, model: Mapping[str, Any]) -> None:
@@ -41,12 +47,24 @@ class Features:
                 f"the observation space {space} makes {self.size:,} inputs, and a dense network "
                 f"takes at most {MAX_FEATURES:,}. Shrink the observation with a wrapper."
             )
-        measured = [isinstance(leaf, spaces.Box) and leaf.dtype != bool for _, leaf in flat]
-        boxes = [leaf.dtype for _, leaf in flat if isinstance(leaf, spaces.Box)]
-        self.dtype = np.result_type(np.float32, *boxes)
+        self.images: list[tuple[Path, tuple[int, ...], slice]] = []
+        """The path and shape of each image that is standardised, and its span of the statistics."""
+        numbers = [leaf for _, leaf in flat]
+        for path, leaf in kept:
+            if not has_own and isinstance(leaf, spaces.Box) and is_standardized_image(leaf, model):
+                numbers.append(leaf)
+                sizes.append(_size(leaf))
+                self.images.append((path, leaf.shape, slice(sum(sizes[:-1]), sum(sizes))))
+        boxes = [leaf for leaf in numbers if isinstance(leaf, spaces.Box)]
+        self.dtype = np.result_type(np.float32, *(box.dtype for box in boxes))
         """float32, unless that would round away small changes in a large number."""
+        measured = [isinstance(leaf, spaces.Box) and leaf.dtype != bool for leaf in numbers]
         self.measured = np.repeat(np.array(measured, bool), sizes)
-        """Which features are measurements, and so worth normalising."""
+        """Which entries of the statistics are measurements, and so worth normalising."""
+        read = [leaf for _, leaf in kept if isinstance(leaf, spaces.Box) and not has_own]
+        self._refuses_infinity = not model["normalize_observations"] and not all(
+            box.is_bounded() for box in read
+        )
 
     def __call__(self, observation: Tree, count: int) -> Array:
         """Return [count, size], for `count` observations under any leading axes."""
@@ -61,13 +79,36 @@ class Features:
             parts.append(values)
         return np.concatenate(parts or [np.zeros((count, 0))], axis=1, dtype=self.dtype)
 
-    def encoded(self, observation: Tree) -> Tree:
-        """Return the entries that `encoded_space` describes, as they are; `()` for none."""
+    def measurements(self, observation: Tree, count: int) -> Array:
+        """Return what statistics are kept of, [count, entries]."""
+        flat = self(observation, count)
+        images = [follow(observation, path).reshape(count, -1) for path, _, _ in self.images]
+        return np.concatenate([flat, *images], 1, dtype=self.dtype) if images else flat
+
+    def standardized(self, observation: Tree, count: int, weights: Mapping[str, Array]) -> Array:
+        """Return the flat features as float32, normalised by any statistics among `weights`."""
+        features = self(observation, count)
+        if MEAN in weights:
+            return normalize(features, weights[MEAN][: self.size], weights[SCALE][: self.size])
+        if self._refuses_infinity and np.isinf(features).any():
+            raise UsageError(
+                "an observation is infinite, which a network can read only once it is normalised. "
+                "Set model.normalize_observations=true, or clip it with a wrapper."
+            )
+        return features.astype(np.float32, copy=False)
+
+    def encoded(self, observation: Tree, weights: Mapping[str, Values]) -> Tree:
+        """Return the entries that `encoded_space` describes, in arrays or tensors; `()` for none.
+
+        They are as they came, but for the images that are standardised.
+        """
         if self.encoded_space is None:
             return ()
-        return assemble(
-            self.encoded_space, (follow(observation, path) for path in self.encoded_paths)
-        )
+        entries = {path: follow(observation, path) for path in self.encoded_paths}
+        for path, shape, span in self.images:
+            mean, scale = (weights[name][span].reshape(shape) for name in (MEAN, SCALE))
+            entries[path] = as_float(((entries[path] - mean) * scale).clip(-CLIP, CLIP))
+        return assemble(self.encoded_space, iter(entries.values()))
 
 
 def image_axes(space: Space) -> tuple[int, int] | None:
@@ -83,6 +124,18 @@ def image_axes(space: Space) -> tuple[int, int] | None:
         if middle != last and (first == middle or last < first):
             height -= 1
     return (height, height + 1) if min(shape[height : height + 2]) >= _SMALLEST_SIDE else None
+
+
+def is_standardized_image(space: spaces.Box, model: Mapping[str, Any]) -> bool:
+    """Say whether `space` is an image whose entries are normalised like flat features.
+
+    It may be a board, a depth map or a stack of tables, whose bounds say little of its values.
+    """
+    axes = image_axes(space)
+    if axes is None or not (model["normalize_observations"] and model["normalize_images"]):
+        return False
+    is_picture = space.dtype == np.uint8 and min(space.shape[a] for a in axes) >= PICTURE_SIDE
+    return not is_picture and space.dtype != bool
 
 
 def normalize(features: Array, mean: Array, scale: Array) -> Array:

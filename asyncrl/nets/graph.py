@@ -11,7 +11,7 @@ from asyncrl.data.trees import Path, path_name
 from asyncrl.errors import UsageError
 from asyncrl.nets.dense import TORCH_ACTIVATIONS
 from asyncrl.nets.distributions import Gaussian, SquashedGaussian
-from asyncrl.nets.features import CLIP
+from asyncrl.nets.features import CLIP, MEAN, SCALE
 from asyncrl.nets.heads import ActionHeads
 from asyncrl.nets.memory import memory_cell
 from asyncrl.nets.policy import DensePolicy
@@ -25,6 +25,11 @@ class PolicyGraph(nn.Module):
 
     def __init__(self, policy: Known, spaces: Spaces) -> None:
         super().__init__()
+        if policy.learner:
+            raise UsageError(
+                "this policy acts with a network that its algorithm's subclass made, which can't "
+                "be exported. Use serve, or open_deployment."
+            )
         self._policy, self._space = policy, spaces.observation
         self._cell = memory_cell(policy.model)
         self._weights = {name: torch.tensor(array) for name, array in policy.weights.items()}
@@ -65,14 +70,13 @@ class PolicyGraph(nn.Module):
                 hot = values.long() + torch.tensor(choices[0])
                 values = torch.zeros(values.shape[0], choices[1]).scatter(1, hot, 1.0)
             parts.append(values.to(dtype))
-        if parts and "observation.mean" in weights:
-            standard = (torch.cat(parts, 1) - weights["observation.mean"]) * weights[
-                "observation.scale"
-            ]
+        if parts and MEAN in weights:
+            mean, scale = (weights[name][: features.size] for name in (MEAN, SCALE))
+            standard = (torch.cat(parts, 1) - mean) * scale
             parts = [standard.clamp(-CLIP, CLIP)]
         if self.encoder is not None:
             whole = assemble(self._space, (given.get(path) for path, _ in leaves(self._space)))
-            parts.append(self.encoder(features.encoded(whole)))
+            parts.append(self.encoder(features.encoded(whole, weights)))
         return torch.cat([part.float() for part in parts], 1)
 
     def _actions(self, outputs: Tensor, given: dict[Path, Tensor]) -> list[Tensor]:

@@ -6,18 +6,19 @@ from collections.abc import Callable, Mapping
 from functools import reduce
 from itertools import accumulate, compress, pairwise
 from operator import add
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from gymnasium import spaces
 
+from asyncrl.data import AgentSpec
 from asyncrl.data.spaces import MASK, NUMERIC, LeafSpace, Space, assemble, leaves, numeric_leaves
 from asyncrl.data.trees import Array, Path, Tree, follow, path_name
 from asyncrl.errors import UsageError, suggest
 from asyncrl.nets import distributions as kinds
 from asyncrl.nets.arrays import Values, library, repeat_rows
 
-DISTRIBUTIONS: dict[str, Callable[[LeafSpace], kinds.Distribution]] = {
+DISTRIBUTIONS: dict[str, Callable[..., kinds.Distribution]] = {
     "categorical": kinds.Categorical,
     "multi_categorical": kinds.MultiCategorical,
     "bernoulli": kinds.Bernoulli,
@@ -37,7 +38,11 @@ class ActionHeads:
     """
 
     def __init__(
-        self, observation_space: Space, action_space: Space, overrides: Mapping[str, str]
+        self,
+        observation_space: Space,
+        action_space: Space,
+        overrides: Mapping[str, str],
+        max_bound: float | None = None,
     ) -> None:
         self._space = action_space
         parts = numeric_leaves(action_space)
@@ -46,7 +51,7 @@ class ActionHeads:
             raise UsageError(f"unknown head '{key}' in model.distributions. {suggest(key, names)}")
         for name in set(overrides.values()) - DISTRIBUTIONS.keys():
             raise UsageError(f"unknown distribution '{name}'. {suggest(name, DISTRIBUTIONS)}")
-        self.heads = [_choose(path, space, overrides) for path, space in parts]
+        self.heads = [_choose(path, space, overrides, max_bound) for path, space in parts]
         self._outputs = _spans([head.logit_size - head.free_size for head in self.heads])
         self._free = _spans([head.free_size for head in self.heads])
         self.samples = _spans([head.width for head in self.heads])
@@ -56,6 +61,14 @@ class ActionHeads:
         self.mask_paths, self.masked = _find_masks(observation_space, parts, self.heads)
         sizes = [head.mask_size * has for head, has in zip(self.heads, self.masked, strict=True)]
         self._masks = _spans(sizes)
+
+    @classmethod
+    def of(cls, spec: AgentSpec) -> Self:
+        """Return the heads that an agent's `model` settings ask for."""
+        model = spec.model
+        return cls(
+            spec.observation_space, spec.action_space, model["distributions"], model["max_bound"]
+        )
 
     def mask(self, observation: Tree, count: int) -> Array | None:
         """Return the masks in `count` observations as one matrix, if the env gives any."""
@@ -143,10 +156,14 @@ class ActionHeads:
         return values if len(self.heads) == 1 else values[:, span]
 
 
-def _choose(path: Path, space: LeafSpace, overrides: Mapping[str, str]) -> kinds.Distribution:
+def _choose(
+    path: Path, space: LeafSpace, overrides: Mapping[str, str], max_bound: float | None
+) -> kinds.Distribution:
     kind = next(kind.__name__ for kind in NUMERIC if isinstance(space, kind))
     name = overrides.get(path_name(path)) or overrides.get(kind) or _default(space)
     try:
+        if name in ("gaussian", "squashed_gaussian"):
+            return DISTRIBUTIONS[name](space, max_bound)
         return DISTRIBUTIONS[name](space)
     except ValueError as error:
         raise UsageError(

@@ -1,7 +1,7 @@
 """The built-in encoder: a convolutional network for each image."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -13,23 +13,26 @@ from torch import Tensor, nn
 from asyncrl.data.spaces import leaves
 from asyncrl.data.trees import Tree, follow
 from asyncrl.errors import UsageError
-from asyncrl.nets.features import image_axes
+from asyncrl.nets.features import PICTURE_SIDE, image_axes, is_standardized_image
 
 # Each layer's channels, kernel and stride. The first is Mnih et al.'s (2015).
 _NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 _SMALL = ((16, 4, 2), (32, 3, 2))
-_NATURE_FROM = 36  # The smallest side that it fits.
+_BOARD = ((16, 3, 1), (16, 3, 1))
+# Adam moves each weight alike, so a layer that reads thousands of features would saturate at
+# once. A board's features are scaled down to act like this many.
+_BOARD_FEATURES = 64
 _PATCH = 4  # Bytes in an int32.
 
 
 class Images(nn.Module):
     """A CNN for each image in `space`."""
 
-    def __init__(self, space: Any, layers: Sequence[Sequence[int]] | None) -> None:
+    def __init__(self, space: Any, model: Mapping[str, Any]) -> None:
         super().__init__()
         images: list[Any] = leaves(space)
         self._paths = [path for path, _ in images]
-        self.networks = nn.ModuleList(_Convolutions(image, layers) for _, image in images)
+        self.networks = nn.ModuleList(_Convolutions(image, model) for _, image in images)
 
     def forward(self, observation: Tree) -> Tensor:
         each = zip(self.networks, self._paths, strict=True)
@@ -37,30 +40,40 @@ class Images(nn.Module):
 
 
 class _Convolutions(nn.Module):
-    def __init__(self, space: spaces.Box, layers: Sequence[Sequence[int]] | None) -> None:
+    def __init__(self, space: spaces.Box, model: Mapping[str, Any]) -> None:
         super().__init__()
         axes = image_axes(space)
         assert axes is not None
         self._axes = [axis + 1 for axis in axes]
-        bound = float(max(np.abs(x.astype(np.float64)).max() for x in (space.low, space.high)))
-        self._scale = 1 / bound if 0 < bound < 1 << 16 else 1.0
+        is_standardized = is_standardized_image(space, model)
+        self._scale = 1.0 if is_standardized else _inverse_bound(space)
         sides = [space.shape[axis] for axis in axes]
-        channels, side = math.prod(space.shape) // math.prod(sides), min(sides)
+        channels = math.prod(space.shape) // math.prod(sides)
+        layers = model["cnn"] or _default_layers(min(sides), model["board_side"])
         self.layers = nn.Sequential()
-        layers = layers or (_NATURE if side >= _NATURE_FROM else _SMALL)
+        shrunk = sides
         for outputs, kernel, stride in layers:
-            if kernel > side:
+            if kernel > min(shrunk):
                 raise UsageError(
                     f"model.cnn shrinks an image of {space.shape} to nothing. Use fewer layers, "
                     "or smaller kernels and strides."
                 )
-            layer = nn.Conv2d(channels, outputs, kernel, stride)
+            padding = [_padding(side, kernel, stride) * model["cnn_padding"] for side in shrunk]
+            layer = nn.Conv2d(channels, outputs, kernel, stride, (padding[0], padding[1]))
             nn.init.orthogonal_(layer.weight, math.sqrt(2))
             nn.init.zeros_(layer.get_parameter("bias"))
             self.layers.extend([layer, nn.ReLU(inplace=True)])
-            channels, side = outputs, (side - kernel) // stride + 1
+            channels = outputs
+            shrunk = [
+                (side + 2 * pad - kernel) // stride + 1
+                for side, pad in zip(shrunk, padding, strict=True)
+            ]
+        self._gain = 1.0
+        if layers is _BOARD:
+            self._gain = math.sqrt(_BOARD_FEATURES / (channels * math.prod(shrunk)))
         _, kernel, stride = layers[0]
-        is_stack = space.dtype == np.uint8 and len(space.shape) == 3 and axes == (1, 2)
+        is_bytes = space.dtype == np.uint8 and not is_standardized
+        is_stack = is_bytes and len(space.shape) == 3 and axes == (1, 2)
         self._has_patches = is_stack and stride == _PATCH == math.gcd(kernel, stride, *sides)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -69,7 +82,8 @@ class _Convolutions(nn.Module):
         x = self._begin_in_patches(images) if is_fast else self._begin(images)
         for layer in islice(self.layers, 1, None):
             x = layer(x)
-        return x.permute(0, 2, 3, 1).flatten(1)
+        features = x.permute(0, 2, 3, 1).flatten(1)
+        return features if self._gain == 1 else features * self._gain
 
     def _begin(self, images: Tensor) -> Tensor:
         """Apply the first convolution. With the channels last in memory, all are faster."""
@@ -86,3 +100,19 @@ class _Convolutions(nn.Module):
         weight, bias = self.layers[0].parameters()
         kernel = nn.functional.pixel_unshuffle(weight * self._scale, _PATCH)
         return nn.functional.conv2d(x, kernel, bias)
+
+
+def _default_layers(side: int, board_side: int) -> Sequence[Sequence[int]]:
+    if side <= board_side:
+        return _BOARD
+    return _NATURE if side >= PICTURE_SIDE else _SMALL
+
+
+def _padding(side: int, kernel: int, stride: int) -> int:
+    """Return the fewest zeros at each end with which the last window reaches the last entry."""
+    return next(pad for pad in range(stride) if (side + 2 * pad - kernel) % stride <= pad)
+
+
+def _inverse_bound(space: spaces.Box) -> float:
+    bound = float(max(np.abs(x.astype(np.float64)).max() for x in (space.low, space.high)))
+    return 1 / bound if 0 < bound < 1 << 16 else 1.0

@@ -4,8 +4,12 @@ import numpy as np
 
 from asyncrl.data import AgentSpec
 from asyncrl.data.trees import Array, Tree
-from asyncrl.nets.features import Features, normalize
+from asyncrl.nets.features import MEAN, SCALE, Features
 from asyncrl.nets.moments import RunningMoments
+
+# The scale of a feature that has never varied. It hides any value but an infinity.
+_NEARLY_ZERO = 1e-30
+_LARGEST_SCALE = 1e30
 
 
 class Inputs:
@@ -13,27 +17,36 @@ class Inputs:
         self.features = Features(spec.observation_space, spec.model)
         self._normalizes = spec.model["normalize_observations"]
         self.size = self.features.size
-        self.moments = RunningMoments((self.size,))
+        self.moments = RunningMoments(self.features.measured.shape)
+        self._weights: dict[str, Array] = {}
+        self._weights_of: Array | None = None  # The mean that those were worked out from.
 
-    def __call__(self, observation: Tree, count: int, measure: Array | slice = slice(0)) -> Array:
-        """Return float32 [count, size], having added the rows `measure` to the statistics."""
-        features = self.features(observation, count)
-        if not self._normalizes:
-            return features.astype(np.float32, copy=False)
-        self.moments.update(features[measure])
-        return normalize(features, *self.weights().values())
+    def __call__(self, observation: Tree, count: int) -> Array:
+        """Return the flat features of `count` observations, as float32 [count, size]."""
+        return self.features.standardized(observation, count, self.weights())
 
-    def measure(self, observation: Tree, count: int) -> None:
-        """Add all rows to the statistics."""
+    def encoded(self, observation: Tree) -> Tree:
+        """Return what an encoder is to read."""
+        return self.features.encoded(observation, self.weights())
+
+    def measure(self, observation: Tree, count: int, rows: Array | slice = slice(None)) -> None:
+        """Add some of `count` observations to the statistics."""
         if self._normalizes:
-            self.moments.update(self.features(observation, count))
+            self.moments.update(self.features.measurements(observation, count)[rows])
 
     def weights(self) -> dict[str, Array]:
-        """Return what a policy needs in order to do the same."""
-        if not self._normalizes:
-            return {}
-        measured, moments = self.features.measured, self.moments
+        """Return what a policy needs in order to make the same features."""
+        if self._normalizes and self._weights_of is not self.moments.mean:
+            self._weights, self._weights_of = self._standardizing_weights(), self.moments.mean
+        return dict(self._weights)
+
+    def _standardizing_weights(self) -> dict[str, Array]:
+        measured, dtype = self.features.measured, self.features.dtype
+        mean, std = self.moments.mean, self.moments.std
+        rounding = np.finfo(dtype).eps * np.abs(mean) / 4
+        has_varied = std > np.maximum(rounding, 1 / _LARGEST_SCALE)
+        scale = np.divide(1, std, out=np.full(std.shape, _NEARLY_ZERO), where=has_varied)
         return {
-            "observation.mean": np.where(measured, moments.mean, 0).astype(self.features.dtype),
-            "observation.scale": np.where(measured, 1 / moments.std, 1).astype(np.float32),
+            MEAN: np.where(measured, mean, 0).astype(dtype),
+            SCALE: np.where(measured, scale, 1).astype(np.float32),
         }

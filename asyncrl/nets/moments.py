@@ -1,5 +1,9 @@
-"""Running statistics, for normalising observations and rewards."""
+"""Running statistics, for normalising observations and rewards.
 
+No constant here has a unit, so multiplying the values by any number changes nothing.
+"""
+
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +11,8 @@ import numpy as np
 
 from asyncrl.data.trees import Array
 
-_OUTLIER = 100
+_OUTLIER = 100  # Standard deviations.
+_LARGEST_MEAN_RETURN = 10  # After scaling.
 
 
 class RunningMoments:
@@ -20,22 +25,29 @@ class RunningMoments:
 
     @property
     def std(self) -> Array:
-        return np.sqrt(self.variance + 1e-8)
+        return np.sqrt(self.variance)
 
     def update(self, values: Array) -> None:
-        """Take in `values`, [N, *shape], unless they would overflow the statistics."""
-        if len(values):
-            self.merge(self.measure(values))
+        """Take in `values`, [N, *shape], leaving out infinities and taming outliers.
 
-    def measure(self, values: Array) -> dict[str, Any]:
-        """Return the statistics of `values` alone, in the form that `save` has."""
-        if self.count:  # Physics gives absurd values as it blows up, and one would swamp the rest.
-            reach = _OUTLIER * np.maximum(self.std, 1)
+        Physics gives absurd values as it blows up, and one of them would swamp the rest.
+        """
+        if not len(values):
+            return
+        is_finite = np.isfinite(values)
+        if self.count:
+            reach = np.where(self.variance > 0, _OUTLIER * self.std, np.inf)
             values = np.clip(values, self.mean - reach, self.mean + reach)
-        mean, variance = values.mean(0, dtype=np.float64), values.var(0, dtype=np.float64)
-        return {"count": len(values), "mean": mean, "variance": variance}
+        if is_finite.all():
+            self.merge(measure(values))
+            return
+        finite = np.ma.masked_array(values, ~is_finite, np.float64)
+        mean = finite.mean(0).filled(self.mean)
+        variance = finite.var(0).filled(self.variance if self.count else 0)
+        self.merge({"count": len(values), "mean": mean, "variance": variance})
 
     def merge(self, other: Mapping[str, Any]) -> None:
+        """Take in statistics of the form that `save` has, unless they would overflow."""
         if not other["count"]:
             return
         share = other["count"] / (self.count + other["count"])
@@ -56,17 +68,24 @@ class RunningMoments:
         self.count, self.mean, self.variance = state["count"], state["mean"], state["variance"]
 
 
+def measure(values: Array) -> dict[str, Any]:
+    """Return the statistics of `values`, [N, ...], in the form that `merge` takes."""
+    mean = values.mean(0, dtype=np.float64)
+    return {"count": len(values), "mean": mean, "variance": np.square(values - mean).mean(0)}
+
+
 class BorrowedMoments(RunningMoments):
-    """A worker's copy of the learner's statistics. New values are kept apart, to be sent there."""
+    """A worker's copy of the learner's statistics. New values are also kept, to be sent there."""
 
     def __init__(self, shape: tuple[int, ...] = ()) -> None:
         super().__init__(shape)
         self._new = RunningMoments(shape)
 
     def borrow(self, weights: Mapping[str, Array], prefix: str) -> None:
-        self.load({name: weights[f"{prefix}/{name}"] for name in self.save()})
+        self.load({name: weights[f"{prefix}/{name}"].copy() for name in self.save()})
 
     def merge(self, other: Mapping[str, Any]) -> None:
+        super().merge(other)
         self._new.merge(other)
 
     def hand_over(self) -> dict[str, Any]:
@@ -75,20 +94,52 @@ class BorrowedMoments(RunningMoments):
         return new.save()
 
 
-class RewardScaler:
-    """Divides rewards by the spread of their discounted sum, so that values stay near 1."""
+class ReturnScaler:
+    """Divides the rewards of unrolls by the spread of their discounted sum.
+
+    That keeps values near 1. Where the sum is far from zero and hardly varies, as with costs of
+    -95 and -100, its mean sets the scale instead. Rewards are never clipped.
+    """
 
     def __init__(self) -> None:
         self.moments = RunningMoments()
         self._sums = np.zeros(0)
+        self._largest = 0.0
+
+    @property
+    def scale(self) -> float:
+        mean = self.moments.mean / _LARGEST_MEAN_RETURN
+        return math.hypot(self.moments.std, mean) if self.moments.count else 0.0
 
     def __call__(self, streams: Array, reward: Array, stepped: Array, gamma: float) -> Array:
         """Update the spread and scale `reward`, [T, B]. Sums restart where `stepped` is false."""
         if (missing := streams.max() + 1 - len(self._sums)) > 0:
             self._sums = np.pad(self._sums, (0, missing))
+        counted = self._without_first_outliers(reward)
         sums, running = np.empty(reward.shape), self._sums[streams]
         for t in range(len(reward)):
-            sums[t] = running = (gamma * running + reward[t]) * stepped[t]
+            sums[t] = running = (gamma * running + counted[t]) * stepped[t]
         self._sums[streams] = running
-        self.moments.update(sums[stepped])
-        return np.clip(reward / self.moments.std, -10, 10)
+        if stepped.any():
+            self.moments.merge(measure(sums[stepped]))
+        return reward / (self.scale or 1.0)
+
+    def _without_first_outliers(self, reward: Array) -> Array:
+        """One explosion is not to set the scale for good, but a size that comes again is real."""
+        limit = max(_OUTLIER * self.scale, self._largest) or math.inf
+        self._largest = max(self._largest, float(np.abs(reward).max()))
+        return np.clip(reward, -limit, limit)
+
+
+class RewardScaler:
+    """Divides the rewards of sampled transitions by the root mean square of all so far."""
+
+    def __init__(self) -> None:
+        self.moments = RunningMoments()
+
+    def __call__(self, reward: Array) -> Array:
+        moments = self.moments
+        # Counting the zeros before a sparse task's first reward would make that one enormous.
+        if moments.count or reward.any():
+            moments.merge(measure(reward))
+        return reward / math.hypot(moments.std, moments.mean)

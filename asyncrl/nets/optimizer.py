@@ -26,6 +26,10 @@ def flatten(parameters: list[nn.Parameter]) -> Tensor:
     return flat
 
 
+def _trainable(parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
+    return [p for p in dict.fromkeys(parameters) if p.requires_grad and p.numel()]
+
+
 class FlatAdam:
     """Moves `parameters` into one buffer, so make it after they have reached their device."""
 
@@ -33,7 +37,7 @@ class FlatAdam:
         self, parameters: Iterable[nn.Parameter], eps: float = 1e-5, crew: Crew | None = None
     ) -> None:
         self._crew = crew if crew and crew.size > 1 else None
-        self._parameters = [p for p in parameters if p.requires_grad and p.numel()]
+        self._parameters = _trainable(parameters)
         self._eps, self._calls = eps, 0
         flat = flatten(self._parameters)
         self._state = {
@@ -43,6 +47,10 @@ class FlatAdam:
             "steps": flat.new_zeros(()),
         }
         self._arrays = [t.numpy() for t in self._state.values()] if flat.is_cpu else []
+
+    def trains(self, parameters: Iterable[nn.Parameter]) -> bool:
+        """Say whether those of `parameters` that can be trained are exactly its own."""
+        return list(map(id, _trainable(parameters))) == list(map(id, self._parameters))
 
     def step(self, loss: Tensor, lr: float, max_norm: float = math.inf) -> float:
         """Descend `loss`, and return the gradient's norm before clipping.
@@ -111,5 +119,8 @@ class FlatAdam:
         return {name: to_numpy(t) for name, t in self._state.items() if name != "parameters"}
 
     def load(self, state: Mapping[str, Array]) -> None:
+        """The averages begin anew if there are more parameters, or fewer, than were saved."""
+        if state["momentum"].shape != self._state["momentum"].shape:
+            return
         for name, array in state.items():
             self._state[name].copy_(torch.tensor(array))

@@ -1,4 +1,4 @@
-"""Act in NumPy, so that a worker needs no torch unless there is an encoder to run."""
+"""Act in NumPy, so that a worker needs no torch unless it has an encoder or a user's network."""
 
 from collections.abc import Callable, Mapping
 from itertools import count, takewhile
@@ -8,7 +8,8 @@ import numpy as np
 
 from asyncrl.data import AgentSpec, Decision, Rows
 from asyncrl.data.trees import Array, Tree
-from asyncrl.nets.features import Features, normalize
+from asyncrl.errors import UsageError
+from asyncrl.nets.features import Features
 from asyncrl.nets.heads import ActionHeads
 from asyncrl.nets.memory import memory_cell
 
@@ -18,6 +19,8 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "elu": lambda x: np.maximum(x, np.expm1(np.minimum(x, 0)), out=x),
 }
 """Each works in place."""
+OWN_NETWORK = "own/"
+"""Begins the names of weights that only the learner's own modules can run."""
 
 
 class Layers:
@@ -44,7 +47,11 @@ class Layers:
 
 
 class NumPyPolicy:
-    """All of a policy but `act`, which passes `inputs` through `layers`."""
+    """All of a policy but `act`, which passes `inputs` through `layers`.
+
+    If a subclass of the learner has changed the network that acts, `learner` is a copy of that
+    subclass, and runs its modules in their place.
+    """
 
     acts_in_workers = True
 
@@ -52,6 +59,8 @@ class NumPyPolicy:
         self.rng = np.random.default_rng(spec.seed)
         self.model = spec.model
         self.features = Features(spec.observation_space, spec.model)
+        self.learner: Any = None
+        self._spec = spec
         self.encoder = None
         if (space := self.features.encoded_space) is not None:
             from asyncrl.nets.encoders import Encoder
@@ -67,22 +76,36 @@ class NumPyPolicy:
     def set_weights(self, weights: Mapping[str, Array]) -> None:
         # Copies, because BLAS may round differently for a buffer that arrived unaligned.
         self.weights = {name: array.copy() for name, array in weights.items()}
+        if any(name.startswith(OWN_NETWORK) for name in weights):
+            self.learner = self.learner or self._copy_learner()
+            self.learner.set_own_weights(weights)
+            return
         self.layers = Layers(self.model, self.weights)
         if self.encoder:
             self.encoder.set_weights(weights)
 
+    def observe(self, rows: Rows) -> tuple[Array, Tree]:
+        """Return the rows' flat features, and what an encoder is to read of them."""
+        flat = self.features.standardized(rows.observation, len(rows.streams), self.weights)
+        return flat, self.features.encoded(rows.observation, self.weights)
+
     def inputs(self, rows: Rows) -> Array:
-        weights, x = self.weights, self.features(rows.observation, len(rows.streams))
-        if "observation.mean" in weights:
-            x = normalize(x, weights["observation.mean"], weights["observation.scale"])
-        if self.encoder:
-            encoded = self.encoder.infer(self.features.encoded(rows.observation))
-            x = np.concatenate([x, encoded], 1)
-        return x.astype(np.float32, copy=False)
+        flat, encoded = self.observe(rows)
+        return np.concatenate([flat, self.encoder.infer(encoded)], 1) if self.encoder else flat
 
     def outputs(self, rows: Rows) -> Array:
         """Run a network that has no memory."""
+        if self.learner:
+            return np.asarray(self.learner.act_in_torch(*self.observe(rows)))
         return self.layers(self.inputs(rows))[0]
+
+    def _copy_learner(self) -> Any:
+        if self._spec.find_algorithm is None:
+            raise UsageError(
+                "these weights are of a network that a subclass made its own. Give that class as "
+                "the algorithm."
+            )
+        return self._spec.find_algorithm().for_acting(self._spec)
 
 
 class DensePolicy(NumPyPolicy):
@@ -90,26 +113,32 @@ class DensePolicy(NumPyPolicy):
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
-        model = spec.model
-        self.heads = ActionHeads(spec.observation_space, spec.action_space, model["distributions"])
+        self.heads = ActionHeads.of(spec)
 
     def act(self, rows: Rows, state: Tree, explore: bool) -> Decision:
-        return self.decide(rows, *self.layers(self.inputs(rows), state), explore)
+        return self.decide(*self._run(rows, state), explore)
 
     def candidates(self, rows: Rows, state: Tree, k: int) -> Decision:
-        outputs, state = self.layers(self.inputs(rows), state)
-        samples, probability = self.heads.best(self._parameters(rows, outputs), k)
+        parameters, state = self._run(rows, state)
+        samples, probability = self.heads.best(parameters, k)
         return Decision(self.heads.to_action(samples), state, {"probability": probability})
 
-    def decide(self, rows: Rows, outputs: Array, state: Tree, explore: bool) -> Decision:
-        heads, parameters = self.heads, self._parameters(rows, outputs)
+    def decide(self, parameters: list[Any], state: Tree, explore: bool) -> Decision:
+        heads = self.heads
         sample = heads.sample(parameters, self.rng) if explore else heads.mode(parameters)
         extras = {"sample": sample, "log_prob": heads.log_prob(parameters, sample)}
         return Decision(heads.to_action(sample), state, extras)
 
-    def _parameters(self, rows: Rows, outputs: Array) -> list[Any]:
-        mask, log_std = (
-            self.heads.mask(rows.observation, len(rows.streams)),
-            self.weights["log_std"],
-        )
+    def parameters(self, rows: Rows, outputs: Array) -> list[Any]:
+        """Return the parameters of the action's distribution, given the network's outputs."""
+        mask = self.heads.mask(rows.observation, len(rows.streams))
+        log_std = self.weights["log_std"]
         return self.heads.parameters(outputs, log_std, mask, self.model["temperature"])
+
+    def _run(self, rows: Rows, state: Tree) -> tuple[list[Any], Tree]:
+        if self.learner:
+            mask = self.heads.mask(rows.observation, len(rows.streams))
+            parameters, state = self.learner.act_in_torch(*self.observe(rows), mask, state)
+            return parameters, state
+        outputs, state = self.layers(self.inputs(rows), state)
+        return self.parameters(rows, outputs), state

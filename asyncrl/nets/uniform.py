@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from asyncrl.data import AgentSpec, Decision, Rows
-from asyncrl.data.spaces import MASK, NUMERIC, Space, assemble, leaves
+from asyncrl.data.spaces import NUMERIC, Space, assemble, has_mask, leaves
 from asyncrl.data.trees import Tree, follow
 from asyncrl.nets.heads import ActionHeads
 
@@ -19,14 +19,14 @@ class RandomPolicy:
         self, observation_space: Space, action_space: Space, seed: int | None = None
     ) -> None:
         self.observation_space, self.action_space = observation_space, action_space
+        self._seed = seed
         self._space = copy.deepcopy(action_space)
         self._space.seed(seed)
         self._leaves = leaves(self._space)
         self._rng = np.random.default_rng(seed)
-        has_mask = any(path[:1] == (MASK,) for path, _ in leaves(observation_space))
         is_numeric = all(isinstance(leaf, NUMERIC) for _, leaf in self._leaves)
         self._heads = None
-        if has_mask and is_numeric:
+        if has_mask(observation_space) and is_numeric:
             self._heads = ActionHeads(observation_space, action_space, {})
 
     @classmethod
@@ -35,6 +35,10 @@ class RandomPolicy:
 
     def reseeded(self, seed: int) -> "RandomPolicy":
         return RandomPolicy(self.observation_space, self.action_space, seed)
+
+    def observing(self, observation_space: Space) -> "RandomPolicy":
+        """Return a copy for other observations, such as its own with an env's mask added."""
+        return RandomPolicy(observation_space, self.action_space, self._seed)
 
     def initial_state(self, count: int) -> Tree:
         return ()

@@ -14,11 +14,22 @@ from asyncrl.errors import UsageError, suggest
 from asyncrl.run.config import read_config
 from asyncrl.run.folder import CONFIG, METRICS
 from asyncrl.run.layers import flatten
+from asyncrl.stats.ledger import EVAL
 
 _POINTS, _DEPTH, _NAMED_SETTINGS, _DETAIL = 400, 3, 2, 28
 # These don't change what a run learns.
 _INCIDENTAL = {
-    *("seed", "stop", "every", "keep_checkpoints", "sinks", "eval", "eval_envs", "report"),
+    *(
+        "version",
+        "seed",
+        "stop",
+        "every",
+        "keep_checkpoints",
+        "sinks",
+        "eval",
+        "eval_envs",
+        "report",
+    ),
     *("statistics", "monitor", "record", "workers", "learner", "listen", "launcher", "cluster"),
 }
 
@@ -80,19 +91,23 @@ def _find(folder: Path) -> Iterator[Path]:
 def _read(folder: Path, metrics: Sequence[str], x: str, names: set[str]) -> History:
     """Add to `names` every metric that has a number."""
     points: dict[str, list[tuple[float, float]]] = {metric: [] for metric in metrics}
+    config = dict(flatten(read_config(folder / CONFIG).nested()))
+    # An evaluation's score is repeated in later rows, but belongs where its weights were taken.
+    moves_scores = x == "env_steps" and config.get("eval.every_steps")
     with (folder / METRICS).open("rb") as lines:
         for line in lines:
             with suppress(ValueError, AttributeError):  # A live run's last line may be torn.
                 row = {k: v for k, v in json.loads(line).items() if isinstance(v, int | float)}
                 names.update(row)
                 for metric in points.keys() & row.keys() if x in row else ():
-                    points[metric].append((row[x], row[metric]))
+                    is_score = moves_scores and metric.startswith(EVAL)
+                    points[metric].append(
+                        (row.get(EVAL + x if is_score else x, row[x]), row[metric])
+                    )
     settings = {
-        name: value
-        for name, value in flatten(read_config(folder / CONFIG).nested())
-        if name.partition(".")[0] not in _INCIDENTAL
+        name: value for name, value in config.items() if name.partition(".")[0] not in _INCIDENTAL
     }
-    series = {metric: np.array(sorted(own), float).T for metric, own in points.items() if own}
+    series = {metric: np.array(sorted(set(own)), float).T for metric, own in points.items() if own}
     return History(folder, settings, series)
 
 

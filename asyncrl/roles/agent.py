@@ -21,6 +21,7 @@ from asyncrl.data.samples import PRIORITIES
 from asyncrl.data.spaces import Spaces
 from asyncrl.data.trees import Array, as_array
 from asyncrl.errors import UsageError
+from asyncrl.roles.averaging import WeightAverage
 from asyncrl.roles.loan import Loan
 from asyncrl.roles.messages import Begin, Learned, Snapshot
 from asyncrl.roles.threads import ThreadTuner
@@ -50,6 +51,7 @@ class LearnerPlan:
     report_every: float
     loan: Loan | None
     crew: Followers | None = field(default=None, kw_only=True)
+    weight_averaging: float = field(default=0.0, kw_only=True)
     most_threads: int = field(default=0, kw_only=True)
     """How many a learner that has `set_threads` may be given, if that proves faster."""
 
@@ -79,6 +81,9 @@ class Agent:
         if plan.most_threads > plan.agent.threads and hasattr(learner, "set_threads"):
             self._tuner = ThreadTuner(plan.agent.threads, plan.most_threads, learner.set_threads)
         self._has_saved = False
+        self._average = WeightAverage(plan.weight_averaging)
+        self._run_updates = begin.counts.get("updates", 0)
+        self.newest_weights: dict[str, Array] = {}
         self.reports = hasattr(learner, "report")
         self._history: dict[str, list[Any]] = defaultdict(list)
         self._updates = self._skipped = 0
@@ -97,6 +102,7 @@ class Agent:
                 self._skipped += 1
                 continue
             self._updates += 1
+            self._run_updates += 1
             for name, value in metrics.items():
                 if name == PRIORITIES:
                     priorities = np.array(as_array(value), np.float64)
@@ -117,6 +123,7 @@ class Agent:
         return counts, means
 
     def weights(self) -> dict[str, Array]:
+        """Return the newest weights, to act with. They also join the average that is saved."""
         weights = {name: as_array(array) for name, array in self._learner.weights().items()}
         for name, array in weights.items():
             if array.dtype.kind not in "biufc":
@@ -126,10 +133,13 @@ class Agent:
                 )
             if not np.isfinite(array).all():
                 raise FloatingPointError(f"the weights '{name}' are no longer finite")
+        self._average.add(weights, self._run_updates)
+        self.newest_weights = weights
         return weights
 
     def snapshot(self) -> Snapshot:
-        snapshot = Snapshot(self.weights(), self._learner.save())
+        self.weights()
+        snapshot = Snapshot(self._average.weights, self._learner.save())
         if not self._has_saved:  # Or the run would find out only at its first checkpoint.
             _encode_state(snapshot.state)
             self._has_saved = True

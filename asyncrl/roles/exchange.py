@@ -36,6 +36,7 @@ class Exchange:
         group.forget_actions()
         self._outbox = Outbox()
         self._cut = set(self._up)
+        group.columns.is_scored[:] = True  # Its last reader may have gone amid a round.
         self._unsent = self._up - group.busy
         self._away = set(range(self._count)) - self._up - self._starting
         async with open_tasks() as tasks:
@@ -49,6 +50,7 @@ class Exchange:
                     group.take_events(slots, order.events)
                 if isinstance(order, Reset):
                     self._outbox.post(order)
+                    group.columns.is_scored[slots] = order.scored
                     self._reset(set(slots.tolist()) & self._up)
                 elif self._in_halves and len(slots) > half and not group.overlaps:
                     for part in (slice(half), slice(half, None)):

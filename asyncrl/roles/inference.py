@@ -26,14 +26,18 @@ from asyncrl.roles.lines import WorkerLines
 from asyncrl.roles.loads import report_loads
 from asyncrl.roles.messages import (
     ACTIONS,
+    ROUNDS,
     UNROLLS,
     WEIGHTS,
     Ask,
     Away,
     Described,
     Grant,
+    Resume,
+    Round,
     Weights,
 )
+from asyncrl.roles.rounds import PendingResets, RoundPlayer
 from asyncrl.stats.loads import INFERENCE_BATCH, INFERENCE_BUSY, Loads
 from asyncrl.wire import Link, LinkBroken, Outbox, Switchboard
 
@@ -66,6 +70,10 @@ class InferencePlan:
     overdraft: int = 0
     """How many unrolls a stream may go on to make while its next grant is on its way."""
     reports_loads: bool = False
+    plays_rounds: bool = False
+    """Whether the run has a `return` stop, which this server is to help confirm."""
+    coupled: bool = False
+    """Whether the envs of a worker move only together, as in a native vector env."""
 
 
 async def run_inference(plan: InferencePlan, board: Switchboard, actor: Actor) -> None:
@@ -84,6 +92,8 @@ async def run_inference(plan: InferencePlan, board: Switchboard, actor: Actor) -
         tasks.start_soon(board.serve, plan.actions, server.lines.attend)
         if plan.reports_loads:
             tasks.start_soon(report_loads, server.loads, board)
+        if plan.plays_rounds:
+            tasks.start_soon(board.stay_linked, ROUNDS, server.take_rounds)
         await server.act_forever()
 
 
@@ -106,6 +116,9 @@ class _Server:
         self._is_plain = plan.batching == Batching()
         self._is_checked = False
         self.lines = WorkerLines(plan.streams, self._on_news)
+        self._resets = PendingResets(self.lines)
+        self._orders: deque[tuple[Round | Resume, Outbox]] = deque()
+        self._is_playing_rounds = False
         self._acts_at_once: bool = False  # Until the policy is seen not to be async.
         self._is_acting = False
         self._replay = Outbox()
@@ -117,7 +130,10 @@ class _Server:
 
     async def act_forever(self) -> None:
         while True:
-            await self._bell.until(self._can_act)
+            await self._bell.until(lambda: self._can_act() or self._can_play_rounds())
+            if self._can_play_rounds():
+                await self._play_rounds()
+                continue
             if self._plan.batching.max_wait:
                 await self._fill_batch()
                 if not self._can_act():
@@ -151,15 +167,70 @@ class _Server:
             self._weights.append(await link.receive())
             self._bell.ring()
 
+    async def take_rounds(self, link: Link) -> None:
+        answers = Outbox()
+        try:
+            async with open_tasks() as tasks:
+                tasks.start_soon(answers.deliver, link)
+                while True:
+                    self._orders.append((await link.receive(), answers))
+                    self._bell.ring()
+        finally:
+            self._orders.append((Resume(), answers))
+            self._bell.ring()
+
+    def _can_play_rounds(self) -> bool:
+        """In lockstep, rounds begin at a point that timing can't move: when the grants run out."""
+        if not self._orders:
+            return False
+        order = self._orders[0][0]
+        if not (self._plan.lockstep and isinstance(order, Round)):
+            return True
+        has_acted = self._in_use is not None and self._in_use.version >= order.after_version
+        return has_acted and bool((self._waiting & ~self._granted).all())
+
+    async def _play_rounds(self) -> None:
+        """Play each round that is ordered until `Resume`. To training, that is an interruption."""
+        if isinstance(self._orders[0][0], Resume):
+            self._orders.popleft()
+            return
+        self._is_playing_rounds = True
+        self._drop_waiting_rows(np.arange(len(self._waiting)))
+        away = set(np.flatnonzero(self._away).tolist())
+        while True:
+            await self._bell.until(lambda: self._orders)
+            order, answers = self._orders.popleft()
+            if isinstance(order, Resume):
+                break
+            player = RoundPlayer(
+                order,
+                self._policy,
+                self.lines,
+                self._resets,
+                first_stream=self._first,
+                coupled=self._plan.coupled,
+                lockstep=self._plan.lockstep,
+                batch=self._plan.batching.batch,
+                in_thread=self._plan.batching.threads > 0,
+            )
+            answers.post(await player.play(away, self._bell))
+        self._is_playing_rounds, self._in_use = False, None
+        self._resets.send(scored=True)
+        self._read_news()
+        is_back = self._waiting[list(away)]
+        self._send_away(np.array(list(away), np.int64)[~is_back])
+
     def _on_news(self) -> None:
-        if self._is_acting:
+        if self._is_playing_rounds:
+            self._bell.ring()
+        if self._is_acting or self._is_playing_rounds:
             return
         began = monotonic()
         self._read_news()
         # With several workers, others' rows may have come too, and can share the batch.
         if len(self.lines) == 1 and self._acts_at_once and self._can_act():
             self._act_now()
-        elif self._can_act():
+        elif self._can_act() or self._orders:
             self._bell.ring()
         self.loads.add_work(INFERENCE_BUSY, began)
 
@@ -171,7 +242,10 @@ class _Server:
     def _read_news(self) -> None:
         if self.lines.slots > len(self._waiting):
             self._grow(self.lines.slots)
-        for slots, news in self.lines.read():
+        for piece in self.lines.read():
+            slots, news = self._resets.sift(*piece)
+            if not len(slots):
+                continue
             if isinstance(news, Rows):
                 self._take_rows(slots, news)
             else:

@@ -62,8 +62,7 @@ class _Trainer:
             while True:
                 await control.send(learned)
                 await control.receive()
-                assert learned.snapshot is not None
-                self.publisher.publish(begin.spaces, Weights(version, learned.snapshot.weights))
+                self.publisher.publish(begin.spaces, Weights(version, agent.newest_weights))
                 await batches.send(Ready(version))
                 news, began = await batches.receive(), monotonic()
                 batch, counts = self._prepare(news, version, env_steps)
@@ -98,5 +97,7 @@ class _Trainer:
             snapshot=agent.snapshot(),
             counts=counts | steps | {"iterations": 1},
             metrics=metrics | report.metrics,
-            episodes=[(score.episode_return, score.length) for score in scores],
+            episodes=[
+                (score.episode_return, score.length) for score in scores if not score.crashed
+            ],
         )

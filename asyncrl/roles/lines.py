@@ -40,6 +40,10 @@ class WorkerLines:
     def linked_streams(self) -> int:
         return int(np.count_nonzero(self._owner > 0))
 
+    def linked_slots(self) -> Array:
+        """Return the slots of the workers that are linked."""
+        return np.flatnonzero(np.isin(self._owner, list(self._outboxes)))
+
     @property
     def has_news(self) -> bool:
         return bool(self._news)
@@ -86,11 +90,11 @@ class WorkerLines:
             events = decision.events and tree_get(decision.events, own)
             outbox.post(Actions(slots[own] + self._first, tree_get(decision.action, own), events))
 
-    def send_resets(self, slots: Array) -> Array:
+    def send_resets(self, slots: Array, *, scored: bool = True) -> Array:
         """Return the slots whose workers are there to be told, and so will answer."""
         told = np.zeros(len(slots), bool)
         for outbox, own in self._split(slots):
-            outbox.post(Reset(slots[own] + self._first))
+            outbox.post(Reset(slots[own] + self._first, scored))
             told[own] = True
         answering: Array = slots[told]
         return answering

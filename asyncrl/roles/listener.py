@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from asyncrl.concurrency import Bell
@@ -37,7 +38,8 @@ class Listener:
     def hear(self, spaces: Spaces) -> None:
         check_spaces(self.spaces, spaces)
         if self._described is None:
-            self.spaces = self.accept(self.spaces or spaces)
+            known = replace(self.spaces or spaces, has_statistics=spaces.has_statistics)
+            self.spaces = self.accept(known)
             self._described = self.spaces.describe()
             self._bell.ring()
 

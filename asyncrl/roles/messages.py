@@ -20,6 +20,12 @@ QUERIES = "queries"
 UNROLLS = "unrolls"
 """Inference servers send `Ask`, `Away`, and `Unrolls` or a `Digest`; replay sends `Grant`."""
 
+ROUNDS = "rounds"
+"""To confirm a `return` stop, inference servers are sent each `Round`, and answer with `Played`.
+
+`Resume` has them go back to training.
+"""
+
 EVAL_ACTIONS, EVAL_UNROLLS = "eval-actions", "eval-unrolls"
 """The same two, for the evaluation envs that run beside training."""
 
@@ -64,6 +70,31 @@ class Reset:
     """Begin new episodes. The worker sends this back, ahead of their first rows."""
 
     streams: Array
+    scored: bool = True
+    """Whether the episodes from now on count in the run's statistics."""
+
+
+@message
+class Round:
+    """Have each env play one episode with these weights, of `max_steps` at most."""
+
+    weights: dict[str, Array]
+    explore: bool
+    max_steps: int
+    after_version: int
+    """In lockstep, it begins when all that this version of the weights may act for is done."""
+
+
+@message
+class Played:
+    returns: list[float]
+    """Of the episodes that finished, or reached `max_steps`."""
+    crashed: int
+
+
+@message
+class Resume:
+    pass
 
 
 @message
@@ -189,7 +220,7 @@ class Tally:
 
 @message
 class Snapshot:
-    """The learner between two iterations: what `Learner.weights` and `Learner.save` returned."""
+    """The learner between two iterations: the policy to hand over, and what `Learner.save` gave."""
 
     weights: dict[str, Array]
     state: dict[str, Any]

@@ -1,6 +1,5 @@
 """An evaluation's referee: stands in for learner, replay and reporter, granting by quota."""
 
-import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
@@ -20,11 +19,6 @@ from asyncrl.roles.messages import REPORTS, UNROLLS, WEIGHTS, Ask, Described, Gr
 from asyncrl.stats.faults import FaultLog
 from asyncrl.stats.ledger import Ledger
 from asyncrl.wire import Link, Switchboard
-
-log = logging.getLogger("asyncrl")
-
-_MAX_INTERRUPTIONS = 100
-_LONG = 30_000  # Steps in which no episode ends, before the user is told.
 
 
 @dataclass(frozen=True)
@@ -47,7 +41,8 @@ class Match:
 class Referee:
     """Grants unrolls of one row. Scores go to `on_score`, and all other statistics to `ledger`.
 
-    Episode n belongs to env n % `envs`. Taking the first to finish would favour short ones.
+    Episode n belongs to env n % `envs`. Taking the first to finish would favour short ones, and
+    playing a crashed one again would favour the survivors.
     """
 
     def __init__(
@@ -71,7 +66,6 @@ class Referee:
         self._scorekeeper = Scorekeeper(envs)
         self._next_episode = list(range(envs))
         self._early: dict[int, Score] = {}  # Finished before an episode with a lower number.
-        self._interruptions = np.zeros(envs, np.int64)
         self._faults = FaultLog()
         self._bell = Bell()
 
@@ -124,35 +118,25 @@ class Referee:
             self._on_episode(self._recorder.take(stream, self._next_episode[stream], spaces))
 
     def _score(self, unrolls: Unrolls) -> None:
-        before, self.steps = self.steps, self.steps + int(unrolls.stepped.sum())
-        is_endless = self._match.steps == self._match.longest == np.inf
-        if before < _LONG <= self.steps and not self.scores and is_endless:
-            log.warning(
-                "no episode has ended yet. If none can, use --steps or a TimeLimit wrapper."
-            )
-        self._interruptions[unrolls.streams] += unrolls.is_first[1] & ~unrolls.is_last[0]
+        self.steps += int(unrolls.stepped.sum())
         if self._on_episode:
             self._recorder.add(unrolls)
         for score in self._scorekeeper.add(unrolls):
-            if self._is_joint:
-                [own] = agent_returns(unrolls.observation)[1, unrolls.streams == score.stream]
+            if self._is_joint:  # A crashed episode's last row is the older of the two.
+                rows = agent_returns(unrolls.observation)[0 if score.crashed else 1]
+                [own] = rows[unrolls.streams == score.stream]
                 score = score._replace(agent_returns=tuple(own.tolist()))
             if self._has_share_left(score.stream):
-                self._record(score.stream)
+                if not score.crashed:
+                    self._record(score.stream)
                 self._early[self._next_episode[score.stream]] = score
                 self._next_episode[score.stream] += len(self._next_episode)
-            self._interruptions[score.stream] = 0
         while len(self.scores) in self._early:
             self.scores.append(self._early.pop(len(self.scores)))
             self._on_score(self.scores[-1])
         if self._scorekeeper.lengths.max() > self._match.longest:
             raise RunFailed(
                 f"an episode went on for over {self._match.longest:,} steps. Add a TimeLimit "
-                "wrapper, or raise eval.max_steps."
-            )
-        if self._interruptions.max() >= _MAX_INTERRUPTIONS:
-            raise RunFailed(
-                f"env {self._interruptions.argmax()} failed in {_MAX_INTERRUPTIONS} episodes in a "
-                "row before it finished one. The faults are logged above."
+                "wrapper, or raise eval.max_steps; or to play a fixed number, give evaluate steps."
             )
         self._bell.ring()

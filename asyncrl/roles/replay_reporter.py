@@ -29,10 +29,13 @@ class ReplayReporter(Reporter):
 
     async def collect(self) -> None:
         """The learner goes first, so that replay has every row that it trained on."""
-        self._snapshots_asked = number = self._snapshots_asked + 1
-        await self._ask("learner", lambda: self._snapshots >= number or self._has_halted)
+        await self.refresh_snapshot()
         self._stores_asked = number = self._stores_asked + 1
         await self._ask("replay", lambda: self._stores >= number)
+
+    async def refresh_snapshot(self) -> None:
+        self._snapshots_asked = number = self._snapshots_asked + 1
+        await self._ask("learner", lambda: self._snapshots >= number or self._has_halted)
 
     def close(self) -> None:
         self._is_closed = True

@@ -56,12 +56,19 @@ class Reporter:
         """How many times in a row the learner has told of no finite loss."""
         self.reason: str | None = None
         """Why the run is to stop, once it is."""
+        self.is_confirming = False
+        """Whether the training return has met its target, and the policy is being tried."""
+        self.steps_of_snapshot = ledger.counts["env_steps"]
+        """The run's env steps when `snapshot` was taken."""
         self.missing: set[str] = set()
         """The roles that only a guest may have, and none has. They aren't waited for."""
         self.changed = Bell()
         self._on_fault = on_fault
         self._on_report = on_report
         self._lockstep = lockstep
+        self._confirms_from = {"episodes": ledger.counts["episodes"] + 1}
+        if lockstep:  # The first batches all have one version, which so marks no place to pause.
+            self._confirms_from["iterations"] = ledger.counts["iterations"] + 2
         self._step_calls: dict[tuple[int, bool], int] = {}
 
     async def serve(self, board: Switchboard, actor: Actor) -> None:
@@ -76,6 +83,18 @@ class Reporter:
     async def collect(self) -> None:
         """Bring `snapshot` and `replay` up to date. On-policy, they always are."""
 
+    async def refresh_snapshot(self) -> None:
+        """Bring `snapshot` alone up to date."""
+
+    def end_confirming(self, confirmed_return: float | None) -> None:
+        """Stop the run; or with None, go on until a window of new episodes meets the target."""
+        self.is_confirming = self.ledger.holds_window = False
+        self.ledger.confirmed_return = confirmed_return
+        self._confirms_from = {"episodes": self.ledger.counts["episodes"] + self.ledger.window}
+        if confirmed_return is not None:
+            self.stop(self.rule.return_name)
+        self.changed.ring()
+
     def close(self) -> None:
         """Make `collect` give up, as the roles are going."""
 
@@ -85,10 +104,14 @@ class Reporter:
 
     def check_rule(self, *, between_iterations: bool = False) -> None:
         """Call the stop if a limit has been reached."""
-        if self.has_begun and (
-            met := self.rule.met(self.ledger, between_iterations=between_iterations)
-        ):
+        if not self.has_begun or self.reason:
+            return
+        ledger = self.ledger
+        if met := self.rule.met(ledger, between_iterations=between_iterations):
             self.stop(met)
+        elif self._may_confirm() and self.rule.is_ready_to_confirm(ledger):
+            self.is_confirming = ledger.holds_window = True
+            self.changed.ring()
 
     def stop(self, reason: str) -> None:
         """Call the stop. The first reason stands."""
@@ -110,14 +133,20 @@ class Reporter:
         counts = {(prefix + k if k in EVAL_COUNTERS else k): n for k, n in counts.items()}
         self._count(counts, () if self._lockstep and not prefix else tally.episodes, prefix)
 
+    def _may_confirm(self) -> bool:
+        counts = self.ledger.counts
+        is_due = all(counts[name] >= least for name, least in self._confirms_from.items())
+        return is_due and not self.is_confirming
+
     async def _attend_learner(self, link: Link, actor: Actor) -> None:
         await self._begin(link)
         while True:
             learned: Learned = await link.receive()
             if self.reason is None:
                 self._take_learned(learned)
-            if learned.counts:
+            if learned.counts:  # A new learner is not held, since servers wait for its weights.
                 actor.progressed()
+                await self.changed.until(lambda: self.reason or not self.is_confirming)
             if self.reason is None:
                 await link.send(Proceed())
 
@@ -127,8 +156,11 @@ class Reporter:
         await learner.send(Begin(spaces, state, dict(self.ledger.counts)))
 
     def _take_learned(self, learned: Learned) -> None:
+        if not self.has_begun:
+            self.ledger.confirmed_return = None  # It was of the weights that this run resumed from.
         if learned.snapshot:
             self.snapshot, self.has_begun = learned.snapshot, True
+            self.steps_of_snapshot = self.ledger.counts["env_steps"]
             self.ledger.start_clock()
             self.changed.ring()
         self.ledger.learner_metrics |= learned.metrics

@@ -13,7 +13,7 @@ from asyncrl.actors.child import Terminated
 from asyncrl.concurrency import Bell, open_tasks
 from asyncrl.envs.calls import Hung
 from asyncrl.envs.context import RestartEnv
-from asyncrl.envs.edge import BadValue
+from asyncrl.envs.edge import BadValue, LossyCast, NotFinite
 from asyncrl.envs.group import Unit
 from asyncrl.envs.native import NativeEnvs
 from asyncrl.envs.plan import GroupPlan
@@ -28,6 +28,7 @@ from asyncrl.wire import Link, LinkBroken, LinkClosed, Switchboard
 
 TALLY_INTERVAL = 0.02
 _GOODBYE = 1.0
+_PROOF_OF_A_MISTAKE = 5  # The same bad value from this many lives of one env.
 _SCOUTS = 64  # No more envs are tried until one has worked, so that a broken one fails quickly.
 
 
@@ -75,6 +76,7 @@ class _Worker:
         self._terminated = False
         self._counts: Counter[str] = Counter()
         self._faults: list[Fault] = []
+        self._mistakes: Counter[str] = Counter()
         self._told_calls = vitals.step_calls
         self._started_env = False
         self._unsent: Tally | None = None
@@ -160,6 +162,8 @@ class _Worker:
         except Exception as error:
             if isinstance(error, UsageError):
                 raise
+            if isinstance(error, BadValue):
+                self._refuse_if_incurable(unit, error)
             self._faults.append(fault := self._describe(unit.name, error))
             await self._report_now()  # Closing or rebuilding a broken env may well kill us.
             if self._plan.restart or isinstance(error, RestartEnv):
@@ -171,6 +175,22 @@ class _Worker:
             if inherited or self._vitals.steps[slot] > steps:
                 actor.progressed()
             await self._close(unit)
+
+    def _refuse_if_incurable(self, unit: Unit, error: BadValue) -> None:
+        """Raise `UsageError` if the env is written wrongly, so that no restart will help.
+
+        That shows when it has never completed a step, or never an episode's last one.
+        """
+        vitals, recipe = self._vitals, self._plan.group.recipe
+        has_stepped = vitals.steps.any() or vitals.had_stepped.any()
+        never_ends = error.ended_episode and not self._group.columns.has_finished_episode
+        if not isinstance(error, NotFinite) and (never_ends or not has_stepped):
+            self._mistakes[unit.name] += 1
+        if isinstance(error, LossyCast) or self._mistakes[unit.name] >= _PROOF_OF_A_MISTAKE:
+            when = " at the end of each episode" if never_ends and has_stepped else ""
+            raise UsageError(
+                f"{recipe.name}{when} {error}. `asyncrl check` may say more."
+            ) from error
 
     async def _close(self, unit: Unit) -> None:
         try:

@@ -13,6 +13,7 @@ from asyncrl.algorithms.settings import (
     OffPolicySettings,
     OnPolicySettings,
     SequenceSettings,
+    SteadyingSettings,
     TransitionSettings,
 )
 from asyncrl.data.seeds import derive_seed
@@ -129,6 +130,8 @@ def cast_learner(plan: TrainingPlan, loan: Loan | None) -> Role:
         own = OnPolicyPlan(*common, settings.envs, learn.max_lag, settings.deterministic)
     else:
         run, own = run_replay_learner, OffPolicyPlan(*common, _batch_rows(learn))
+    if isinstance(learn, SteadyingSettings):
+        own = replace(own, weight_averaging=learn.weight_averaging)
     if count == 1:
         own = replace(own, most_threads=plan.most_threads)
         return Role("learner", partial(run, own), (WEIGHTS,), settings.learner.place)

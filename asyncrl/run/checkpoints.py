@@ -15,18 +15,18 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from asyncrl.algorithms.settings import ModelSettings
 from asyncrl.data.spaces import Spaces
 from asyncrl.errors import UsageError
 from asyncrl.files import sync_folder, write_durably
 from asyncrl.replay import archive
 from asyncrl.roles.messages import Snapshot
+from asyncrl.run import migrations
 from asyncrl.stats.ledger import Row
 from asyncrl.wire import decode, encode
 
 log = logging.getLogger("asyncrl")
 
-FORMAT = 1
+FORMAT = 2
 REPLAY = "replay"
 """The folder of replay's rows, which a run's checkpoints share."""
 _MANIFEST, _REPLAY_STATE = "manifest.json", "replay.msgpack"
@@ -46,6 +46,8 @@ class Checkpoint:
     """The envs' attributes that were set, by name and by index."""
     replay: dict[str, Any] | None = None
     """All of replay but its rows, and which files hold those."""
+    wrapper_statistics: dict[str, Any] = field(default_factory=dict)
+    """Those of wrappers such as `NormalizeObservation`, pooled over the envs."""
 
 
 class Damaged(UsageError):
@@ -62,6 +64,7 @@ def save(run: Path, checkpoint: Checkpoint, metrics: Row) -> Path:
         "spaces": checkpoint.spaces.describe(),
         "ledger": checkpoint.ledger,
         "assigned": checkpoint.assigned,
+        "wrapper_statistics": checkpoint.wrapper_statistics,
     }
     contents = safetensors.numpy.save(weights), encode(checkpoint.snapshot.state), encode(about)
     files = dict(zip(_FILES, contents, strict=True))
@@ -109,14 +112,19 @@ def load(path: Path) -> Checkpoint:
             if hashlib.sha256(data).hexdigest() != manifest["sha256"][name]:
                 raise ValueError(f"{name} does not match its checksum")
         weights, state, about = (files[name] for name in _FILES)
-        run = decode(about)
-        # A setting that is newer than the checkpoint has a default that changes nothing.
-        run["settings"]["model"] = ModelSettings().model_dump() | run["settings"]["model"]
-        snapshot = Snapshot(safetensors.numpy.load(weights), decode(state))
-        spaces = Spaces.restore(run["spaces"])
-        replay = decode(files[_REPLAY_STATE]) if _REPLAY_STATE in files else None
+        run, learner = decode(about), decode(state)
+        if manifest["format"] == 1:
+            run = migrations.upgrade_run(run)
+            learner = migrations.upgrade_learner(learner, run["policy"])
         return Checkpoint(
-            run["settings"], run["policy"], spaces, snapshot, run["ledger"], run["assigned"], replay
+            settings=migrations.upgrade_settings(run["settings"]),
+            policy=run["policy"],
+            spaces=Spaces.restore(run["spaces"]),
+            snapshot=Snapshot(safetensors.numpy.load(weights), learner),
+            ledger=run["ledger"],
+            assigned=run["assigned"],
+            replay=decode(files[_REPLAY_STATE]) if _REPLAY_STATE in files else None,
+            wrapper_statistics=run["wrapper_statistics"],
         )
     except UsageError:
         raise

@@ -3,9 +3,9 @@
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from asyncrl.algorithms.joint_policy import member_spec
 from asyncrl.data import AgentSpec, Policy
@@ -15,7 +15,9 @@ from asyncrl.data.roster import Roster
 from asyncrl.data.scores import Score
 from asyncrl.data.spaces import Spaces
 from asyncrl.data.trees import Array
+from asyncrl.envs.wrapper_statistics import as_assignment
 from asyncrl.errors import UsageError
+from asyncrl.roles.desk import Assignments
 from asyncrl.run import checkpoints
 from asyncrl.run.checkpoints import Checkpoint
 from asyncrl.run.parts import Part
@@ -35,15 +37,27 @@ class Lineup:
     seats: list[Any] | None = None
     """In a contest, each agent's seat."""
     ours: Any = None
+    assigned: Assignments = field(default_factory=dict)
+    """What to set in the envs, by the name of the attribute and by the index of an env."""
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, policy: Part, attributes: Assignments) -> Self:
+        """Return a checkpoint's own, whose envs get its wrappers' statistics and `attributes`."""
+        assigned = attributes | as_assignment(checkpoint.wrapper_statistics)
+        return cls(checkpoint.spaces, policy, checkpoint.snapshot.weights, assigned=assigned)
 
     def judge(self, score: Score) -> tuple[Score, int]:
-        """Return our own score; and 1, 0 or -1 as it is over, at or under the best other seat's."""
+        """Return our own score; and 1, 0 or -1 as it is over, at or under the best other seat's.
+
+        A crashed episode is a loss.
+        """
         assert self.seats is not None
         totals = dict.fromkeys(self.seats, 0.0)
         for seat, value in zip(self.seats, score.agent_returns, strict=True):
             totals[seat] += 0.0 if math.isnan(value) else value
         own, best = totals.pop(self.ours), max(totals.values())
-        return score._replace(episode_return=own), (own > best) - (own < best)
+        outcome = -1 if score.crashed else (own > best) - (own < best)
+        return score._replace(episode_return=own), outcome
 
 
 def contest(checkpoint: Checkpoint, policy: Part, against: str | os.PathLike[str]) -> list[Lineup]:

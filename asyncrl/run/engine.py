@@ -3,7 +3,7 @@
 import logging
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,11 @@ from asyncrl.algorithms.settings import OffPolicySettings, OnPolicySettings
 from asyncrl.cluster.door import Door
 from asyncrl.concurrency import open_tasks
 from asyncrl.data.spaces import Spaces
+from asyncrl.envs import wrapper_statistics
 from asyncrl.errors import RunFailed, UsageError
+from asyncrl.roles.confirmation import Confirmation
 from asyncrl.roles.desk import repeat_for
+from asyncrl.roles.messages import ROUNDS
 from asyncrl.roles.replay_reporter import ReplayReporter
 from asyncrl.roles.reporter import Reporter
 from asyncrl.run import checkpoints, sizes
@@ -31,7 +34,8 @@ from asyncrl.run.records import Records
 from asyncrl.run.roster import add_roster
 from asyncrl.run.selection import BEST, Selection
 from asyncrl.run.settings import PolicySettings
-from asyncrl.run.team import HURRY, Team
+from asyncrl.run.statistics_sync import StatisticsSync
+from asyncrl.run.team import HURRY, Role, Team
 from asyncrl.secret_values import hide_secrets
 from asyncrl.stats.faults import Fault
 from asyncrl.stats.ledger import Ledger, Row
@@ -113,16 +117,29 @@ class Engine:
             self._selection = Selection(plan, *needs)
         loan = None if saved else find_loan(plan)
         purpose, roles, posts = cast_roles(plan, self.reporter, folder.path, loan)
+        self._confirmation = Confirmation(
+            self.reporter,
+            episodes=plan.window,
+            explore=settings.eval.explore,
+            max_steps=settings.eval.max_steps,
+        )
+        if self.rule.return_target is not None or door:  # A guest may go by an older stop rule.
+            roles.insert(1, Role("confirmation", self._confirmation.serve, (ROUNDS,)))
         self.hosting = hosting = (
             Hosting(plan, door, self.reporter, purpose.seed, loan) if door else None
         )
-        before = saved.assigned if saved else {}
+        before = dict(saved.assigned) if saved else {}
+        if saved and saved.wrapper_statistics:
+            before[wrapper_statistics.ATTRIBUTE] = {0: saved.wrapper_statistics}
         assigned = repeat_for(before, range(settings.envs)) if settings.envs else before
         roles += hosting.roles() if hosting else []
         rest = forks, self.reporter.take_tally, assigned, hosting.lending if hosting else None
         self.team = Team(plan, purpose, roles, posts, *rest)
         if hosting:
             hosting.desk = self.team.desk
+        evaluation = range(settings.envs, settings.envs + settings.eval_envs)
+        self._sync = StatisticsSync(self.team.desk, evaluation, reproducible=settings.deterministic)
+        self._sync.pooled = saved.wrapper_statistics if saved else {}
 
     async def run(self) -> None:
         """Return once the run has stopped and saved. Only `reporter.stop` can end it sooner."""
@@ -172,8 +189,18 @@ class Engine:
         assert spaces is not None and snapshot is not None
         ledger, assigned = self.ledger.save(), dict(self.team.desk.assigned)
         ledger["counts"] |= reporter.counts_of_snapshot
+        assigned.pop(wrapper_statistics.ATTRIBUTE, None)
+        if confirmed := self._confirmation.confirmed:
+            snapshot = replace(snapshot, weights=confirmed.weights)
         return Checkpoint(
-            self._stored(), policy, spaces, snapshot, ledger, assigned, reporter.replay
+            settings=self._stored(),
+            policy=policy,
+            spaces=spaces,
+            snapshot=snapshot,
+            ledger=ledger,
+            assigned=assigned,
+            replay=reporter.replay,
+            wrapper_statistics=self._sync.pooled,
         )
 
     def _is_worth_saving(self) -> bool:
@@ -215,6 +242,8 @@ class Engine:
                 with anyio.CancelScope(deadline=self._deadline):
                     await self.reporter.changed.until(lambda: self.reporter.reason)
                 self.reporter.stop("time_limit")
+                if self._wrappers_have_statistics() and not self.hurry.is_set():
+                    await self._sync.gather_last()
                 async with open_tasks() as ending:
                     ending.start_soon(self.team.dismiss_workers)
                     if self.hosting:
@@ -232,6 +261,8 @@ class Engine:
             if self.reporter.has_begun:
                 try:
                     await self.save()
+                    if self._confirmation.confirmed:
+                        self.folder.write_config(self._stored())
                 finally:
                     self._add_row()
         except RunFailed as failure:
@@ -262,6 +293,8 @@ class Engine:
         every = self._plan.settings.every
         async with open_tasks() as tasks:
             tasks.start_soon(self._keep_saving, every.save)
+            if self._wrappers_have_statistics():
+                tasks.start_soon(self._sync.run)
             if every.save_iterations:
                 tasks.start_soon(self._save_by_iterations, every.save_iterations)
             tasks.start_soon(self.records.measure_usage, max(every.log, _STATUS_INTERVAL))
@@ -269,6 +302,10 @@ class Engine:
                 await anyio.sleep(every.log)
                 if self.reporter.reason is None:
                     self._add_row()
+
+    def _wrappers_have_statistics(self) -> bool:
+        spaces = self.reporter.listener.spaces
+        return bool(self.reporter.has_begun and spaces and spaces.has_statistics)
 
     async def _keep_saving(self, interval: float) -> None:
         while True:
@@ -318,8 +355,10 @@ class Engine:
                 checkpoints.set_aside_after(self.folder.path, self._newest)
 
     def _stored(self) -> dict[str, Any]:
-        """Return the settings, with the table that came of `policy_map` in its place."""
+        """Return the settings, with what the run has found out in place of what was given."""
         spaces, stored = self.reporter.listener.spaces, self._plan.stored
+        if confirmed := self._confirmation.confirmed:
+            stored = stored | {"eval": stored["eval"] | {"explore": confirmed.explore}}
         if not (spaces and (roster := spaces.roster)):
             return stored
         policies = {name: PolicySettings().model_dump() for name in roster.policies}

@@ -1,5 +1,6 @@
 """`evaluate` and `open_evaluator`: play a policy on the supervised workers that training uses."""
 
+import logging
 import math
 import numbers
 import os
@@ -18,17 +19,20 @@ from asyncrl.errors import UsageError, import_extra
 from asyncrl.run import checkpoints, parts
 from asyncrl.run.contest import Lineup, contest
 from asyncrl.run.evaluator import Arena, Audience, Evaluator, Scores
-from asyncrl.run.given import Borrowed, check_policy
+from asyncrl.run.given import Borrowed, assignments_for, check_policy, settings_for
 from asyncrl.run.layers import Layer, check, merge
 from asyncrl.run.placement import modules_to_preload, sharing_cores
 from asyncrl.run.plan import Plan, choose, count_workers
-from asyncrl.run.policy import policy_class
+from asyncrl.run.policy import algorithm_finder, policy_class
 from asyncrl.run.presets import env_preset
 from asyncrl.run.resume import differences
-from asyncrl.run.settings import USUAL_ENVS, Settings
+from asyncrl.run.settings import USUAL_ENVS, EvalSettings, Settings
 from asyncrl.run.watching import plan_watch
 
+log = logging.getLogger("asyncrl")
+
 DEFAULT_EPISODES = 10
+_LONGER_THAN_IN_TRAINING = 10  # How many times an episode may be, before it is taken for endless.
 
 
 @dataclass(frozen=True)
@@ -63,8 +67,9 @@ async def evaluate(
 ) -> Scores:
     """Play `episodes` episodes (by default 10), or `steps` steps of one env if those end sooner.
 
-    Actions are greedy unless `explore`. `against` is "random" or another checkpoint, `out` a
-    folder for the episodes, and `video` a file for a film of them. `settings` override the run's.
+    Actions are greedy unless `explore`, or the run stored that. `against` is "random" or another
+    checkpoint, `out` a folder for the episodes, and `video` a file for a film of them. `settings`
+    override the run's.
     """
     request = Request(episodes, steps, explore, against, out, video)
     return await play(checkpoint, [Layer("the arguments", settings)], request)
@@ -75,11 +80,12 @@ async def play(
     given: Sequence[Layer],
     request: Request,
     on_score: Callable[[Score], None] = lambda score: None,
+    on_progress: Callable[[str], None] = log.info,
 ) -> Scores:
     """`evaluate`, for settings in layers. `on_score` hears of each episode, in order."""
     steps = request.steps or math.inf
     episodes = request.episodes or (math.inf if request.steps else DEFAULT_EPISODES)
-    checkpoint, audience = checkpoints.find(source), Audience(on_score)
+    checkpoint, audience = checkpoints.find(source), Audience(on_score, on_progress=on_progress)
     if request.out is not None:
         audience = replace(audience, folder=EpisodeFolder(request.out))
     with ExitStack() as stack:
@@ -89,9 +95,10 @@ async def play(
             given = [Layer("--video", {"env_config.render_mode": "rgb_array"}), *given]
         is_alone = request.steps or request.video
         env, plan = _plan(checkpoint, given, most_envs=1 if is_alone else math.ceil(episodes))
-        lineups = [Lineup(checkpoint.spaces, plan.policy, checkpoint.snapshot.weights)]
+        lineups = [own := _lineup(checkpoint, plan, given)]
         if request.against is not None:
-            lineups = contest(checkpoint, plan.policy, request.against)
+            seated = contest(checkpoint, plan.policy, request.against)
+            lineups = [replace(lineup, assigned=own.assigned) for lineup in seated]
         stack.enter_context(sharing_cores())
         async with _open_arena(env, plan, request) as arena:
             return await arena.play(lineups, episodes, steps, audience)
@@ -114,10 +121,10 @@ async def open_evaluator(
     if isinstance(policy, str | os.PathLike):
         checkpoint = checkpoints.find(policy)
         env, plan = _plan(checkpoint, given, most_envs=int(episodes))
-        lineup = Lineup(checkpoint.spaces, plan.policy, checkpoint.snapshot.weights)
+        lineup = _lineup(checkpoint, plan, given)
     else:
         env, plan = _plan_for_object(check_policy(policy), given, most_envs=int(episodes))
-        lineup = Lineup(None, plan.policy, {})
+        lineup = Lineup(None, plan.policy, {}, assigned=assignments_for(policy))
     async with _open_arena(env, plan, request) as arena:
         yield Evaluator(arena, lineup, episodes, on_scores)
 
@@ -126,7 +133,16 @@ async def open_evaluator(
 async def _open_arena(env: parts.Part, plan: Plan, request: Request) -> AsyncIterator[Arena]:
     explore = plan.settings.eval.explore if request.explore is None else request.explore
     async with open_fork_server(modules_to_preload(env)) as forks:
-        yield Arena(plan, forks, explore)
+        longest = math.inf if request.steps else plan.settings.eval.max_steps
+        yield Arena(plan, forks, explore, longest=longest)
+
+
+def _lineup(checkpoint: checkpoints.Checkpoint, plan: Plan, given: Sequence[Layer]) -> Lineup:
+    """A key of `env_config` that is given now outranks an attribute of that name."""
+    asked = merge(given).get("env_config") or {}
+    attributes = checkpoint.assigned if plan.settings.eval.attributes else {}
+    kept = {name: values for name, values in attributes.items() if name not in asked}
+    return Lineup.of(checkpoint, plan.policy, kept)
 
 
 def _plan_for_object(
@@ -134,7 +150,7 @@ def _plan_for_object(
 ) -> tuple[parts.Part, Plan]:
     env = parts.find_env((values := merge(given)).get("env"), stored=False)
     here = Layer("a policy object", {"inference.place": "main"})
-    layers = [Layer("the preset", env_preset(env, values)), *given, here]
+    layers = [Layer("the preset", env_preset(env, values)), settings_for(policy), *given, here]
     settings = check(Settings, merge(layers), layers)
     settings = settings.model_copy(update={"envs": min(settings.envs or USUAL_ENVS, most_envs)})
     recipe = parts.make_recipe(env, settings, parts.find_wrappers(settings, stored=False))
@@ -148,7 +164,10 @@ def _plan(
 ) -> tuple[parts.Part, Plan]:
     # Evaluation is not to mix its episodes with those that training recorded.
     stored = Layer("the checkpoint", checkpoint.settings | {"record": None})
-    layers, asked = [stored, *given], merge(given)
+    longest = max(checkpoint.ledger["recent"].get("episode_length") or [0])
+    most_steps = checkpoint.settings["eval"].get("max_steps", EvalSettings().max_steps)
+    limit = {"eval.max_steps": int(max(most_steps, _LONGER_THAN_IN_TRAINING * longest))}
+    layers, asked = [stored, Layer("the checkpoint", limit), *given], merge(given)
     settings = check(Settings, merge(layers), layers)
     trained = {key: checkpoint.settings[key] for key in ("model", "learn")}
     for name, _, _ in differences(
@@ -156,7 +175,7 @@ def _plan(
     ):
         if name not in ("model.temperature", "model.encoder"):
             raise UsageError(f"'{name}' is not a setting that evaluation can change. Leave it out.")
-    for key in (asked.get("eval") or {}).keys() - {"explore"}:
+    for key in (asked.get("eval") or {}).keys() - {"explore", "attributes", "max_steps"}:
         if settings.eval.model_dump()[key] != checkpoint.settings.get("eval", {}).get(key):
             raise UsageError(
                 f"eval.{key} is for training. Here, give episodes, seed or env_config."
@@ -174,4 +193,5 @@ def _plan(
     recipe = parts.make_recipe(env, settings, wrappers)
     policy = policy_class(checkpoint, asked.get("algo"))
     seed, workers = settings.seed or 0, count_workers(settings)
-    return env, Plan(settings, seed, workers, recipe, policy, watch=plan_watch(settings))
+    finder, watch = algorithm_finder(checkpoint, asked.get("algo")), plan_watch(settings)
+    return env, Plan(settings, seed, workers, recipe, policy, watch=watch, find_algorithm=finder)

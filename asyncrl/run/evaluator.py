@@ -1,6 +1,7 @@
 """Play a policy on supervised envs, again and again."""
 
 import inspect
+import logging
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
@@ -13,13 +14,13 @@ import anyio
 from asyncrl.actors import ForkServer
 from asyncrl.data.episode_files import EpisodeFolder
 from asyncrl.data.episodes import Recording
-from asyncrl.data.scores import Score
+from asyncrl.data.scores import Score, counted_returns
 from asyncrl.data.seeds import derive_seed
 from asyncrl.data.trees import Array
 from asyncrl.envs.attributes import Query
 from asyncrl.envs.recorder import as_frame
-from asyncrl.errors import CallFailed, UsageError
-from asyncrl.roles.desk import Desk
+from asyncrl.errors import CallFailed, RunFailed, UsageError
+from asyncrl.roles.desk import Desk, repeat_for
 from asyncrl.roles.messages import REPORTS, UNROLLS, WEIGHTS
 from asyncrl.roles.referee import Match, Referee
 from asyncrl.run.contest import Lineup
@@ -28,13 +29,19 @@ from asyncrl.run.plan import Plan
 from asyncrl.run.team import Purpose, Role, Team
 from asyncrl.stats.ledger import Ledger
 
+log = logging.getLogger("asyncrl")
+
 _USUAL_RATE = 30
+_PROGRESS_INTERVAL = 5.0
 _MOST_EPISODES = 1 << 20  # Behind a mean of `log/` entries.
 
 
 @dataclass(frozen=True)
 class Scores:
-    """The return and length of each finished episode."""
+    """The return and length of each episode that was played.
+
+    One that a fault cut short counts what it had earned, or the worst finished return if lower.
+    """
 
     returns: list[float]
     lengths: list[int]
@@ -44,6 +51,8 @@ class Scores:
     losses: int | None = None
     statistics: dict[str, Any] = field(default_factory=dict)
     """Of events, `log/` entries and each policy's returns, named as in a row of metrics."""
+    crashed: int = 0
+    """How many of the episodes a fault cut short."""
 
     @property
     def mean_return(self) -> float:
@@ -58,6 +67,7 @@ class Audience:
     on_score: Callable[[Score], None] = lambda score: None
     folder: EpisodeFolder | None = None
     on_frame: Callable[[Array, float], None] | None = None
+    on_progress: Callable[[str], None] = log.info
 
 
 @dataclass(frozen=True)
@@ -98,11 +108,16 @@ class Arena:
         referee = Referee(match, card.ledger, partial(card.add, lineup), on_episode)
         role = Role("referee", lambda board, _: referee.serve(board), (WEIGHTS, UNROLLS, REPORTS))
         servers, posts = place_inference(plan, purpose, posts, 1, explore=self.explore)
-        team = Team(plan, purpose, [role, *servers], posts, self.forks, referee.take_tally)
+        roles, assigned = [role, *servers], repeat_for(lineup.assigned, streams)
+        team = Team(plan, purpose, roles, posts, self.forks, referee.take_tally, assigned)
         if on_frame := card.audience.on_frame:
             referee.before_grant = _Camera(team.desk, on_frame).shoot
         async with team.running():
-            await referee.wait()
+            while True:
+                with anyio.move_on_after(_PROGRESS_INTERVAL):
+                    await referee.wait()
+                    break
+                card.audience.on_progress(_describe_progress(referee, episodes))
             if referee.before_grant:
                 await referee.before_grant()
 
@@ -168,9 +183,15 @@ class _Card:
         usual = Ledger(1).names
         statistics = {name: value for name, value in self.ledger.row().items() if name not in usual}
         wins, draws, losses = (self._outcomes.count(n) if is_contest else None for n in (1, 0, -1))
-        returns = [score.episode_return for score in self._scores]
+        crashed = sum(score.crashed for score in self._scores)
+        if crashed and crashed == len(self._scores):
+            raise RunFailed(
+                f"the env failed in every episode, {crashed} of them, so there is no score. The "
+                "faults are logged above."
+            )
+        returns = counted_returns(self._scores)
         lengths = [score.length for score in self._scores]
-        return Scores(returns, lengths, wins, draws, losses, statistics)
+        return Scores(returns, lengths, wins, draws, losses, statistics, crashed)
 
 
 class _Camera:
@@ -194,6 +215,11 @@ class _Camera:
         # A native vector env gives a picture for each of its one env.
         picture = picture[0] if isinstance(picture, list | tuple) else picture
         self._on_frame(as_frame(picture)[0], self._rate)
+
+
+def _describe_progress(referee: Referee, episodes: float) -> str:
+    quota = "" if episodes == math.inf else f" of {episodes:,.0f}"
+    return f"evaluating: {referee.steps:,} steps, {len(referee.scores):,}{quota} episodes so far"
 
 
 def _share(total: float, number: int, parts: int) -> float:

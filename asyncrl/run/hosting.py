@@ -28,12 +28,15 @@ from asyncrl.roles.messages import (
     BATCHES,
     CONTROL,
     ENVS,
+    ROUNDS,
     SHELF,
     UNROLLS,
     WEIGHTS,
     Ask,
     Away,
     Described,
+    Played,
+    Reset,
     Seated,
 )
 from asyncrl.roles.reporter import Reporter
@@ -47,7 +50,7 @@ from asyncrl.run.team import Role, budget_of, tell_exit
 
 CALLED_BY = {
     "replay": (ARCHIVE, SHELF),
-    "inference": (WEIGHTS, UNROLLS),
+    "inference": (WEIGHTS, UNROLLS, ROUNDS),
     "learner": (CONTROL, BATCHES),
 }
 """The services that each role calls."""
@@ -55,6 +58,7 @@ _FROM_ENVS: dict[str, tuple[type, ...]] = {
     UNROLLS: (Ask, Away, Unrolls, Digest),
     ENVS: (Seated, Answer),
     WEIGHTS: (),
+    ROUNDS: (Played,),
 }
 _WEIGHTS_GAP, _WEIGHTS_RATE = 0.1, 5e6  # Off-policy: seconds at least, and bytes a second at most.
 _HANDOVER = 30.0  # Seconds that a role gets to save, before a guest takes it over.
@@ -143,7 +147,8 @@ class Hosting:
             check_guests_spaces(listener.spaces, spaces)
             listener.hear(spaces)
             self.desk.add_seat(share.indices)
-            services = _FROM_ENVS | ({ACTIONS: (Described, Rows, Away)} if self._is_central else {})
+            acting = {ACTIONS: (Described, Rows, Away, Reset)} if self._is_central else {}
+            services = _FROM_ENVS | acting
         self._count(share, 1)
         gap = self._weights_gap if self._acting.is_off_policy else no_gap
         return Access(services, spaces, self._acting.unroll, gap)

@@ -4,7 +4,8 @@ Each comes with the name to store. A stored name may have been written by anyone
 followed only to a class of the right kind, never to a function.
 """
 
-from collections.abc import Mapping
+import pickle
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
@@ -15,6 +16,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
 import anyio
+import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
@@ -36,6 +38,26 @@ class Part:
     name: str
 
 
+class LoadedLater:
+    """Returns a class when it is called. Another process imports nothing for it until then."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __call__(self) -> Any:
+        return self._value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            return partial, (pickle.loads, cloudpickle.dumps(self._value))
+        except Exception as error:  # Which matters only if it is called.
+            return partial, (_refuse_to_load, repr(error))
+
+
+def _refuse_to_load(reason: str) -> None:
+    raise UsageError(f"algo can't be sent to a worker ({reason}). Set inference.place=main.")
+
+
 def find_env(env: Any, *, stored: bool, key: str = "env") -> Part:
     """Return a registered spec, or a factory."""
     if env is None:
@@ -54,7 +76,7 @@ def find_env(env: Any, *, stored: bool, key: str = "env") -> Part:
         if not isinstance(getattr(module, name, None), ModuleType):
             return _find(key, env.strip(), _ENV, stored=stored)
         return find_env(getattr(module, name).__name__, stored=stored, key=key)
-    if name.startswith("ALE/"):
+    if name.startswith("ALE/") or (not _registered(name) and _may_be_atari(name)):
         _register_atari()
     if not _registered(name):  # A package may declare what registers its namespace.
         for plugin in entry_points(group="gymnasium.envs", name=name.partition("/")[0]):
@@ -170,6 +192,15 @@ def policy_of(algorithm: Part) -> Part:
     return Part(policy, names.name_of(policy)) if isinstance(policy, type | partial) else algorithm
 
 
+def algorithm_finder(name: Any, *, stored: bool) -> Callable[[], Any]:
+    """Return what finds the learner's class, for the few policies that turn out to need it."""
+    return partial(_algorithm_class, name, stored)
+
+
+def _algorithm_class(name: Any, stored: bool) -> Any:
+    return find_algorithm(name, stored=stored).value
+
+
 def find_policy(name: str) -> Part:
     """Follow the name of a policy's class that a checkpoint holds."""
     return _find("algo", name, _POLICY, stored=True)
@@ -189,7 +220,18 @@ def make_recipe(
             raise UsageError(f"{key} held an object that can't be stored. Give {key} again.")
     label = env.name.rpartition(":")[2].removeprefix("<unnamed ").removesuffix(">")
     layers = tuple((part.value, arguments) for part, arguments in wrappers)
-    return EnvRecipe(label, env.value, config, layers, pickle_registry(), settings.is_vector)
+    recipe = EnvRecipe(
+        label,
+        env.value,
+        config,
+        layers,
+        pickle_registry(),
+        settings.is_vector,
+        mask=settings.model.mask,
+        raw_returns=settings.raw_returns,
+        check_env=settings.check_env,
+    )
+    return recipe.with_module_values()
 
 
 def _from_module(key: str, module: ModuleType, name: str, *, stored: bool) -> Part:
@@ -207,8 +249,17 @@ def _from_module(key: str, module: ModuleType, name: str, *, stored: bool) -> Pa
     return Part(maker, whole if is_standard else names.unnamed(name))
 
 
+def _may_be_atari(name: str) -> bool:
+    """The older ids, such as `PongNoFrameskip-v4` and `Pong-v4`, have no namespace."""
+    return "NoFrameskip-v" in name or (name.endswith(("-v0", "-v4")) and _has_atari())
+
+
+def _has_atari() -> bool:
+    return bool(find_spec("ale_py") and find_spec("cv2"))
+
+
 def _register_atari() -> None:
-    if not (find_spec("ale_py") and find_spec("cv2")):
+    if not _has_atari():
         raise UsageError(f"Atari games need ale-py and OpenCV. {how_to_install('atari')}")
     import_module("ale_py")
 

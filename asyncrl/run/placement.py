@@ -20,6 +20,7 @@ from asyncrl.run.parts import Part
 from asyncrl.run.plan import Plan
 from asyncrl.run.settings import USUAL_ENVS, Settings
 from asyncrl.run.team import Post, Purpose, Role
+from asyncrl.stats.stop import return_target
 
 
 def share_out(envs: int, count: int, first: int = 0) -> list[range]:
@@ -93,6 +94,8 @@ def place_inference(
             digests=digests,
             overdraft=overdraft,
             reports_loads=not purpose.evaluation,
+            plays_rounds=not purpose.evaluation and return_target(settings.limits) is not None,
+            coupled=settings.is_vector,
         )
         return partial(run_inference, own)
 

@@ -23,7 +23,7 @@ from asyncrl.run import names, parts, sizes
 from asyncrl.run.layers import Layer, check, flatten, merge, source_of
 from asyncrl.run.parts import Part
 from asyncrl.run.presets import env_preset, preset
-from asyncrl.run.settings import Settings
+from asyncrl.run.settings import CONFIG_VERSION, Settings
 from asyncrl.run.watching import plan_watch
 
 _MAX_THREADS = 4  # By default. Dense networks of ordinary size only get slower with more.
@@ -49,6 +49,8 @@ class Plan:
     recipe: EnvRecipe
     policy: Part
     watch: WatchPlan = field(default=WatchPlan(), kw_only=True)
+    find_algorithm: Callable[[], Any] | None = field(default=None, kw_only=True)
+    """As in an `AgentSpec`."""
 
     @property
     def uses_processes(self) -> bool:
@@ -69,7 +71,15 @@ class Plan:
         if settings.deterministic:
             threads = settings.learner.threads or 1
         model = settings.model.model_dump()
-        return AgentPlan(model, settings.learn, seed, settings.device, max(threads, 1))
+        return AgentPlan(
+            model,
+            settings.learn,
+            seed,
+            settings.device,
+            max(threads, 1),
+            budget=settings.limits.get("steps", settings.limits.get("env_steps")),
+            find_algorithm=self.find_algorithm,
+        )
 
 
 @dataclass(frozen=True)
@@ -132,6 +142,7 @@ def plan_training(
     workers, window = count_workers(settings), settings.window or max(20, settings.envs)
     resolved = {
         **settings.model_dump(exclude={"dir", "restore", "time_limit", *_NAMING_CODE}),
+        "version": CONFIG_VERSION,
         "sinks": [sink.name for sink in sinks],
         "eval": dict(settings.eval) | {"env": eval_env and eval_env.name},
         "replay": dict(settings.replay) | {"factory": replay and replay.name},
@@ -173,6 +184,7 @@ def plan_training(
         kept,
         launched,
         watch=watch,
+        find_algorithm=parts.LoadedLater(algorithm.value),
     )
 
 
@@ -180,7 +192,10 @@ def _lay_settings(
     env: Part, algorithm: Part, stored: Layer, given: Sequence[Layer]
 ) -> tuple[Settings, Any]:
     """Also return the section `learn`, as the algorithm's `Settings`."""
-    layers = [preset(env, algorithm, merge([stored, *given])), stored, *given]
+    usual = preset(env, algorithm, merge([stored, *given]))
+    if "env_config" in stored.values:  # That has whatever the preset added when the run began.
+        usual = Layer(usual.source, {k: v for k, v in usual.values.items() if k != "env_config"})
+    layers = [usual, stored, *given]
     values = merge(layers)
     # A stop rule is not added to: a new one is meant instead of the old.
     rules = (merge(group).get("stop") for group in (given, [stored], layers[:1]))

@@ -15,9 +15,11 @@ from asyncrl.data.joint import split_spaces
 from asyncrl.data.protocols import AgentPlan
 from asyncrl.data.roster import agent_name
 from asyncrl.data.seeds import seed_or_random
-from asyncrl.data.spaces import Spaces
-from asyncrl.data.trees import Array, Tree
+from asyncrl.data.spaces import MASK, Spaces, has_mask
+from asyncrl.data.trees import Array, Tree, follow
 from asyncrl.envs.edge import Actions, BadValue, Copier
+from asyncrl.envs.masks import flatten_mask, with_mask
+from asyncrl.envs.wrapper_statistics import FROZEN, Statistics, load_statistics, of_observations
 from asyncrl.errors import UsageError, suggest
 from asyncrl.run import checkpoints, parts
 from asyncrl.run.checkpoints import Checkpoint
@@ -35,12 +37,14 @@ class TrainedPolicy:
         agent: AgentPlan,
         spaces: Spaces,
         settings: Mapping[str, Any],
+        wrapper_statistics: Statistics,
     ) -> None:
         """`settings` are the run's, as they were stored."""
         self.observation_space = spaces.observation
         self.action_space = spaces.action
         self.kind, self.agent, self.spaces = kind, agent, spaces
         self.settings = settings
+        self.wrapper_statistics = wrapper_statistics
         self.inner = policy = build_policy(kind, agent, spaces)
         self._predictors = (
             {name: _Predictor(policy.members[name], s.spaces) for name, s in policy.squads.items()}
@@ -49,13 +53,34 @@ class TrainedPolicy:
         )
 
     def predict(
-        self, observation: Any, state: Tree = None, *, explore: bool = False, actor: Any = None
+        self,
+        observation: Any,
+        state: Tree = None,
+        *,
+        explore: bool | None = None,
+        actor: Any = None,
+        mask: Any = None,
     ) -> tuple[Any, Tree]:
         """Return an action, and the `state` to pass with the episode's next observation.
 
         `actor` is the id of the agent that is to act. It is needed if there are several policies.
+        `mask` is needed if the env gave training one from outside its observation.
         """
-        return self._predictors[self._policy_of(actor)](observation, state, explore)
+        explore = self.explores if explore is None else explore
+        return self._predictors[self._policy_of(actor)](observation, state, explore, mask)
+
+    @property
+    def explores(self) -> bool:
+        """Whether the run stored that its policy is to sample its actions."""
+        return bool(self.settings["eval"].get("explore"))
+
+    def restore_wrappers(self, env: Any) -> None:
+        """Give wrappers such as `NormalizeObservation` in `env` training's statistics, frozen."""
+        loaded = load_statistics(env, self.wrapper_statistics | {FROZEN: True})
+        if missing := of_observations(self.wrapper_statistics) - loaded:
+            raise UsageError(
+                f"this env has no {', '.join(sorted(missing))}. Wrap it as it was in training."
+            )
 
     def initial_state(self, count: int) -> Tree:
         return self.inner.initial_state(count)
@@ -69,7 +94,8 @@ class TrainedPolicy:
 
     def reseeded(self, seed: int) -> "TrainedPolicy":
         """Return a copy that explores in its own way."""
-        copy = TrainedPolicy(self.kind, replace(self.agent, seed=seed), self.spaces, self.settings)
+        agent = replace(self.agent, seed=seed)
+        copy = TrainedPolicy(self.kind, agent, self.spaces, self.settings, self.wrapper_statistics)
         copy.set_weights(self.weights)
         return copy
 
@@ -87,7 +113,8 @@ class TrainedPolicy:
             own = replace(own, bare=Spaces(own.observation, within[agent].action))
         spec = member_spec(self.agent, own, name)
         plan = replace(self.agent, model=spec.model, seed=spec.seed)
-        member = TrainedPolicy(partial(_build_named, self.kind, name), plan, own, self.settings)
+        kind = partial(_build_named, self.kind, name)
+        member = TrainedPolicy(kind, plan, own, self.settings, self.wrapper_statistics)
         member.set_weights(weights_of(name, self.weights))
         return member
 
@@ -114,8 +141,10 @@ class _Predictor:
         self._policy = policy
         self._copy = Copier(spaces.observation)
         self._actions = Actions(spaces.action)
+        self._spaces = spaces
 
-    def __call__(self, observation: Any, state: Tree, explore: bool) -> tuple[Any, Tree]:
+    def __call__(self, observation: Any, state: Tree, explore: bool, mask: Any) -> tuple[Any, Tree]:
+        observation = self._masked(observation, mask)
         only, no, policy = np.zeros(1, np.int64), np.zeros(1, bool), self._policy
         try:
             observation = self._copy(observation)
@@ -130,6 +159,21 @@ class _Predictor:
             raise UsageError("this policy's act is async, so predict can't call it. Await act.")
         return self._actions.split(decision.action)[0], decision.state
 
+    def _masked(self, observation: Any, mask: Any) -> Any:
+        key = self._spaces.mask_key
+        if mask is None and key and not (isinstance(observation, Mapping) and MASK in observation):
+            try:
+                mask = follow(observation, tuple(key.split("/")))
+            except (LookupError, TypeError):
+                raise UsageError(
+                    "this policy was trained with its env's action mask. Give that as mask=."
+                ) from None
+        if mask is None:
+            return observation
+        if not has_mask(self._spaces.observation):
+            raise UsageError("this policy was trained with no action mask. Leave out mask=.")
+        return with_mask(observation, flatten_mask(mask, self._spaces.action))
+
 
 def load_policy(
     checkpoint: str | os.PathLike[str],
@@ -143,17 +187,30 @@ def load_policy(
     `algo` and `encoder` are needed only if those classes had no importable name.
     """
     found = checkpoints.find(checkpoint)
-    agent = stored_agent(found, seed_or_random(seed), encoder)
-    policy = TrainedPolicy(policy_class(found, algo).value, agent, found.spaces, found.settings)
+    agent = stored_agent(found, seed_or_random(seed), encoder, algo)
+    kind = policy_class(found, algo).value
+    policy = TrainedPolicy(kind, agent, found.spaces, found.settings, found.wrapper_statistics)
     policy.set_weights(found.snapshot.weights)
     return policy
 
 
-def stored_agent(checkpoint: Checkpoint, seed: int, encoder: Any = None) -> AgentPlan:
+def stored_agent(
+    checkpoint: Checkpoint, seed: int, encoder: Any = None, algo: Any = None
+) -> AgentPlan:
     """Return what a checkpoint's policy is built from, to act on the CPU."""
     model = checkpoint.settings["model"] | ({} if encoder is None else {"encoder": encoder})
     settings = parts.with_encoder(check(Settings, {"model": model}, []), stored=encoder is None)[0]
-    return AgentPlan(settings.model.model_dump(), checkpoint.settings["learn"], seed)
+    return AgentPlan(
+        settings.model.model_dump(),
+        checkpoint.settings["learn"],
+        seed,
+        find_algorithm=algorithm_finder(checkpoint, algo),
+    )
+
+
+def algorithm_finder(checkpoint: Checkpoint, algo: Any) -> Callable[[], Any]:
+    """Return what finds the learner's class by its stored name, unless it was given again."""
+    return parts.algorithm_finder(algo or checkpoint.settings["algo"], stored=algo is None)
 
 
 def policy_class(checkpoint: Checkpoint, algo: Any) -> Part:

@@ -15,7 +15,8 @@ def preset(env: Part, algorithm: Part, given: Mapping[str, Any]) -> Layer:
     values: dict[str, Any] = {"stop": {}, **presets.get("default", {})}
     if isinstance(spec := env.value, EnvSpec):
         own = presets.get(f"{spec.namespace}/{spec.name}" if spec.namespace else spec.name, {})
-        layers = [values, presets.get(spec.namespace or "", {}), own, env_preset(env, given)]
+        family = "ALE" if _is_atari(spec) else spec.namespace or ""
+        layers = [values, presets.get(family, {}), own, env_preset(env, given)]
         values = merge([Layer("the preset", layer) for layer in layers])
         if spec.reward_threshold is not None:
             values["stop"] = {"return": spec.reward_threshold, **values["stop"]}
@@ -24,9 +25,14 @@ def preset(env: Part, algorithm: Part, given: Mapping[str, Any]) -> Layer:
 
 def env_preset(env: Part, given: Mapping[str, Any]) -> dict[str, Any]:
     """Return an Atari game's standard preprocessing. Its rewards are left for learners to clip."""
-    if not (isinstance(env.value, EnvSpec) and env.value.namespace == "ALE"):
+    if not (isinstance(env.value, EnvSpec) and _is_atari(env.value)):
         return {}
     if getattr(mode := given.get("vectorize"), "value", mode) == "vector_entry_point":
         return {"env_config": {"reward_clipping": False}}
     stack = {"FrameStackObservation": {"stack_size": 4}}
     return {"env_config": {"frameskip": 1}, "wrappers": ["AtariPreprocessing", stack]}
+
+
+def _is_atari(spec: EnvSpec) -> bool:
+    """That covers the older ids too, such as `PongNoFrameskip-v4`."""
+    return spec.namespace == "ALE" or str(spec.entry_point).startswith("ale_py.")

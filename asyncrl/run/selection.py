@@ -17,7 +17,7 @@ from asyncrl.roles.reporter import Reporter
 from asyncrl.run import checkpoints
 from asyncrl.run.checkpoints import Checkpoint
 from asyncrl.run.contest import Lineup
-from asyncrl.run.evaluator import Arena, Evaluator, Scores
+from asyncrl.run.evaluator import Arena, Audience, Scores
 from asyncrl.run.parts import Part
 from asyncrl.run.placement import count_selection_envs, modules_to_preload
 from asyncrl.run.plan import Plan, TrainingPlan
@@ -30,6 +30,7 @@ from asyncrl.stats.stop import check_metric
 log = logging.getLogger("asyncrl")
 
 BEST = "best"
+_RETURN, _CRASHED = f"{EVAL}episode_return", f"{EVAL}crashed_episodes"
 _UNFINISHED = ("failed", "interrupted", "time_limit")
 
 
@@ -48,12 +49,20 @@ class Selection:
         self._folder, self._take_checkpoint, self._on_fault = run / BEST, take_checkpoint, on_fault
         self._sign = 1 if self._own.goal == "max" else -1
         self._record = -math.inf
+        self._record_crashes = 0
+        self._worst_return = math.inf  # Of any episode in any evaluation.
         self._judged: Any = None  # The snapshot that was last evaluated.
         found = checkpoints.load_newest(self._folder)
         if found and _terms(found[1].settings) == _terms(plan.stored):
-            self._record = self._worth(checkpoints.metrics_of(found[0]))
+            self._record = self._worth(row := checkpoints.metrics_of(found[0]))
+            self._record_crashes = row.get(_CRASHED) or 0
         declared = plan.watch.declared
-        names = [*AVERAGES, *(() if declared is None else Epochs(declared).names)]
+        names = [
+            *AVERAGES,
+            "env_steps",
+            "crashed_episodes",
+            *(() if declared is None else Epochs(declared).names),
+        ]
         reporter.ledger.promised = [EVAL + name for name in names]
         if self._own.metric.startswith(EVAL):
             check_metric(self._own.metric, reporter.ledger.promised, "eval.metric")
@@ -67,22 +76,22 @@ class Selection:
         def is_due() -> bool:
             return ledger.counts["env_steps"] >= due and reporter.snapshot is not self._judged
 
-        async with self._open_evaluator() as evaluator:
+        async with self._open_arena() as arena:
             while True:
                 await reporter.changed.until(is_due)
                 due = (ledger.counts["env_steps"] // every + 1) * every
-                await self._judge(evaluator)
+                await self._judge(arena)
 
     async def evaluate_last(self) -> None:
         """Give the last weights their chance, if the run met a rule that was not about this."""
         reporter, reason = self._reporter, str(self._reporter.reason)
         if reporter.has_begun and reason not in _UNFINISHED and not reason.startswith(EVAL):
             log.info("evaluating the last weights")
-            async with self._open_evaluator() as evaluator:
-                await self._judge(evaluator)
+            async with self._open_arena() as arena:
+                await self._judge(arena)
 
     @asynccontextmanager
-    async def _open_evaluator(self) -> AsyncIterator[Evaluator]:
+    async def _open_arena(self) -> AsyncIterator[Arena]:
         plan, own, settings = self._plan, self._own, self._plan.settings
         envs = count_selection_envs(settings)
         workers = envs if settings.vectorize == "async" else min(own.workers, envs)
@@ -94,30 +103,36 @@ class Selection:
             plan.eval_recipe,
             plan.policy,
             watch=replace(plan.watch, record=None),
+            find_algorithm=plan.find_algorithm,
         )
-        lineup = Lineup(self._reporter.listener.spaces, plan.policy, {})
         async with open_fork_server(modules_to_preload(Part(plan.eval_recipe.source, ""))) as forks:
-            arena = Arena(
-                evaluating, forks, own.explore, settings.envs, plan.workers, own.max_steps
-            )
-            yield Evaluator(arena, lineup, own.episodes)
+            yield Arena(evaluating, forks, own.explore, settings.envs, plan.workers, own.max_steps)
 
-    async def _judge(self, evaluator: Evaluator) -> None:
+    async def _judge(self, arena: Arena) -> None:
+        """Attributes that were set stay out of these envs, so that scores can be compared."""
         ledger, checkpoint = self._reporter.ledger, self._take_checkpoint()
         self._judged, row = checkpoint.snapshot, ledger.row()
+        lineup, quiet = (
+            Lineup.of(checkpoint, self._plan.policy, {}),
+            Audience(on_progress=log.debug),
+        )
+        weights_age = self._reporter.steps_of_snapshot
         try:
-            results = _metrics(await evaluator.evaluate(checkpoint.snapshot.weights))
+            scores = await arena.play([lineup], self._own.episodes, math.inf, quiet)
         except RunFailed as error:
             self._on_fault(Fault("the evaluation", f"was given up: {error}"))
             return
+        results = _metrics(scores) | {f"{EVAL}env_steps": weights_age}
         others = {k: v for k, v in ledger.results.items() if not k.startswith(EVAL)}
         ledger.results, row = others | results, row | results
         worth = self._worth(row)
-        if worth > -math.inf and worth >= self._record:
+        self._worst_return = min(self._worst_return, *scores.returns)
+        merit = self._less_crashes(worth, scores)
+        if merit > -math.inf and merit >= self._record:
             try:
                 with anyio.CancelScope(shield=True):
                     await anyio.to_thread.run_sync(self._keep, checkpoint, row)
-                self._record = worth
+                self._record, self._record_crashes = merit, scores.crashed
             except OSError as error:
                 self._on_fault(Fault("the best checkpoint", f"could not be saved: {error}"))
         elif worth == -math.inf and row["updates"] and ledger.learner_metrics:
@@ -127,6 +142,20 @@ class Selection:
             what = f"gave no {self._own.metric}, so its weights are not kept. It gave {names}"
             self._on_fault(Fault("the evaluation", what))
         self._reporter.check_rule()
+
+    def _less_crashes(self, worth: float, scores: Scores) -> float:
+        """Return what an evaluation competes with, so that crashing never helps it to win.
+
+        By return, a crashed episode counts as the worst that any evaluation has seen. By any
+        other metric, weights that crashed more often than the best so far can't take its place.
+        """
+        if not scores.crashed:
+            return worth
+        if self._own.metric == _RETURN and self._sign > 0:
+            finished = sorted(scores.returns)[scores.crashed :]
+            return fmean(finished + [self._worst_return] * scores.crashed)
+        is_first = self._record == -math.inf
+        return worth if is_first or scores.crashed <= self._record_crashes else -math.inf
 
     def _worth(self, row: Row) -> float:
         if isinstance(value := row.get(self._own.metric), dict):
@@ -147,4 +176,5 @@ def _terms(settings: Mapping[str, Any]) -> list[Any]:
 
 def _metrics(scores: Scores) -> Row:
     means = {"episode_return": scores.mean_return, "episode_length": fmean(scores.lengths)}
-    return {EVAL + name: value for name, value in (means | scores.statistics).items()}
+    named = {EVAL + name: value for name, value in (means | scores.statistics).items()}
+    return named | {_CRASHED: scores.crashed}

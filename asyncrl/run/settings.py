@@ -19,7 +19,7 @@ from asyncrl.algorithms.settings import Fraction, ModelSettings, Schedule, Secti
 from asyncrl.cluster.settings import MAX_ENVS, MAX_WORKERS, ClusterSettings
 from asyncrl.envs.vitals import CALLS
 
-CONFIG_VERSION = 1
+CONFIG_VERSION = 2
 USUAL_ENVS = 8
 
 Vectorize = Annotated[
@@ -77,13 +77,17 @@ class EvalSettings(Section):
     workers: int = Field(1, ge=1, le=MAX_WORKERS)
     """Processes for the evaluation envs."""
     explore: bool = False
-    """Sample actions, here and by default in `evaluate`."""
+    """Sample actions, here and by default in `evaluate` and deployments. A run sets it if only
+    sampling met its `return`."""
+    attributes: bool = True
+    """Have `evaluate` give its envs the attributes that were set in training."""
     every_steps: int | None = Field(None, ge=1)
     """Env steps between evaluations, of which the best is kept in `best/`."""
     episodes: int = Field(10, ge=1, le=MAX_ENVS)
     """In each evaluation."""
     max_steps: int = Field(30_000, ge=1)
-    """An evaluation with a longer episode is given up, as a fault."""
+    """An evaluation with a longer episode is given up. `evaluate` allows ten times the length of
+    the last training episodes, if that is more."""
     seed: Seed | None = None
     """Unset, it is the run's. Each evaluation has the same starts, though not those of
     `evaluate`."""
@@ -223,7 +227,7 @@ class Intervals(Section):
 class Settings(Section):
     """None stands for a value that is worked out when the run starts."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     """Of this format of settings."""
     env: Any = None
     """A Gymnasium or PettingZoo id, `module:Id`, `package.module:Name` or `file.py:Name`."""
@@ -266,6 +270,10 @@ class Settings(Section):
     """How a worker steps its envs: `sync`, `threads`, `async` or `vector_entry_point`."""
     window: int | None = Field(None, ge=1, le=MAX_ENVS)
     """Episodes behind `episode_return`. Unset, it is 20, or `envs` if more."""
+    raw_returns: bool = True
+    """Report returns as the env paid them, beneath any `NormalizeReward` or `ClipReward`."""
+    check_env: bool = True
+    """Look, as the envs start, for copies that aren't separate and spaces that `reset` changes."""
     episode_timeout: PositiveFloat | None = None
     """An episode that takes no step for this many seconds is left out of the statistics."""
     keep_checkpoints: int = Field(3, ge=1)

@@ -4,11 +4,12 @@ import inspect
 import logging
 import math
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import anyio
 
@@ -16,6 +17,7 @@ from asyncrl.actors import Node, open_fork_server
 from asyncrl.cluster.door import Door, open_door
 from asyncrl.cluster.ray_launcher import connect_to_ray
 from asyncrl.concurrency import open_tasks
+from asyncrl.errors import SharedCopies
 from asyncrl.roles.access import EnvAccess
 from asyncrl.run import checkpoints, parts
 from asyncrl.run.checkpoints import Checkpoint
@@ -23,9 +25,10 @@ from asyncrl.run.config import read_config
 from asyncrl.run.engine import Engine, Result
 from asyncrl.run.folder import CONFIG, Folder, open_folder
 from asyncrl.run.layers import Layer, check, merge
+from asyncrl.run.migrations import upgrade_settings
 from asyncrl.run.names import has_unnamed
 from asyncrl.run.placement import modules_to_preload
-from asyncrl.run.plan import TrainingPlan, choose, plan_training
+from asyncrl.run.plan import TrainingPlan, choose, learn_schema, plan_training
 from asyncrl.run.progress import describe_end, describe_row
 from asyncrl.run.resume import differences, refuse_another_run
 from asyncrl.run.settings import Settings
@@ -35,6 +38,8 @@ from asyncrl.wire.addresses import Address
 __all__ = ["Result", "Run", "open_run", "start_run", "train"]
 
 log = logging.getLogger("asyncrl")
+
+T = TypeVar("T")
 
 
 class Run(EnvAccess):
@@ -98,14 +103,35 @@ class Run(EnvAccess):
         return dict(engine.records.unread.popleft())
 
 
-async def train(**settings: Any) -> Result:
+async def train(*, config: str | Path | None = None, **settings: Any) -> Result:
     """Train until the stop rule is met. The keyword arguments are the settings.
 
     In a notebook, it prints its progress.
     """
+    return await keeping_copies_apart(_train, _layers(config, settings))
+
+
+async def keeping_copies_apart(
+    train: Callable[[Sequence[Layer]], Awaitable[T]], given: Sequence[Layer]
+) -> T:
+    """Call `train`; and again with a process for each env, if the copies prove to need that.
+
+    A user who chose how the envs are stepped gets the error instead.
+    """
+    try:
+        return await train(given)
+    except SharedCopies as error:
+        values = merge(given)
+        if "vectorize" in values or values.get("workers") == 0:
+            raise
+        log.warning("%s. Starting again with vectorize=async", str(error).partition(". ")[0])
+    return await train([*given, Layer("the check of the env", {"vectorize": "async"})])
+
+
+async def _train(given: Sequence[Layer]) -> Result:
     shows, run = "ipykernel" in sys.modules, None
     try:
-        async with open_run(**settings) as run:
+        async with start_run(given) as run:
             async for row in run:
                 if shows:  # Each line takes the place of the last.
                     print(f"\r{describe_row(row, run.seconds_left()):100}", end="", flush=True)
@@ -123,8 +149,12 @@ def open_run(
 
     `config` is a file of settings, which the other arguments override.
     """
+    return start_run(_layers(config, settings))
+
+
+def _layers(config: str | Path | None, settings: dict[str, Any]) -> list[Layer]:
     files = [] if config is None else [read_config(config)]
-    return start_run([*files, Layer("the arguments", settings)])
+    return [*files, Layer("the arguments", settings)]
 
 
 @asynccontextmanager
@@ -152,6 +182,7 @@ async def start_run(given: Sequence[Layer]) -> AsyncIterator[Run]:
             if resumed:
                 names = {"env": env.name, "algo": algorithm.name}
                 refuse_another_run(folder.path, resumed[1].settings, names)
+                resumed, stored = _upgraded(resumed, stored, algorithm)
             plan = plan_training(env, algorithm, stored, given)
             if resumed:
                 refuse_another_run(folder.path, resumed[1].settings, plan.stored)
@@ -189,6 +220,18 @@ def _stored_settings(
     """A run that never saved has nothing to go on from, so a full command starts it afresh."""
     config = folder.read_config() if resumed or not gives_env else None
     return config or Layer("the checkpoint", resumed[1].settings if resumed else {})
+
+
+def _upgraded(
+    resumed: tuple[Path, Checkpoint], stored: Layer, algorithm: parts.Part
+) -> tuple[tuple[Path, Checkpoint], Layer]:
+    """Give a run of an earlier release the settings that its algorithm has gained since."""
+    path, checkpoint = resumed
+    learn = learn_schema(algorithm, checkpoint.settings["learn"])
+    if checkpoint.settings["version"] == 1:
+        stored = replace(stored, values=upgrade_settings(stored.nested(), learn))
+    checkpoint = replace(checkpoint, settings=upgrade_settings(checkpoint.settings, learn))
+    return (path, checkpoint), stored
 
 
 def _declared_metrics(algorithm: Any) -> Sequence[str] | None:

@@ -10,9 +10,11 @@ from asyncrl.cluster.visit import Visit, check_guests_spaces
 from asyncrl.data.seeds import derive_seed
 from asyncrl.data.spaces import Spaces
 from asyncrl.roles.answers import Answer
+from asyncrl.roles.desk import repeat_for
 from asyncrl.roles.listener import Listener
 from asyncrl.roles.messages import Tally
 from asyncrl.run import names, parts
+from asyncrl.run.given import assignments_for
 from asyncrl.sampling.dispatch import Dispatcher
 from asyncrl.sampling.member import CALLS, Begun, Joined
 from asyncrl.sampling.plan import SamplingPlan
@@ -53,6 +55,7 @@ class PoolHosting:
             "settings": names.storable(named),
             "policy": plan.policy.value and names.name_of(plan.policy.value),
             "seed": derive_seed(plan.seed, "guest", share.number),
+            "assigned": repeat_for(assignments_for(settings.policy), share.indices),
         }
 
     async def admit(self, visit: Visit, share: Share, spaces: Spaces | None) -> Access:

@@ -19,8 +19,10 @@ from asyncrl.data.joint import is_joint
 from asyncrl.data.seeds import derive_seed
 from asyncrl.data.spaces import Spaces
 from asyncrl.errors import UsageError
+from asyncrl.roles.desk import repeat_for
 from asyncrl.roles.listener import Listener
 from asyncrl.roles.messages import ACTIONS, REPORTS, Tally
+from asyncrl.run.given import assignments_for
 from asyncrl.run.placement import modules_to_preload, place_envs
 from asyncrl.run.plan import count_workers
 from asyncrl.run.team import Post, Purpose, Role, Team
@@ -130,6 +132,7 @@ async def _open_team(
     reporter = Role.serving("reporter", REPORTS, listener.attend)
     purpose = Purpose(derive_seed(plan.seed, "sampling"), infos=True)
     async with open_fork_server([*modules_to_preload(plan.env), run_member.__module__]) as forks:
-        team = Team(plan, purpose, [reporter, *roles], posts, forks, on_tally)
+        assigned = repeat_for(assignments_for(plan.settings.policy), range(plan.settings.envs))
+        team = Team(plan, purpose, [reporter, *roles], posts, forks, on_tally, assigned)
         async with team.running():
             yield team, Spaces.restore(await listener.described())

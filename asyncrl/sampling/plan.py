@@ -17,7 +17,7 @@ from asyncrl.data.spaces import Spaces
 from asyncrl.data.trees import Array
 from asyncrl.errors import UsageError, suggest
 from asyncrl.run import parts, sizes
-from asyncrl.run.given import adopt_policy
+from asyncrl.run.given import adopt_policy, settings_for
 from asyncrl.run.layers import Layer, check, merge
 from asyncrl.run.parts import Part
 from asyncrl.run.plan import Plan, count_workers, learn_schema
@@ -25,7 +25,10 @@ from asyncrl.run.presets import env_preset, preset
 from asyncrl.run.settings import USUAL_ENVS, Settings
 from asyncrl.sampling.sampler import SamplerPlan
 
-_OF_A_RUN = "env env_config wrappers envs workers vectorize seed deterministic device model faults"
+_OF_A_RUN = {
+    *("env", "env_config", "wrappers", "envs", "workers", "vectorize", "check_env"),
+    *("seed", "deterministic", "device", "model", "faults"),
+}
 
 
 class SamplerSettings(Settings):
@@ -77,14 +80,14 @@ class SamplingPlan(Plan):
 
 async def plan_sampling(schema: type[SamplerSettings], given: dict[str, Any]) -> SamplingPlan:
     layers = [Layer("the arguments", given)]
-    known = {*_OF_A_RUN.split(), *(schema.model_fields.keys() - Settings.model_fields.keys())}
+    known = {*_OF_A_RUN, *(schema.model_fields.keys() - Settings.model_fields.keys())}
     known |= {"listen", "cluster"} if schema is PoolSettings else set()
     for key in merge(layers).keys() - known:
         hint = "Give the algorithm as policy=." if key == "algo" else suggest(key, known)
         raise UsageError(f"unknown setting '{key}' for sampling. {hint}")
     settings = check(schema, merge(layers), layers)
     env, policy, algorithm = parts.find_env(settings.env, stored=False), settings.policy, None
-    layers.insert(0, Layer("the preset", env_preset(env, given)))
+    layers[:0] = Layer("the preset", env_preset(env, given)), settings_for(policy)
     settings = check(schema, merge(layers), layers)
     if isinstance(policy, str) or (isinstance(policy, type) and hasattr(policy, "learn")):
         algorithm = await parts.load_algorithm(policy, stored=False)
@@ -101,7 +104,11 @@ async def plan_sampling(schema: type[SamplerSettings], given: dict[str, Any]) ->
     seed = seed_or_random(settings.seed)
     workers = count_workers(settings)
     sizes.check_unrolls(settings.envs, settings.unroll)
-    return SamplingPlan(settings, seed, workers, recipe, Part(maker, "policy"), env, algorithm)
+    finder = parts.LoadedLater(algorithm.value) if algorithm else None
+    acting = Part(maker, "policy")
+    return SamplingPlan(
+        settings, seed, workers, recipe, acting, env, algorithm, find_algorithm=finder
+    )
 
 
 def _maker(policy: Any, *, is_copied: bool) -> Callable[[AgentSpec], Any] | None:

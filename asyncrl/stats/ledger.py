@@ -61,7 +61,11 @@ class Ledger:
         """Of this invocation."""
         self._new_loads = loads.Loads()
         self._last_loads: dict[str, float] = dict(saved.get("loads", {}))
-        self._window = window
+        self.window = window
+        self.holds_window = False
+        """While true, episodes are counted, but stay out of the means."""
+        self.confirmed_return: float | None = saved.get("confirmed_return")
+        """What the saved policy played, once that has confirmed a `return` stop."""
         self._recent: dict[str, deque[float]]  # By statistic: its value in the last episodes.
         self._recent = {p + name: deque(maxlen=window) for p in prefixes for name in AVERAGES}
         self._recent |= {name: deque(v, window) for name, v in saved.get("recent", {}).items()}
@@ -88,7 +92,7 @@ class Ledger:
 
     def is_settled(self, name: str) -> bool:
         """Say whether a metric rests on all that it should: a mean, on a full window."""
-        return name not in self._recent or len(self._recent[name]) == self._window
+        return name not in self._recent or len(self._recent[name]) == self.window
 
     def start_clock(self) -> None:
         """Start counting seconds, unless that was done before."""
@@ -105,9 +109,9 @@ class Ledger:
         self.add_statistics({"episode_return": episode_return, "episode_length": length}, prefix)
 
     def add_statistics(self, episode: Mapping[str, float], prefix: str = "") -> None:
-        if not self._frozen:
+        if not (self._frozen or self.holds_window):
             for name, value in episode.items():
-                self._recent.setdefault(prefix + name, deque(maxlen=self._window)).append(value)
+                self._recent.setdefault(prefix + name, deque(maxlen=self.window)).append(value)
 
     def add_loads(self, sums: loads.Sums) -> None:
         if not self._frozen:
@@ -149,6 +153,8 @@ class Ledger:
         """Return every metric. JSON has no NaN, so a value that is not finite becomes None."""
         values = {name: self.value(name) for name in (*self.names, *self.learner_metrics)}
         values |= self.results | self._totals()
+        if self.confirmed_return is not None:
+            values["confirmed_return"] = self.confirmed_return
         return {
             k: v if not isinstance(v, float) or math.isfinite(v) else None
             for k, v in values.items()
@@ -159,6 +165,7 @@ class Ledger:
             "seconds": self.seconds,
             "counts": dict(self.counts),
             "recent": {name: list(values) for name, values in self._recent.items()},
+            "confirmed_return": self.confirmed_return,
             "usage": dict(self.usage),
             "loads": dict(self._last_loads),
             "learner_metrics": dict(self.learner_metrics),

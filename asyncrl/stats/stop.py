@@ -9,7 +9,13 @@ from asyncrl.stats.ledger import EVAL, POLICY, Ledger, Row
 from asyncrl.stats.rollup import STATS, TOTALS
 
 _ALIASES = {"steps": "env_steps", "return": "episode_return"}
+_RETURN_NAMES = "return", "episode_return"
 _OF_A_POLICY = re.compile(f"^({EVAL})?{POLICY}[^/]+/")
+
+
+def return_target(limits: Mapping[str, float]) -> float | None:
+    """Return the limit on `episode_return`, if a stop rule has one."""
+    return min((limits[name] for name in _RETURN_NAMES if name in limits), default=None)
 
 
 class StopRule:
@@ -25,6 +31,8 @@ class StopRule:
         self._limits = dict(limits)
         self._reproducible = reproducible
         self._in_batches = in_batches
+        self.return_target = return_target(limits)
+        self.return_name = next((name for name in _RETURN_NAMES if name in limits), "return")
 
     def __str__(self) -> str:
         if not self._limits:
@@ -45,17 +53,26 @@ class StopRule:
         """Return the name of a limit that has been reached, if there is one.
 
         `steps` waits for the end of an iteration, so that even a short run learns something.
+        `return` is met only once the saved policy has confirmed it.
         """
         for name, limit in self._limits.items():
             metric = _ALIASES.get(name, name)
             value = ledger.value(metric)
             if metric == "env_steps" and self._in_batches:
                 value = self._steps(ledger) if between_iterations else None
+            elif name in _RETURN_NAMES:
+                value = ledger.confirmed_return if ledger.is_settled(metric) else None
             elif not ledger.is_settled(metric):
                 value = None
             if isinstance(value, int | float) and value >= limit:
                 return name
         return None
+
+    def is_ready_to_confirm(self, ledger: Ledger) -> bool:
+        """Say whether the training return has reached its target."""
+        if self.return_target is None or not ledger.is_settled("episode_return"):
+            return False
+        return bool(ledger.value("episode_return") >= self.return_target)
 
     def seconds_left(self, row: Row) -> float | None:
         """Estimate how long the nearest limit on time, steps or iterations is away."""

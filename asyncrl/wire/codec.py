@@ -26,7 +26,7 @@ class WireError(ValueError):
     """A value can't be encoded, or bytes are not a valid encoding."""
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def message(cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass that can cross a link. Both ends must have imported it."""
     known = _classes.get(cls.__name__, cls)

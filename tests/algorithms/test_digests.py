@@ -45,6 +45,7 @@ def play(policy, firsts, lasts):
     return unrolls
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("anyio_backend", "algo", "settings"),
     [
@@ -62,6 +63,7 @@ async def test_it_learns(tmp_path, algo, settings):
     assert (await asyncrl.evaluate(tmp_path, episodes=20)).mean_return == 1
 
 
+@pytest.mark.slow
 @in_turn("algo", ["ars", "es"])
 async def test_many_envs_do_not_make_a_generation_overshoot(tmp_path, algo):
     class Bowl(Guess):
@@ -76,6 +78,7 @@ async def test_many_envs_do_not_make_a_generation_overshoot(tmp_path, algo):
     assert (await asyncrl.evaluate(tmp_path, env=Bowl, episodes=20)).mean_return > -0.3
 
 
+@pytest.mark.slow
 async def test_generations_go_on_while_a_worker_hangs(tmp_path):
     class Stuck(Flaky):
         action_space = spaces.Discrete(2)
@@ -122,7 +125,7 @@ def pairs(*returns):
 
 
 def test_ars_follows_the_top_directions_scaled_by_their_spread():
-    agent = ARS(make_spec(ARS, {"hidden": []}, lr=0.1))
+    agent = ARS(make_spec(ARS, {"hidden": []}, lr=0.1, top=0.5))
     list(agent.learn(pairs([1, 2], [0, 8], [3, 1], [6, 2])))
     expected = 0.1 * (-8 * perturbation(1, 4) + 4 * perturbation(3, 4)) / 2 / np.std([0, 8, 6, 2])
     np.testing.assert_allclose(agent.network["layer0.weight"][0], expected[1:], 1e-5)

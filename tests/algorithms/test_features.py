@@ -10,7 +10,7 @@ from tests import games, tasks
 from tests.encoders import Projection
 from tests.runs import ROOT
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 # The settings that call for each feature, and what a refusal must say.
 FEATURES = {

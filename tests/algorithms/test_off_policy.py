@@ -60,6 +60,7 @@ class Delayed(gymnasium.Env):
         return self.observe(), 0, False, False, {}
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 @pytest.mark.parametrize("algo", ALGORITHMS)
 async def test_it_learns(tmp_path, algo):
@@ -155,8 +156,10 @@ def plain_network(state, name, member, x):
 
 @pytest.mark.parametrize("double", [False, True])
 @pytest.mark.parametrize("dueling", [False, True])
-def test_the_dqn_loss_is_the_papers(double, dueling):
-    learner, _ = build("dqn", double=double, dueling=dueling, lr=0.1)
+@pytest.mark.parametrize("huber", [None, 1])
+def test_the_dqn_loss_is_the_papers(double, dueling, huber):
+    own = {"double": double, "dueling": dueling, "huber": huber}
+    learner, _ = build("dqn", **own, lr=0.1, normalize_rewards=False)
     old, batch = learner.save(), transitions()
     for seed in range(1, 6):
         next(learner.learn(transitions(seed)))
@@ -177,8 +180,8 @@ def test_the_dqn_loss_is_the_papers(double, dueling):
         goal = batch.reward[i] + batch.discount[i] * values(old, later)[i, best]
         errors[i] = abs(values(new, batch.observation)[i, batch.action[i] - 4] - goal)
     assert metrics["priorities"].numpy() == pytest.approx(errors, abs=1e-4)
-    huber = np.where(errors < 1, errors**2 / 2, errors - 0.5)
-    assert metrics["loss"] == pytest.approx((huber * batch.weight).mean(), rel=1e-4)
+    losses = np.where(errors < (huber or np.inf), errors**2 / 2, errors - 0.5)
+    assert metrics["loss"] == pytest.approx((losses * batch.weight).mean(), rel=1e-4)
 
 
 @pytest.mark.parametrize("algo", ["ddpg", "td3", "sac"])
@@ -209,7 +212,8 @@ def test_the_critics_loss_is_the_papers(algo):
         action = np.clip(
             np.tanh(outputs) + np.clip(0.2 * noise, -0.5, 0.5) * (algo == "td3"), -1, 1
         )
-    goal = batch.reward + batch.discount * (values(later, action).min(0) + bonus)
+    reward = batch.reward / np.sqrt(np.mean(batch.reward**2))
+    goal = reward + batch.discount * (values(later, action).min(0) + bonus)
     squares = (values(now, batch.extras["unit"]) - goal) ** 2
     assert metrics["loss"] == pytest.approx((squares * batch.weight).mean(), rel=1e-4)
 
@@ -256,5 +260,5 @@ def test_the_greedy_policy_is_the_learners_network(algo):
 async def test_a_resume_with_networks_of_other_shapes_is_refused(tmp_path):
     settings = {"env": "CartPole-v1", "algo": "dqn", "workers": 0, "dir": tmp_path}
     await asyncrl.train(**settings, stop={"steps": 10})
-    with pytest.raises(asyncrl.UsageError, match=r"Leave learn\.dueling"):
+    with pytest.raises(asyncrl.UsageError, match=r"with any learn\.dueling"):
         await asyncrl.train(**settings, learn={"dueling": False}, stop={"steps": 5000})

@@ -25,6 +25,7 @@ def weights_of(result):
     return encode(dict(sorted(checkpoints.load(result.checkpoint).snapshot.weights.items())))
 
 
+@pytest.mark.slow
 @in_turn(
     ("config", "settings"),
     [
@@ -48,6 +49,7 @@ async def test_ppo_learns(tmp_path, config, settings):
     assert (await asyncrl.evaluate(result.checkpoint, episodes=50)).mean_return == 1
 
 
+@pytest.mark.slow
 async def test_every_space_trains_and_masks_hold_in_training_and_evaluation(tmp_path):
     strict = {"faults.restart": False, "stop": {"iterations": 5}}
     result = await asyncrl.train(env=Everything, dir=tmp_path, **QUICK, **strict)
@@ -58,6 +60,7 @@ async def test_every_space_trains_and_masks_hold_in_training_and_evaluation(tmp_
     env.step(policy.predict(env.reset()[0])[0])
 
 
+@pytest.mark.slow
 @in_turn("max_lag", [0, 1])
 async def test_one_seed_gives_one_result_for_any_number_of_workers(tmp_path, max_lag):
     def noisy():
@@ -80,6 +83,7 @@ async def test_one_seed_gives_one_result_for_any_number_of_workers(tmp_path, max
     assert len(results) == 1 and await train("other", seed=4, workers=0) not in results
 
 
+@pytest.mark.slow
 async def test_a_subclass_keeps_presets_and_weights_until_it_changes_the_loss(tmp_path):
     class Empty(PPO):
         pass

@@ -154,6 +154,7 @@ async def test_advice_suits_the_env(try_env, env, config, algorithms, settings):
     assert suggest_settings(examination)[0].items() >= settings.items()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "said"), [("hangs", "hung in step"), ("crashes", "SEGV in step")]
 )
@@ -163,6 +164,7 @@ def test_a_hang_or_a_crash_is_reported_with_its_place(fault, said):
     assert said in out and 'test_check.py", line' in out
 
 
+@pytest.mark.slow
 def test_the_command_that_it_suggests_runs(tmp_path):
     out = call("check", "CartPole-v1", "--set", "env_config={max_episode_steps: 9}")[0]
     assert "No problem found" in out and "vector_entry_point" in out

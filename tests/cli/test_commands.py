@@ -11,6 +11,7 @@ from tests.runs import CHECKED, FLAKY, call, flags, launch, read_lines
 from tests.waiting import wait_until
 
 
+@pytest.mark.slow
 def test_train_then_evaluate_then_status(tmp_path):
     command = "train", "--env", "CartPole-v1", "--algo", "PPO", "--stop", "steps=2e3"
     out, _ = call(*command, cwd=tmp_path, python=["-m", "asyncrl"])
@@ -26,6 +27,7 @@ def test_train_then_evaluate_then_status(tmp_path):
     assert "met its stop rule (steps)" in call("status", folder)[0]
 
 
+@pytest.mark.slow
 def test_what_an_env_prints_stays_out_of_our_output(tmp_path):
     chatty = CHECKED | {"env": "tests.simulators:Chatty", "faults.restart": False}
     call("train", *flags(chatty), "--dir", tmp_path, "--stop", "iterations=2")
@@ -34,6 +36,7 @@ def test_what_an_env_prints_stays_out_of_our_output(tmp_path):
         assert len(json.loads(out)["returns"]) == 10 and "raw" in err
 
 
+@pytest.mark.slow
 def test_an_env_in_a_file_and_rewards_without_exponents(tmp_path):
     (tmp_path / "my env.py").write_text(
         "from tests.simulators import Guess\n"
@@ -45,6 +48,7 @@ def test_an_env_in_a_file_and_rewards_without_exponents(tmp_path):
     assert call("evaluate", tmp_path / "run")[0].startswith("Episode #1: reward: 0.00000015\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
@@ -87,6 +91,7 @@ def test_a_folder_without_a_run_exits_2(tmp_path, command):
     assert "holds no" in call(command, tmp_path, status=2)[1]
 
 
+@pytest.mark.slow
 def test_an_env_that_never_works_exits_1_with_its_traceback(tmp_path):
     broken = FLAKY | {"env_config": {"where": "start", "lives": 99, "culprit": None}}
     _, err = call("train", *flags(broken), "--dir", tmp_path, status=1)
@@ -94,6 +99,7 @@ def test_an_env_that_never_works_exits_1_with_its_traceback(tmp_path):
     assert "physics blew up" in call("status", tmp_path)[0]
 
 
+@pytest.mark.slow
 def test_the_time_limit_exits_75_and_the_same_command_goes_on(tmp_path):
     command = ["train", *flags(CHECKED), "--dir", tmp_path]
     call(*command, "--stop", "iterations=1")  # The limit counts the start, which may use it up.
@@ -104,6 +110,7 @@ def test_the_time_limit_exits_75_and_the_same_command_goes_on(tmp_path):
     assert "resuming" in call(*command, "--stop", f"iterations={done + 1}")[0]
 
 
+@pytest.mark.slow
 def test_status_shows_a_live_runs_tree_and_then_that_it_was_killed(tmp_path):
     def is_up_to_date():
         status = json.loads((tmp_path / "status.json").read_text())
@@ -117,6 +124,7 @@ def test_status_shows_a_live_runs_tree_and_then_that_it_was_killed(tmp_path):
     assert "was killed" in call("status", tmp_path)[0]
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_line(tmp_path, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "100")

@@ -48,3 +48,14 @@ def test_bad_input_is_explained(runs):
         read_curves([runs / "nothing"], ["episode_return"], "env_steps")
     with pytest.raises(UsageError, match=r"\.png or \.svg"):
         draw([], "env_steps", runs / "c.txt")
+
+
+def test_an_evaluations_score_is_drawn_where_its_weights_were_taken(tmp_path):
+    make_run(tmp_path / "run", [], eval={"every_steps": 10})
+    rows = [
+        {"env_steps": now, "eval/env_steps": then, "eval/episode_return": score}
+        for now, then, score in [(15, 0, 1), (30, 0, 1), (45, 20, 7)]
+    ]
+    (tmp_path / "run/metrics.jsonl").write_text("".join(f"{json.dumps(r)}\n" for r in rows))
+    [curve] = read_curves([tmp_path], ["eval/episode_return"], "env_steps")
+    assert (curve.x.tolist(), curve.mean.tolist()) == ([0, 20], [1, 7])

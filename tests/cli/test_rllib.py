@@ -39,6 +39,7 @@ def evaluate(folder, algo, steps):
     return [float(reward) for reward in re.findall(r"Episode #\d+: reward: (.*)", printed)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ["A3C", "DQN", "ES", "ARS", "IMPALA", "PPO", "DDPG", "SAC"])
 def test_each_trains_an_iteration_and_evaluates_ten_steps(tmp_path, algo):
     env, config = "Pendulum-v1" if algo in ("DDPG", "SAC") else "CartPole-v0", TINY
@@ -52,6 +53,7 @@ def test_each_trains_an_iteration_and_evaluates_ten_steps(tmp_path, algo):
     evaluate(tmp_path, algo, 10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("agents", [0, 1, 2])
 def test_ppo_trained_to_100_averages_100(tmp_path, agents):
     env, config = "CartPole-v0", {"num_workers": 1, "evaluation_config": {"explore": False}}
@@ -93,6 +95,7 @@ def test_tensorflow_is_refused(tmp_path):
     assert "runs on torch" in err and not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_restore_goes_on_from_an_older_checkpoint_and_overwrites_no_run(tmp_path):
     config = {"keep_checkpoints": 99, "envs": 4, "env_config": {"seconds": 0.002}}
     run = CHECKED["algo"], "tests.simulators:Slow", config

@@ -54,6 +54,7 @@ def test_a_signal_saves_and_closes_every_env(tmp_path, scratch, workers, number,
     assert_nothing_is_left(family, scratch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["sleep", "hold the GIL"])
 def test_a_hung_env_does_not_hold_up_ctrl_c(tmp_path, scratch, how):
     patient = {"faults": {"step_timeout": None, "close_timeout": None}}
@@ -77,6 +78,7 @@ def test_a_second_ctrl_c_exits_at_once(tmp_path, scratch):
         assert process.wait(30) == 130
 
 
+@pytest.mark.slow
 def test_kill_9_leaves_nothing_even_of_a_hung_worker(tmp_path, scratch):
     with start(
         tmp_path, scratch, {"learner.place": "process"}, how="hold the GIL", lives=1
@@ -88,6 +90,7 @@ def test_kill_9_leaves_nothing_even_of_a_hung_worker(tmp_path, scratch):
     assert_nothing_is_left(family, scratch)
 
 
+@pytest.mark.slow
 def test_a_folder_resumes_after_kills_amid_constant_saving(tmp_path):
     rng = random.Random(0)
     command = [
@@ -112,6 +115,7 @@ def test_a_folder_resumes_after_kills_amid_constant_saving(tmp_path):
         assert [row[name] for row in rows] == sorted(row[name] for row in rows)
 
 
+@pytest.mark.slow
 def test_resuming_at_once_after_kill_9_waits_for_the_old_simulators(tmp_path, scratch):
     settings = {"every.save": 0.05, "learn.gaps": True}
     with start(tmp_path, scratch, settings, how="hold the GIL", lives=1) as process:

@@ -21,8 +21,10 @@ from asyncrl.wire.addresses import Address
 from asyncrl.wire.credentials import client_credentials
 from asyncrl.wire.handshake import call
 from asyncrl.wire.trunk import open_trunk
+from tests import cues
 from tests.agents import Checker
 from tests.cluster.guests import HEAD, REPLAYING, faults_of, open_guests, until_it_learns
+from tests.run.test_confirmation import Scripted
 from tests.runs import in_turn, launch, on_asyncio, on_trio
 from tests.simulators import Counting, Guess
 from tests.waiting import until
@@ -75,6 +77,7 @@ async def test_guests_come_and_go_and_the_run_goes_on(tmp_path, settings, worker
 
 async def test_a_guest_that_is_cut_off_comes_back_with_its_envs_and_catches_up(tmp_path):
     Counted.steps, settings = 0, HEAD | {"env": Counted, "cluster.timeout": 0.3, "learn.max_lag": 0}
+    settings["check_env"] = False  # Which would take steps of its own.
     async with (
         open_guests() as guests,
         asyncrl.open_run(**settings, dir=tmp_path) as run,
@@ -154,6 +157,7 @@ async def test_a_guest_that_does_not_fit_is_refused_on_both_sides(tmp_path, capl
         await until_it_learns(run, guests=0)
 
 
+@pytest.mark.slow
 @on_asyncio
 async def test_a_guest_runs_the_heads_code_only_if_it_allows_that(tmp_path, monkeypatch):
     (home := tmp_path / "home").mkdir()
@@ -266,6 +270,7 @@ async def test_a_guest_hears_of_a_failed_run_and_gives_up_on_a_head_that_is_gone
         await asyncrl.join(run.address, token=run.token, patience=0.1)
 
 
+@pytest.mark.slow
 @on_asyncio
 async def test_settings_that_cannot_work_are_refused_at_once(tmp_path):
     for settings, complaint in (
@@ -305,3 +310,16 @@ def test_no_two_guests_share_an_env_or_a_worker(events):
         assert share.first >= 5 and taken.isdisjoint(share.indices)
         assert all(set(share.numbers).isdisjoint(other.numbers) for other in present + gone)
         present.append(share)
+
+
+@in_turn("place", ["main", "worker"])
+async def test_guests_envs_confirm_a_stop_and_give_their_wrappers_statistics(tmp_path, place):
+    settings = {"env": cues.Cues, "algo": Scripted, "listen": "0", "envs": 0, "stop.return": 5}
+    settings |= {"inference.place": place, "wrappers": ["NormalizeObservation"]}
+    settings |= {"learn.greedy_from": 10**9, "cluster.slow_link": None}
+    async with open_guests() as guests, asyncrl.open_run(**settings, dir=tmp_path) as run:
+        guests.start(run, workers=int(place == "worker"))
+        assert (await run.wait()).metrics["confirmed_return"] == 5
+    policy = asyncrl.load_policy(tmp_path)
+    assert policy.explores and faults_of(run) == []
+    assert policy.wrapper_statistics["NormalizeObservation.obs_rms"]["count"] > 50

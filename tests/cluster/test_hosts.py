@@ -1,5 +1,6 @@
 """The commands, on hosts that are network namespaces."""
 
+import os
 import shutil
 import stat
 import subprocess
@@ -14,6 +15,8 @@ from tests.cluster.test_roles import stored_rows
 from tests.runs import ROOT, flags, read_lines
 from tests.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 PARTITION = 10
 SETTINGS = {
     "ppo": {"learn": {"unroll": 32, "epochs": 8, "minibatch": 320, "lr": [[0, 3e-3], [3e4, 3e-4]]}},
@@ -27,7 +30,7 @@ SETTINGS = {
 @pytest.fixture
 def network():
     if reason := why_not():
-        pytest.skip(reason)
+        (pytest.fail if os.environ.get("ASYNCRL_NEEDS_NAMESPACES") else pytest.skip)(reason)
     with open_network() as network:
         yield network
 

@@ -25,7 +25,7 @@ from tests.runs import on_asyncio, on_trio
 from tests.simulators import Guess
 from tests.waiting import pid_of, until
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 CASES = {
     "ppo": ({}, {"epochs": 2, "minibatch": 15}),
     "appo": ({"memory": "gru"}, {"minibatch": 15}),

@@ -24,6 +24,7 @@ def stored_rows(folder):
     return np.concatenate([decode(part)["rows"]["observation"] for part in parts])
 
 
+@pytest.mark.slow
 @in_turn(
     "settings",
     [HEAD | OWN, REPLAYING | OWN | {"replay.place": "process"}],

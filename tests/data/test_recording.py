@@ -99,6 +99,7 @@ def test_a_long_episode_is_written_in_chunks_that_stay_together(tmp_path, monkey
         assert [item["observation"]["hour"] for item in half] == list(range(14))
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 @in_turn("how", [{"workers": 2}, {"workers": 0, "env": SlowShop}])
 async def test_training_and_evaluation_record_in_one_format(tmp_path, how):
@@ -265,6 +266,7 @@ def test_a_failed_export_leaves_nothing_in_minari(tmp_path, local_minari):
     assert not minari.list_local_datasets()
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 @on_asyncio
 async def test_20_expert_episodes_are_cloned_and_ppo_starts_from_the_clone(tmp_path):

@@ -213,7 +213,8 @@ def test_wrappers_see_the_time_limit_of_training_wherever_it_came_from(tmp_path)
 
 
 def test_a_wrapper_whose_statistics_are_lost_is_refused_unless_given_again(tmp_path):
-    run = train(tmp_path, env="CartPole-v1", wrappers=["NormalizeObservation"])
+    run = asyncrl.load_policy(train(tmp_path, env="CartPole-v1", wrappers=["NormalizeObservation"]))
+    run.wrapper_statistics = {}  # As in a checkpoint of format 1.
     with pytest.raises(asyncrl.UsageError, match="NormalizeObservation kept statistics"):
         asyncrl.open_blocking_deployment(run).__enter__()
     with asyncrl.open_blocking_deployment(run, wrappers=["NormalizeObservation"]) as agent:
@@ -292,7 +293,7 @@ def test_candidates_are_the_best_of_all_allowed_actions_in_order(tmp_path):
     columns = tree_map(lambda x: np.array([x] * len(samples)), observation)
     rows = Rows(np.arange(len(samples)), columns, *np.zeros((4, len(samples))))
     chances = np.exp(
-        heads.log_prob(policy.inner._parameters(rows, policy.inner.outputs(rows)), samples)
+        heads.log_prob(policy.inner.parameters(rows, policy.inner.outputs(rows)), samples)
     )
     assert len({candidate.action for candidate in every}) == len(every) < len(samples)
     assert [c.probability for c in every] == pytest.approx(

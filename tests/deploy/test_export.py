@@ -9,6 +9,8 @@ from tests.runs import ROOT, call
 from tests.shops import Clerk, Errand, Shop
 from tests.tasks import Spot
 
+pytestmark = pytest.mark.slow
+
 RUNS = {
     "every head, masks and memory": {
         "model.memory": "lstm",

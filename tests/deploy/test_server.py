@@ -214,6 +214,7 @@ async def test_clients_get_the_wrappers_of_training_and_are_recorded(wrapped, tm
     assert list(map(len, asyncrl.read_episodes(tmp_path))) == [10] * 3
 
 
+@pytest.mark.slow
 def test_the_command_answers_the_example_client():
     with launch(
         "serve", run := ROOT / "tests/fixtures/run-format-1", "--listen", "127.0.0.1:0"

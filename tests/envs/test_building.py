@@ -30,6 +30,7 @@ async def lengths(**settings):
         return list(map(len, await sampler.sample(episodes=2)))
 
 
+@pytest.mark.slow
 @in_turn(
     "env",
     [
@@ -62,6 +63,7 @@ async def test_env_config_overrides_registered_arguments_key_by_key(vectorize, r
         assert await sampler.get_attr("_reset_noise_scale") == [0.2] * 2
 
 
+@pytest.mark.slow
 @in_turn("mode", MODES, first="trio")
 async def test_an_env_knows_its_context_after_a_restart(mode):
     async with asyncrl.open_sampler(**MODES[mode], envs=2, env_config={"crash_at": 2}) as sampler:
@@ -74,6 +76,7 @@ async def test_an_env_knows_its_context_after_a_restart(mode):
             assert (info["index"], info["worker"], info["restarts"]) == (index, worker, 1)
 
 
+@pytest.mark.slow
 @on_asyncio
 async def test_all_autoreset_modes_give_the_transitions_of_single_envs():
     class Still:

@@ -29,7 +29,7 @@ def through_edge(space, value):
         (PAIR, [0.5, 1], [0.5, 1]),
         (PAIR, np.float64([[0.5, 7]]), [0.5, 7]),
         (PAIR, torch.tensor([0.5, 1]), [0.5, 1]),
-        (BYTES, np.float32([254.9, 3]), [255, 3]),
+        (BYTES, np.float32([254.9999, 3]), [255, 3]),
         (spaces.Box(0, 1, (1,)), 0.25, [0.25]),
         (spaces.Discrete(3, start=-1), np.array([-1]), -1),
         (spaces.MultiBinary(2), (True, False), [1, 0]),

@@ -97,6 +97,7 @@ def test_either_channel_order_gives_the_same_features():
     np.testing.assert_array_equal(last, first)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory", ["none", "gru", "lstm"])
 async def test_only_a_memory_solves_a_recall_task(tmp_path, memory):
     settings = {"envs": 32, "learn": {"unroll": 16, "epochs": 4, "lr": 3e-3}, **LEARNING}
@@ -106,6 +107,7 @@ async def test_only_a_memory_solves_a_recall_task(tmp_path, memory):
     assert score < 0.7 if memory == "none" else score == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algo", "settings"),
     [
@@ -119,6 +121,7 @@ async def test_a_task_is_learned_from_pixels(tmp_path, algo, settings):
     assert (await asyncrl.evaluate(tmp_path, episodes=50)).mean_return > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("vectorize", ["sync", "vector_entry_point"])
 async def test_atari_is_preprocessed_and_scored_unclipped(tmp_path, capfd, vectorize):
     settings = {
@@ -155,12 +158,14 @@ async def test_an_encoder_is_one_function_wherever_it_runs_or_is_refused(tmp_pat
         "stop": {"iterations": 2},
         "learn": {"lr": 0, "epochs": 1},
     }
-    row = (await asyncrl.train(**settings, dir=tmp_path / "a", model={"encoder": moody})).metrics
+    model = {"encoder": moody, "encoder_training": False}
+    row = (await asyncrl.train(**settings, dir=tmp_path / "a", model=model)).metrics
     assert abs(row["kl"]) < 1e-6
     with pytest.raises(asyncrl.UsageError, match="register_buffer"):
         await asyncrl.train(**settings, dir=tmp_path / "b", model={"encoder": Forgetful})
 
 
+@pytest.mark.slow
 async def test_odd_entries_are_refused_or_ignored_or_read_by_ones_own_encoder(tmp_path):
     stop = {"return": 0.95, "steps": 20_000}
     settings = LEARNING | {"env": Wordy, "learn.unroll": 32, "stop": stop, "workers": 1}

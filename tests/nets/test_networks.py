@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from asyncrl.algorithms.settings import ModelSettings
 from asyncrl.nets.dense import dense
 from asyncrl.nets.features import Features
-from asyncrl.nets.moments import RunningMoments
+from asyncrl.nets.moments import RunningMoments, measure
 from asyncrl.nets.optimizer import FlatAdam
 
 
@@ -71,7 +71,7 @@ def test_an_idle_parameters_averages_never_stay_subnormal():
 def test_running_moments_equal_those_of_all_the_values(batches):
     moments, everything = RunningMoments(), np.concatenate(batches)
     for batch in batches:
-        moments.update(np.array(batch))
+        moments.merge(measure(np.array(batch)))
     assert moments.mean == pytest.approx(everything.mean(), abs=1e-6)
     assert moments.variance == pytest.approx(everything.var(), abs=1e-6)
 

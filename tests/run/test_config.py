@@ -75,7 +75,7 @@ def test_the_later_layer_wins_key_by_key():
         (b"a: " + b"[" * 600, "not valid YAML|nested"),
         (b"env: !!python/object/apply:os.getpid []", "not valid YAML"),
         (b"#" * (2 << 20), "over 1 MiB"),
-        (b"version: 2", "Upgrade asyncrl"),
+        (b"version: 3", "Upgrade asyncrl"),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -111,6 +111,7 @@ async def server():
             tasks.cancel_scope.cancel()
 
 
+@pytest.mark.slow
 @in_turn(("ratio", "eval_envs"), [(-1, 2), (1, 2), (1, 0), (32, 2)])
 async def test_the_whole_loop_and_one_resume(tmp_path, server, ratio, eval_envs):
     folder, counts = server

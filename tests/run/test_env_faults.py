@@ -42,6 +42,7 @@ async def train_past(counter, count, **settings):
     return run.result.metrics, read_lines(run.dir / "faults.jsonl")
 
 
+@pytest.mark.slow
 @in_turn(
     ("how", "where", "said"),
     [
@@ -116,6 +117,7 @@ async def test_a_crash_reward_makes_the_crash_a_terminal_step(tmp_path):
     assert ends == [True] * 3 and len(faults) == 3 and row["interrupted_episodes"] == 0
 
 
+@pytest.mark.slow
 @in_turn(
     ("how", "where", "said", "shown"),
     [
@@ -145,6 +147,7 @@ async def test_a_hung_or_dead_process_is_replaced(tmp_path, diary, place, how, w
     assert not any(is_running(pid) for note in read_lines(diary) for pid in note["pids"])
 
 
+@pytest.mark.slow
 @on_trio
 async def test_the_deadline_is_for_each_call(tmp_path):
     slow = {"env": "tests.simulators:Slow", "env_config": {"seconds": 0.1}, "envs": 14}
@@ -153,6 +156,7 @@ async def test_the_deadline_is_for_each_call(tmp_path):
     assert read_lines(tmp_path / "faults.jsonl") == []
 
 
+@pytest.mark.slow
 async def test_other_workers_go_on_while_one_hangs(tmp_path, diary):
     config = {"how": "hold the GIL", "diary": diary}
     settings = FLAKY | {"workers": 2, "faults.close_timeout": 0.2, "env_config": config}
@@ -164,6 +168,7 @@ async def test_other_workers_go_on_while_one_hangs(tmp_path, diary):
     assert run.result.metrics["worker_restarts"] == run.result.metrics["role_restarts"] == 0
 
 
+@pytest.mark.slow
 @in_turn(
     ("how", "where", "workers", "said"),
     [
@@ -222,6 +227,7 @@ async def test_a_fault_is_on_record_before_its_cure_kills_the_worker(tmp_path, t
     assert sorted(fault["who"] for fault in faults) == ["env 1", "worker 1"]
 
 
+@pytest.mark.slow
 @on_asyncio
 async def test_a_worker_that_hangs_between_calls_is_replaced(tmp_path):
     idle, folder = tmp_path / "idle", tmp_path / "run"

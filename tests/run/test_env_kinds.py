@@ -10,6 +10,7 @@ from tests.waiting import until
 pytestmark = pytest.mark.anyio
 
 
+@pytest.mark.slow
 @in_turn("mode", MODES)
 async def test_every_row_reaches_the_learner_and_evaluation_scores_each_env(mode, tmp_path):
     settings = CHECKED | MODES[mode] | {"faults.restart": False}
@@ -18,6 +19,7 @@ async def test_every_row_reaches_the_learner_and_evaluation_scores_each_env(mode
     assert scores.lengths == [3, 4, 5, 6, 3, 4]
 
 
+@pytest.mark.slow
 @in_turn(
     "settings",
     [
@@ -33,6 +35,7 @@ async def test_ppo_learns(settings, tmp_path):
     assert (await asyncrl.evaluate(result.checkpoint)).mean_return > settings["stop.return"] / 2
 
 
+@pytest.mark.slow
 @in_turn(
     ("settings", "what"),
     [
@@ -53,6 +56,7 @@ async def test_a_failed_env_is_named_and_replaced(settings, what, tmp_path):
         await until(lambda: run.metrics()["iterations"] > iterations + 2)
 
 
+@pytest.mark.slow
 @in_turn("mode", MODES, first="trio")
 async def test_attributes_are_read_set_and_called_and_survive_restarts(mode):
     async with asyncrl.open_sampler(**MODES[mode], envs=3, env_config={"crash_at": 2}) as sampler:
@@ -70,6 +74,7 @@ async def test_attributes_are_read_set_and_called_and_survive_restarts(mode):
             await sampler.set_attr("level", [1, 2])
 
 
+@pytest.mark.slow
 async def test_a_value_set_on_a_live_run_survives_its_worker_and_a_resume(tmp_path):
     settings = CHECKED | {"env": Levelled, "dir": tmp_path, "envs": 2, "workers": 1}
     async with asyncrl.open_run(**settings) as run:

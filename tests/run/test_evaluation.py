@@ -1,8 +1,12 @@
+import json
+
 import anyio
 import pytest
 
 import asyncrl
-from tests.runs import CHECKED, FLAKY
+from asyncrl.run import evaluator
+from tests.cues import Crashing
+from tests.runs import CHECKED, FLAKY, call
 
 pytestmark = pytest.mark.anyio
 
@@ -27,15 +31,45 @@ async def test_steps_are_played_on_one_env(folder, steps, episodes):
 
 
 @pytest.mark.parametrize("how", ["raise", "segfault"])
-async def test_an_interrupted_episode_is_played_again_and_not_scored(folder, how):
-    flaky = {"env": FLAKY["env"], "env_config": {"how": how, "at": 6}}
-    assert (await asyncrl.evaluate(folder, episodes=8, **flaky)).lengths == [3, 4, 5, 6] * 2
+async def test_an_interrupted_episode_keeps_its_place(folder, how):
+    flaky = {"env": FLAKY["env"], "env_config": {"how": how, "at": 6}, "workers": 4}
+    scores = await asyncrl.evaluate(folder, episodes=8, **flaky)
+    assert (scores.lengths, scores.crashed) == ([3, 4, 5, 6, 3, 1, 5, 6], 1)
 
 
-async def test_an_env_that_never_finishes_an_episode_ends_the_evaluation(folder):
-    flaky = {"env": FLAKY["env"], "env_config": {"at": 2, "lives": 1 << 30}}
-    with pytest.raises(asyncrl.RunFailed, match="env 1 failed in 100 episodes"):
-        await asyncrl.evaluate(folder, **flaky)
+@pytest.fixture(scope="module")
+def crashing(tmp_path_factory):
+    settings = {"dir": tmp_path_factory.mktemp("run"), "stop": {"iterations": 1}, "workers": 0}
+    return anyio.run(lambda: asyncrl.train(env=Crashing, seed=0, **settings)).dir
+
+
+@pytest.mark.parametrize(("good", "bad", "counted"), [(1, -100, -200), (-10, -1, -50)])
+async def test_a_crash_cannot_raise_the_mean(crashing, good, bad, counted):
+    scores = await asyncrl.evaluate(crashing, env_config={"share": 0.6, "good": good, "bad": bad})
+    assert 0 < scores.crashed == scores.lengths.count(2) < len(scores.returns) == 10
+    assert scores.returns == [counted if length == 2 else 5 * good for length in scores.lengths]
+
+
+def test_the_summary_and_the_json_count_the_crashes(crashing):
+    command = "evaluate", crashing, "--set", "env_config.share=0.6"
+    crashed = json.loads(call(*command, "--json")[0])["crashed"]
+    out = call(*command)[0]
+    assert 0 < crashed == out.count("(crashed after 2 steps)") and f"Crashed: {crashed} of" in out
+
+
+async def test_an_env_that_fails_in_every_episode_has_no_score(crashing):
+    with pytest.raises(asyncrl.RunFailed, match="failed in every episode"):
+        await asyncrl.evaluate(crashing, env_config={"share": 1})
+
+
+async def test_an_endless_episode_shows_progress_and_ends_at_the_limit(
+    crashing, caplog, monkeypatch
+):
+    caplog.set_level("INFO", "asyncrl")
+    monkeypatch.setattr(evaluator, "_PROGRESS_INTERVAL", 0.01)
+    with pytest.raises(asyncrl.RunFailed, match="went on for over 300 steps"):
+        await asyncrl.evaluate(crashing, env_config={"length": -1}, eval={"max_steps": 300})
+    assert "steps, 0 of 10 episodes so far" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import anyio
 import pytest
@@ -9,15 +10,18 @@ import pytest
 import asyncrl
 from asyncrl.replay import Buffer
 from asyncrl.run import checkpoints
+from asyncrl.run.config import read_config
 from asyncrl.wire import encode
+from tests.cues import Everything
 from tests.runs import ROOT, call, read_lines
 
 
-@pytest.fixture(params=["run-format-1"])
+@pytest.fixture(params=["run-format-1", "run-format-2"])
 def folder(request, tmp_path):
     return shutil.copytree(ROOT / "tests/fixtures" / request.param, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_an_old_run_is_shown_played_and_resumed(folder):
     assert "met its stop rule" in call("status", folder)[0]
     assert anyio.run(asyncrl.evaluate, folder).mean_return >= 450
@@ -28,6 +32,33 @@ def test_an_old_run_is_shown_played_and_resumed(folder):
     assert read_lines(folder / "metrics.jsonl")[: len(rows)] == rows
     assert after["optimizer"]["steps"] == result.metrics["updates"] > rows[-1]["updates"]
     assert all(after[k]["count"] > before[k]["count"] for k in ("observations", "rewards"))
+
+
+def test_a_run_from_before_the_defaults_changed_plays_exactly_as_it_did(tmp_path):
+    """The figures are what the release that stored it gave."""
+    folder = shutil.copytree(ROOT / "tests/fixtures/defaults-format-1", tmp_path / "run")
+    returns = anyio.run(lambda: asyncrl.evaluate(folder, episodes=4)).returns
+    assert returns == pytest.approx([78.834576, 99.432804, 3.9894975, 4.7630888], rel=1e-5)
+    action, _ = asyncrl.load_policy(folder).predict(Everything().reset(seed=0)[0])
+    assert action["move"] == 2 and action["spend"] == pytest.approx([0.18545368], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("fixture", "learn"),
+    [
+        ("defaults-format-1", {"lr_decay": 0, "weight_averaging": 0, "normalize_rewards": True}),
+        ("replay-format-1", {"huber": 1, "normalize_rewards": False, "max_grad_norm": 10}),
+    ],
+)
+def test_it_resumes_with_the_old_values_written_in(tmp_path, fixture, learn, caplog):
+    folder = shutil.copytree(ROOT / "tests/fixtures" / fixture, tmp_path / "run")
+    for _ in range(2):  # From format 1, and then from what that became.
+        stop = {"updates": checkpoints.find(folder).ledger["counts"]["updates"] + 1}
+        anyio.run(partial(asyncrl.train, dir=folder, stop=stop))
+        stored = read_config(folder / "config.yaml").values
+        assert stored["version"] == 2 and stored["learn"].items() >= learn.items()
+        assert stored["model"].items() >= {"cnn_padding": False, "max_bound": 1e6}.items()
+    assert [line for line in caplog.messages if line.startswith(("learn.", "model."))] == []
 
 
 def test_an_old_replay_comes_back_whole(tmp_path):

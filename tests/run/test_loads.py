@@ -38,6 +38,7 @@ class SlowLearner(Replaying):
         yield from super().learn(batch)
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 @in_turn(
     ("settings", "busiest", "remedy"),

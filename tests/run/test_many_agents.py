@@ -22,6 +22,7 @@ def weights_of(source, policy):
     return encode({n: weights[n] for n in sorted(weights) if n.startswith(f"{policy}/")})
 
 
+@pytest.mark.slow
 @in_turn(
     ("env", "settings"),
     [
@@ -41,6 +42,7 @@ async def test_each_reward_reaches_its_action_as_agents_come_and_go(tmp_path, en
     assert sum(value for name, value in row.items() if name.endswith("/steps")) > 100
 
 
+@pytest.mark.slow
 @on_asyncio
 async def test_two_policies_both_learn_and_have_their_own_metrics(tmp_path):
     def outer():
@@ -83,6 +85,7 @@ async def test_default_policies_may_differ_in_what_they_ignore_and_be_frozen_lat
     assert len((await asyncrl.evaluate(tmp_path, against=first.checkpoint)).returns) == 10
 
 
+@pytest.mark.slow
 @in_turn(
     ("env", "wages"),
     [(games.Shuffled, {"a": 1, "b": 5}), (games.Abrupt, {"pick/0": 5, "set/0": -1})],
@@ -96,6 +99,7 @@ async def test_each_agent_gets_its_own_reward_from_a_careless_env(tmp_path, env,
     assert all(episode.terminated for episode in asyncrl.read_episodes(tmp_path / "out"))
 
 
+@pytest.mark.slow
 @on_asyncio
 async def test_a_structured_env_gets_a_policy_for_each_sub_step(tmp_path):
     stop = {"policy/set/episode_return": -0.35, "steps": 40_000}
@@ -137,6 +141,7 @@ async def test_an_attribute_is_set_beneath_pettingzoos_wrappers(tmp_path):
         assert await run.get_attr("max_cycles") == [3, 3]
 
 
+@pytest.mark.slow
 @on_trio
 async def test_a_contest_swaps_seats_and_counts_the_outcomes(tmp_path):
     settings = TINY | {"env": games.Bidding, "seed": 0, "learn": {"unroll": 64, "lr": 0.01}}

@@ -69,6 +69,7 @@ class Recorder:
         self.own.append("closed")
 
 
+@pytest.mark.slow
 @in_turn("learn", [{}, {"train_ratio": 8, "warmup": 0}])
 async def test_a_factory_makes_the_agent_and_a_ratio_gives_it_replay(tmp_path, learn):
     settings = {"env": Counting, "env_config.length": 2, "learn": learn}
@@ -137,6 +138,7 @@ async def test_whole_numbers_at_first_cut_no_later_fractions(tmp_path, learn):
     assert 0.5 in actions and memories == {0, 0.5, 1}
 
 
+@pytest.mark.slow
 @in_turn(
     "settings",
     [
@@ -191,6 +193,7 @@ def many_logging(num_envs):
     return gymnasium.vector.SyncVectorEnv([Logging] * num_envs)
 
 
+@pytest.mark.slow
 @in_turn(
     "envs",
     [
@@ -274,6 +277,7 @@ async def test_a_report_gets_its_batches_from_each_replay(tmp_path):
     assert [({False}, (8, 4))] * 2 + [({True}, (8, 4))] * 2 in rounds
 
 
+@pytest.mark.slow
 @on_trio
 async def test_a_report_or_a_sink_that_fails_is_only_a_fault(tmp_path):
     class Failing(Plain):
@@ -288,6 +292,7 @@ async def test_a_report_or_a_sink_that_fails_is_only_a_fault(tmp_path):
     assert result.metrics in Recorder.written[tmp_path]
 
 
+@pytest.mark.slow
 async def test_a_stuck_sink_holds_up_nothing(tmp_path, caplog):
     free = threading.Event()
     sinks = [lambda folder: SimpleNamespace(write=lambda values: free.wait()), Recorder]
@@ -302,6 +307,7 @@ async def test_a_stuck_sink_holds_up_nothing(tmp_path, caplog):
     assert Recorder.written[tmp_path][-2:] == [run.result.metrics, "closed"]
 
 
+@pytest.mark.slow
 @in_turn("learn", [{}, {"train_ratio": 8, "warmup": 0}], first="trio")
 async def test_a_learner_and_a_sink_each_stay_in_one_thread(tmp_path, learn):
     learners, sinks = set(), set()

@@ -132,6 +132,7 @@ async def test_fifo_skips_no_sample_across_a_stop(tmp_path):
     assert keys[stopped_at] == (0, stopped_at)
 
 
+@pytest.mark.slow
 @in_turn("change", [{"learn.context": 1}, {"replay.frames": 1}])
 async def test_a_resume_that_would_misread_the_rows_is_refused(tmp_path, change):
     wrappers = [{"FrameStackObservation": {"stack_size": 3}}]
@@ -158,6 +159,7 @@ async def test_extras_that_cannot_be_saved_are_still_replayed(tmp_path, caplog):
     assert "could not save its new rows" in caplog.text and not run.metrics()["role_restarts"]
 
 
+@pytest.mark.slow
 @on_asyncio
 async def test_files_that_no_checkpoint_needs_are_removed(tmp_path):
     settings = STRICT | {"replay.capacity": 200, "keep_checkpoints": 1}
@@ -171,6 +173,7 @@ async def test_files_that_no_checkpoint_needs_are_removed(tmp_path):
     assert len(needed) < max(needed)
 
 
+@pytest.mark.slow
 @on_trio
 async def test_a_replay_that_is_lost_or_not_saved_begins_empty(tmp_path, caplog):
     await asyncrl.train(**STRICT, dir=tmp_path, stop={"updates": 5})
@@ -198,6 +201,7 @@ async def test_rows_that_found_no_room_on_disk_are_written_next_time(tmp_path, m
     assert len(rows_on_disk(tmp_path)) == stop - 1
 
 
+@pytest.mark.slow
 @in_turn("role", ["worker 1", "inference", "replay", "learner"], first="trio")
 async def test_a_killed_role_is_replaced_and_every_break_is_marked(tmp_path, role):
     apart = {f"{name}.place": "process" for name in ("replay", "learner", "inference")}
@@ -237,6 +241,7 @@ async def test_a_role_that_raises_is_restarted(tmp_path, monkeypatch, role, owne
     assert fault["who"] == role and "no room" in fault["what"]
 
 
+@pytest.mark.slow
 @on_trio
 async def test_a_loss_that_stays_not_finite_spares_the_checkpoint(tmp_path):
     good = await asyncrl.train(**STRICT, dir=tmp_path, stop={"updates": 5})
@@ -246,6 +251,7 @@ async def test_a_loss_that_stays_not_finite_spares_the_checkpoint(tmp_path):
     assert checkpoints.numbered(tmp_path) == before and before[-1] == good.checkpoint
 
 
+@pytest.mark.slow
 def test_a_folder_resumes_after_kills_and_signals_amid_constant_saving(tmp_path):
     settings = REPLAYED | {"every": {"log": 0.01, "save": 0.001}, "learn.ahead": 2}
     command = "train", *flags(settings), "--dir", tmp_path

@@ -27,6 +27,7 @@ def assert_nothing_was_forgotten(result):
     assert state["iterations"] == result.metrics["iterations"]
 
 
+@pytest.mark.slow
 @in_turn("role", ["inference", "replay", "learner"], max_lag=[0, 1])
 async def test_a_killed_role_is_replaced(tmp_path, role, max_lag):
     settings = {f"{role}.place": "process", "learn": {"gaps": True, "max_lag": max_lag}}
@@ -41,6 +42,7 @@ async def test_a_killed_role_is_replaced(tmp_path, role, max_lag):
     assert_nothing_was_forgotten(run.result)
 
 
+@pytest.mark.slow
 @in_turn(
     ("role", "owner", "method"),
     [
@@ -75,6 +77,7 @@ async def test_a_loss_that_is_briefly_not_finite_is_skipped(tmp_path, caplog):
     assert "the loss was not finite" in caplog.text
 
 
+@pytest.mark.slow
 @on_asyncio
 async def test_a_loss_that_stays_so_ends_the_run_and_spares_the_checkpoint(tmp_path):
     good = await asyncrl.train(**CHECKED, dir=tmp_path, stop={"iterations": 5})
@@ -104,6 +107,7 @@ async def test_a_full_disk_is_reported_and_costs_no_checkpoint(tmp_path, monkeyp
     assert read_lines(tmp_path / "metrics.jsonl")[-1] == run.result.metrics
 
 
+@pytest.mark.slow
 @on_trio
 async def test_a_stop_amid_skipped_updates_still_saves(tmp_path):
     await asyncrl.train(**CHECKED, dir=tmp_path, stop={"iterations": 2})

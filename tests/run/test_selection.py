@@ -95,6 +95,7 @@ class Peaking(Clerk):
         return {"action": np.array(5 if self.is_past_it else 9 if self.lessons else 3)}
 
 
+@pytest.mark.slow
 @in_turn(["workers", "goal", "action"], [(1, "max", 9), (0, "min", 3)])
 async def test_training_keeps_the_best_checkpoint(tmp_path, monkeypatch, workers, goal, action):
     own = {"every_steps": 50, "episodes": 2, "env_config": {"odds": 10}, "goal": goal, "seed": 7}
@@ -198,3 +199,22 @@ async def test_evaluate_writes_a_film(tmp_path, kind):
             tmp_path / "run", video=tmp_path / "b.mp4", env_config={"render_mode": None}
         )
     assert {path.name for path in tmp_path.iterdir()} == {"run", f"a.{kind}"}
+
+
+class Gambler(Tipster):
+    """In evaluation, the best paid action crashes every env but the first."""
+
+    def step(self, action):
+        context = asyncrl.env_context()
+        assert not (context.evaluation and action == 9 and context.index > 4)
+        return super().step(action)
+
+
+async def test_surviving_episodes_cannot_win_and_rows_say_which_weights_were_scored(tmp_path):
+    own = {"eval": {"every_steps": 50, "episodes": 4}, "envs": 4, "workers": 0, "every.log": 0.01}
+    async with asyncrl.open_run(env=Gambler, algo=Peaking, dir=tmp_path, **own) as run:
+        async for row in run:
+            if row.get("eval/crashed_episodes"):
+                break
+    assert row["eval/crashed_episodes"] == 3 and 0 < row["eval/env_steps"] <= row["env_steps"]
+    assert asyncrl.load_policy(run.result.best).weights["action"] == 3

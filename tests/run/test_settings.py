@@ -101,6 +101,7 @@ class Licensed(Checker):
         super().__init__(spec)
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 @on_asyncio
 async def test_a_secret_reaches_the_env_and_the_agent_but_no_file(tmp_path, monkeypatch, caplog):

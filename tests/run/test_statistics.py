@@ -18,6 +18,7 @@ SHOP = {"env": "tests.shops:Shop", "env_config": {"length": 4}, "algo": "tests.s
 SHOP |= {"envs": 4, "statistics": DECLARED, "every": {"log": 0.02}}
 
 
+@pytest.mark.slow
 @in_turn(
     "how", [{"workers": 2}, {"workers": 0, "vectorize": "threads"}, {"workers": 1, "env": SlowShop}]
 )
@@ -65,6 +66,7 @@ async def test_evaluation_envs_have_their_own_and_an_epoch_can_stop_a_run(tmp_pa
     assert (result.metrics["eval/stats/takings/1"], result.metrics["totals/takings/1"]) == (15, 10)
 
 
+@pytest.mark.slow
 def test_they_reach_the_terminal_and_tensorboard(tmp_path):
     out, _ = call(
         "train", *flags(SHOP | {"sinks": ["tensorboard"]}), "--dir", tmp_path, "--stop", "steps=300"

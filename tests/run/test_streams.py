@@ -27,6 +27,7 @@ PLACEMENTS = {
 }
 
 
+@pytest.mark.slow
 @in_turn("placement", PLACEMENTS, max_lag=[0, 1])
 async def test_every_row_reaches_the_learner_once_and_in_order(tmp_path, placement, max_lag):
     settings = CHECKED | PLACEMENTS[placement] | {"learn.max_lag": max_lag, "faults.restart": False}
@@ -60,6 +61,7 @@ async def test_the_checker_does_catch_spoiled_batches(tmp_path, spoil, complaint
         await asyncrl.train(**settings, dir=tmp_path, stop={"iterations": 5})
 
 
+@pytest.mark.slow
 @in_turn("max_lag", [0, 1], first="trio")
 async def test_a_straggler_is_waited_for_only_with_no_lag(tmp_path, max_lag):
     slow = {"env": "tests.simulators:Slow", "env_config": {"seconds": 0.02, "culprit": 0}}

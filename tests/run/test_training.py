@@ -46,6 +46,7 @@ async def test_env_steps_are_real_calls_and_overshoot_little(tmp_path, workers):
     assert result.metrics["env_steps"] == (tmp_path / "calls").stat().st_size
 
 
+@pytest.mark.slow
 @on_asyncio
 async def test_a_return_needs_a_full_window(tmp_path):
     result = await asyncrl.train(**CHECKED, dir=tmp_path, window=300, stop={"return": 1})
@@ -92,6 +93,7 @@ async def test_cancelling_saves_and_closes_every_env(tmp_path, tmp_path_factory,
     assert checkpoints.find(tmp_path).ledger["counts"]["iterations"]
 
 
+@pytest.mark.slow
 async def test_cancelling_at_any_moment_of_the_start_leaves_the_folder_usable(tmp_path):
     rng = random.Random(0)
     for _ in range(8):
@@ -102,6 +104,7 @@ async def test_cancelling_at_any_moment_of_the_start_leaves_the_folder_usable(tm
     assert result.reason == "iterations"
 
 
+@pytest.mark.slow
 @on_trio
 async def test_an_env_registered_at_run_time_reaches_the_workers(tmp_path, monkeypatch):
     class Local(Counting):
@@ -116,6 +119,7 @@ async def test_an_env_registered_at_run_time_reaches_the_workers(tmp_path, monke
         assert result.metrics["episode_length"] == 9
 
 
+@pytest.mark.slow
 @on_asyncio
 async def test_wrappers_take_their_arguments(tmp_path):
     wrappers = ["RecordEpisodeStatistics", {"TimeLimit": {"max_episode_steps": 2}}]
@@ -124,6 +128,7 @@ async def test_wrappers_take_their_arguments(tmp_path):
     assert (await asyncrl.evaluate(tmp_path, episodes=3)).lengths == [2] * 3
 
 
+@pytest.mark.slow
 @on_trio
 async def test_every_env_and_worker_has_random_numbers_of_its_own(tmp_path):
     class Dice(Counting):
@@ -139,6 +144,7 @@ async def test_every_env_and_worker_has_random_numbers_of_its_own(tmp_path):
     assert len(set((tmp_path / "draws").read_text().split())) == 2 * 4 * 3
 
 
+@pytest.mark.slow
 @on_trio
 async def test_a_stored_config_starts_the_same_run_again(tmp_path):
     first = await asyncrl.train(**CHECKED, dir=tmp_path / "a", stop={"iterations": 1})
@@ -146,6 +152,7 @@ async def test_a_stored_config_starts_the_same_run_again(tmp_path):
     assert (tmp_path / "a/config.yaml").read_text() == (tmp_path / "b/config.yaml").read_text()
 
 
+@pytest.mark.slow
 @on_trio
 def test_a_script_needs_no_main_guard_and_its_workers_no_torch(tmp_path, anyio_backend):
     (tmp_path / "script.py").write_text(f"""
@@ -195,6 +202,7 @@ async def test_huge_returns_break_no_average(tmp_path):
     assert (await asyncrl.train(**settings, dir=tmp_path)).metrics["episode_return"] is None
 
 
+@pytest.mark.slow
 @on_asyncio
 async def test_a_tuple_in_env_config_is_still_one_when_the_folder_is_used_again(tmp_path):
     settings = CHECKED | {"env": "tests.simulators:Picky", "env_config": {"size": (3, (4, 5))}}

@@ -51,6 +51,7 @@ async def test_the_local_sampler_is_number_0(vectorize):
         assert await pool.call("call", "scaled", 10) == [[0], [10], [20]]
 
 
+@pytest.mark.slow
 @in_turn("vectorize", ["sync", "async"])
 async def test_five_workers_of_five_envs(vectorize):
     settings = {"workers": 5, "envs": 25, "unroll": 10, "vectorize": vectorize}
@@ -80,6 +81,7 @@ async def test_mujoco_with_a_fresh_network():
     assert not np.allclose(one.actions, two.actions, atol=0.5)
 
 
+@pytest.mark.slow
 @on_asyncio
 async def test_copies_of_a_trained_policy_explore_differently():
     policy = asyncrl.load_policy(ROOT / "tests/fixtures/run-format-1", seed=0)
@@ -131,6 +133,7 @@ async def test_an_exception_comes_back_and_leaves_the_worker_alive():
         assert await pool.call(lambda sampler: os.getpid()) == pids
 
 
+@pytest.mark.slow
 @in_turn("vectorize", ["sync", "async"], first="trio")
 async def test_a_dead_worker_is_replaced_and_given_the_current_weights(vectorize, tmp_path):
     def die_once(sampler):
@@ -157,6 +160,7 @@ async def test_a_dead_worker_is_replaced_and_given_the_current_weights(vectorize
         assert await pool.call(lambda s: (s.policy.offset, s.version)) == [(101, 7)] * 2
 
 
+@pytest.mark.slow
 @on_trio
 async def test_a_function_may_block_for_longer_than_a_step():
     async with asyncrl.open_pool(env=Levelled, workers=1, faults={"step_timeout": 1}) as pool:

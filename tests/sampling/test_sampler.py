@@ -23,6 +23,7 @@ from tests.simulators import Everything, Flaky
 pytestmark = pytest.mark.anyio
 
 
+@pytest.mark.slow
 @in_turn("mode", MODES)
 async def test_any_series_of_calls_gives_what_was_asked_and_loses_no_step(mode):
     rng, unfinished, seen = np.random.default_rng(0), {}, set()
@@ -57,6 +58,7 @@ async def test_any_series_of_calls_gives_what_was_asked_and_loses_no_step(mode):
                     unfinished[chunk.env] = chunk
 
 
+@pytest.mark.slow
 @in_turn("mode", MODES, first="trio")
 async def test_whole_episodes_stream_as_they_end(mode):
     async with asyncrl.open_sampler(**MODES[mode], envs=3) as sampler:
@@ -93,6 +95,7 @@ async def test_crashed_steps_come_marked_on_request():
     assert (fresh.start, len(fresh), fresh.interrupted) == (0, 5, False)
 
 
+@pytest.mark.slow
 @in_turn("how", ["segfault", "sleep", "ask"], vectorize=["sync", "threads", "async"])
 async def test_sampling_goes_on_when_an_env_dies_hangs_or_waits(how, vectorize):
     patience = 1 if how == "sleep" else 60
@@ -116,6 +119,7 @@ async def test_a_slow_coroutine_env_holds_up_no_other():
         assert {chunk.env for chunk in await sampler.sample(steps=300)} <= {0, 2}
 
 
+@pytest.mark.slow
 @in_turn("mode", MODES, first="trio")
 async def test_a_cancelled_call_leaves_the_sampler_usable(mode):
     async with asyncrl.open_sampler(**MODES[mode], envs=3) as sampler:
@@ -160,6 +164,7 @@ async def test_chunks_hold_the_version_and_convert_to_columns():
     assert not random[0].extras and set(asyncrl.to_columns(random)["versions"]) == {-1}
 
 
+@pytest.mark.slow
 @on_asyncio
 async def test_an_algorithms_name_gives_a_fresh_network_and_a_seed_repeats():
     async def sample(seed):
@@ -263,6 +268,7 @@ async def test_episodes_that_outgrow_the_table_come_whole(monkeypatch, mode):
     assert [(episode.start, len(episode)) for episode in whole] == [(0, 3 + n) for n in range(5)]
 
 
+@pytest.mark.slow
 @on_trio
 async def test_vector_envs_that_keep_crashing_on_two_workers_stall_no_call():
     class Brittle(Levelled):

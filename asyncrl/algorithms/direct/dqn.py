@@ -19,6 +19,7 @@ class DirectDQN:
     choice: Choice
     double: bool
     dueling: bool
+    huber: float | None
 
     def loss(self, batch: Transitions) -> tuple[float, Gradients, Array, Array]:
         """Also return the value of each action that was taken, and its error."""
@@ -33,7 +34,7 @@ class DirectDQN:
 
         layers, taken = self.network.forward(now), (self.choice.from_action(batch.action), columns)
         error = (value := self._values(layers)[taken]) - goal
-        slope = np.minimum(np.maximum(error, -1), 1)  # Of the Huber loss.
+        slope = error if self.huber is None else error.clip(-self.huber, self.huber)
         weighted = slope * batch.weight / count
 
         of_outputs = np.zeros(layers[-1].shape[1:], np.float32)

@@ -8,7 +8,7 @@ import numpy as np
 
 from asyncrl.data.trees import Array
 from asyncrl.nets.actor_critic import ActorCritic
-from asyncrl.nets.dense import are_plain
+from asyncrl.nets.dense import are_plain, is_unchanged
 from asyncrl.nets.distributions import FORBIDDEN, Categorical, Gaussian
 from asyncrl.nets.heads import ActionHeads
 from asyncrl.nets.stack import Gradients, Stack, add, suits_numpy
@@ -43,7 +43,7 @@ class DirectPPO:
     @classmethod
     def of(cls, network: Any) -> Self | None:
         """Return None for a network that it doesn't suit."""
-        if type(network) is not ActorCritic or network.encoder or network.memory:
+        if not is_unchanged(network, ActorCritic) or network.encoder or network.memory:
             return None
         layers = [*network.actor, *(network.critic or ()), network.action, network.value]
         kinds = [type(head) for head in network.heads.heads]

@@ -13,4 +13,4 @@ CartPole:
 ALE:
   stop: {steps: 10_000_000}
   model: {hidden: [512], activation: relu, shared: true}
-  learn: {lr: 2.5e-4, clip: 0.1, entropy: 0.01, clip_rewards: true, normalize_rewards: false}
+  learn: {epochs: 2, lr: 2.5e-4, clip: 0.1, entropy: 0.01, clip_rewards: true, normalize_rewards: false}

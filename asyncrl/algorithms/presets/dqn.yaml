@@ -1,7 +1,7 @@
 # DQN's settings for any env, and for those that it has been tuned on. See ppo.yaml.
 default:
   envs: 4
-  model: {hidden: [256, 256], activation: relu, normalize_observations: false}
+  model: {hidden: [256, 256], activation: relu}
   learn: {unroll: 32, ahead: 64}  # Its updates are so quick that messages would slow them.
 CartPole:
   workers: 1
@@ -20,6 +20,8 @@ LunarLander: &annealed
 Acrobot:
   <<: *annealed
   replay: {capacity: 30_000}
+  # With raw cosines, swinging higher looks promising long before the goal has been seen.
+  model: {hidden: [128, 128], normalize_observations: false}
 
 ALE:
   stop: {steps: 10_000_000}
@@ -32,3 +34,6 @@ ALE:
     target_every: 2000
     epsilon: [[80_000, 1.0], [1_000_000, 0.01]]
     clip_rewards: true
+    normalize_rewards: false
+    huber: 1
+    max_grad_norm: 10

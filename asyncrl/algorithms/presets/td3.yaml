@@ -1,7 +1,7 @@
 # TD3's settings for any env, and for those that it has been tuned on. See ppo.yaml.
 default:
   envs: 4
-  model: {hidden: [256, 256], activation: relu, normalize_observations: false}
+  model: {hidden: [256, 256], activation: relu}
 Pendulum:
   envs: 1
   workers: 1

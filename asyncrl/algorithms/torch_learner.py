@@ -1,0 +1,113 @@
+"""The base of the learners that use torch: their device, step size, and what a subclass adds."""
+
+from abc import ABCMeta, abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from asyncrl.algorithms.settings import value_at
+from asyncrl.data import AgentSpec
+from asyncrl.data.trees import Array
+from asyncrl.errors import UsageError
+from asyncrl.nets.crew import Crew
+from asyncrl.nets.inputs import Inputs
+from asyncrl.nets.policy import OWN_NETWORK
+from asyncrl.nets.tensors import choose_device, to_numpy, to_tensor
+
+_FINAL_LR = 0.02  # As a share of the first.
+_ADDED = "added."
+
+
+class _FinishesAfterInit(ABCMeta):
+    """Calls `finish_building` once the outermost `__init__` has returned."""
+
+    def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
+        learner = super().__call__(*arguments, **keywords)
+        learner.finish_building()
+        return learner
+
+
+class TorchLearner(metaclass=_FinishesAfterInit):
+    """A subclass may add modules and parameters in `__init__`, or replace those that are there."""
+
+    Settings: ClassVar[Any]
+    weight_keys: ClassVar[tuple[str, ...]] = ("network", "observations")
+
+    def __init__(self, spec: AgentSpec) -> None:
+        self.set_threads(spec.threads)
+        self.settings = self.Settings(**spec.learn)
+        self.device = choose_device(spec.device)
+        self.rng = np.random.default_rng(spec.seed)
+        self.inputs = Inputs(spec)
+        self.crew = Crew(spec)
+        self.env_steps = 0
+        self._budget = spec.budget
+
+    @classmethod
+    def for_acting(cls, spec: AgentSpec) -> Self:
+        """Return a copy with which a policy can run a network that a subclass made its own."""
+        learner = cls(replace(spec, threads=torch.get_num_threads()))
+        learner.built_in_modules().eval()
+        learner.added.eval()
+        return learner
+
+    @abstractmethod
+    def built_in_modules(self) -> nn.Module:
+        """Return the networks that the algorithm itself has, as one module."""
+
+    def finish_building(self) -> None:
+        """Gather the modules and parameters that a subclass has made attributes, as `added`."""
+        built_in = self.built_in_modules().to(self.device)
+        known = {*built_in.modules(), *built_in.parameters()}
+        added = nn.Module()
+        for name, value in vars(self).items():
+            if isinstance(value, nn.Module | nn.Parameter) and value not in known:
+                setattr(added, name, value)
+        self.added = added.to(self.device)
+
+    def step_size(self) -> float:
+        """Return `learn.lr` as it is now. One number falls near the end of a known budget."""
+        lr, decay = self.settings.lr, getattr(self.settings, "lr_decay", 0)
+        if not isinstance(lr, list) and decay and self._budget:
+            lr = [[(1 - decay) * self._budget, lr], [self._budget, _FINAL_LR * lr]]
+        return value_at(lr, self.env_steps)
+
+    def set_threads(self, count: int) -> None:
+        torch.set_num_threads(count)
+
+    def tensor(self, array: Array) -> Tensor:
+        return to_tensor(array, self.device)
+
+    def save_modules(self) -> dict[str, Array]:
+        """Return a copy of every module's state, by name."""
+        return {name: to_numpy(tensor) for name, tensor in self._tensors().items()}
+
+    @torch.no_grad()
+    def load_modules(self, saved: Mapping[str, Array]) -> None:
+        """Undo `save_modules`. What a subclass has added since then stays as it was built."""
+        tensors = self._tensors()
+        needed = {name for name in tensors if not name.startswith(_ADDED)}
+        for name in sorted(needed | saved.keys()):
+            if name not in saved or name not in tensors or saved[name].shape != tensors[name].shape:
+                raise UsageError(
+                    f"the checkpoint's networks have other shapes, as at '{name}'. Leave the "
+                    "algorithm's networks as they were, with any learn.dueling and learn.critics, "
+                    "or choose another --dir."
+                )
+        for name, array in saved.items():
+            tensors[name].copy_(torch.tensor(array))
+
+    def own_weights(self) -> dict[str, Array]:
+        """Return the weights for a policy that acts with a copy of this learner."""
+        return {OWN_NETWORK + name: array for name, array in self.save_modules().items()}
+
+    def set_own_weights(self, weights: Mapping[str, Array]) -> None:
+        own = [name for name in weights if name.startswith(OWN_NETWORK)]
+        self.load_modules({name.removeprefix(OWN_NETWORK): weights[name] for name in own})
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return self.built_in_modules().state_dict() | self.added.state_dict(prefix=_ADDED)

@@ -1,0 +1,132 @@
+"""Find out whether two copies of an env in one process are really separate."""
+
+import copy
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+import anyio
+from gymnasium import spaces
+from gymnasium.utils.env_checker import data_equivalence
+
+from asyncrl.data.spaces import MASK, has_mask
+from asyncrl.envs.edge import reset_values, step_values
+from asyncrl.envs.generators import global_states, restore_global_states, seed_globals
+from asyncrl.envs.instance import EnvInstance
+from asyncrl.envs.joint import JointEnv
+from asyncrl.envs.masks import add_mask
+from asyncrl.envs.module_state import CodeSurvey
+from asyncrl.envs.vitals import RESET, STEP
+from asyncrl.errors import SharedCopies
+
+_MOST_STEPS, _FEWEST_STEPS, _SECONDS = 20, 3, 1.0
+_REMEDY = "Set vectorize=async, which gives each copy a process."
+
+
+def refuse_one_object(name: str, first: EnvInstance, second: EnvInstance) -> None:
+    if first.base is second.base:
+        raise SharedCopies(
+            f"{name} gives the same object for every copy, so each would undo the others' steps. "
+            f"Build a new env in each call. Or: {_REMEDY}"
+        )
+
+
+class CopyTest:
+    """Tests a worker's first two envs against each other, before their first episodes."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._first: EnvInstance | None = None
+        self._done = anyio.Event()
+
+    async def join(self, instance: EnvInstance) -> None:
+        """The first env to come waits for the second, which holds the test."""
+        if self._done.is_set():
+            return
+        if self._first is None:
+            self._first = instance
+            if CodeSurvey([type(instance.base)]).may_share_state() or instance.was_given_objects:
+                await self._done.wait()
+            self._done.set()
+            return
+        try:
+            if await interferes(self._first, instance):
+                raise SharedCopies(
+                    f"copies of {self._name} in one process share a simulator: stepping one "
+                    f"changes what another does. {_REMEDY} If they are separate after all, set "
+                    "check_env=false."
+                )
+        finally:
+            self._done.set()
+
+    def give_up(self) -> None:
+        """One of the two could not be built, so the other is not to wait."""
+        self._done.set()
+
+
+async def interferes(first: EnvInstance, second: EnvInstance) -> bool:
+    """Say whether a few seeded steps of `first` repeat alone, but not while `second` is stepped.
+
+    An env that fails here, or doesn't repeat itself, gets the benefit of the doubt.
+    """
+    states = global_states()
+    try:
+        with suppress(Exception):
+            alone = await _trace(first, None, None)
+            if data_equivalence(alone, await _trace(first, second, len(alone))):
+                return False
+            repeats = data_equivalence(alone, await _trace(first, None, len(alone)))
+            return repeats and not data_equivalence(alone, await _trace(first, second, len(alone)))
+        return False
+    finally:
+        restore_global_states(states)
+
+
+async def _trace(env: EnvInstance, other: EnvInstance | None, length: int | None) -> list[Any]:
+    """Return what `env` does in `length` moves, or in as many as there is time for."""
+    seed_globals(env.context.seed)
+    player, rival = _Player(env, env.context.seed), other and _Player(other, env.context.seed + 1)
+    trace: list[Any] = []
+    deadline = monotonic() + _SECONDS
+    while len(trace) < (length or _MOST_STEPS):
+        trace.append(await player.move())
+        if rival:  # Sharing the global random generators does no harm.
+            states = global_states()
+            await rival.move()
+            restore_global_states(states)
+        if not length and len(trace) >= _FEWEST_STEPS and monotonic() > deadline:
+            break
+    return trace
+
+
+class _Player:
+    """Plays seeded random actions beneath the wrappers, whose own state is to stay untouched."""
+
+    def __init__(self, instance: EnvInstance, seed: int) -> None:
+        self._is_joint = isinstance(instance.env, JointEnv)
+        self._env = instance.env if self._is_joint else add_mask(instance.base, None)
+        self._call, self._seed = instance.call, seed
+        self._observation: Any = None
+        self._actions: Any = None
+        self._is_over = True
+
+    async def move(self) -> Any:
+        """Step, or reset if the episode is over. Return a copy of the observation and reward."""
+        reward = 0.0
+        if self._is_over:
+            result = await self._call(RESET, lambda: self._env.reset(seed=self._seed))
+            self._observation, self._is_over = reset_values(result)[0], False
+            self._actions = copy.deepcopy(self._env.action_space)
+            self._actions.seed(self._seed)
+            self._seed += 2
+        else:
+            result = await self._call(STEP, self._env.step, self._choose())
+            self._observation, reward, terminated, truncated, _ = step_values(result)
+            self._is_over = terminated or truncated
+        seen = self._observation["agents"] if self._is_joint else self._observation
+        return copy.deepcopy((seen, reward))
+
+    def _choose(self) -> Any:
+        if isinstance(self._actions, spaces.Discrete) and has_mask(self._env.observation_space):
+            return self._actions.sample(self._observation[MASK].astype("int8"))
+        return self._actions.sample()

@@ -1,0 +1,210 @@
+"""Find one agent's action mask, wherever its env keeps it, and add it to the observation.
+
+Policies, learners and exported graphs then all read it in one place: `observation["action_mask"]`.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium import spaces
+
+from asyncrl.data.spaces import MASK, Space, entry_names, has_mask, leaves
+from asyncrl.data.trees import Array, as_array, follow
+from asyncrl.envs.edge import reset_values, step_values
+from asyncrl.envs.taps import Tap, changed, layers_of, then
+from asyncrl.errors import UsageError, suggest
+
+MaskSetting = str | Literal[False] | None
+"""The value of `model.mask`."""
+METHOD = "action_masks"
+_OPT_OUT = "To train without it, set model.mask=false."
+
+
+def count_options(action: Space) -> int:
+    """Return how many entries a flat mask of these actions has."""
+    count = 0
+    for _, leaf in leaves(action):
+        if isinstance(leaf, spaces.Discrete):
+            count += int(leaf.n)
+        elif isinstance(leaf, spaces.MultiDiscrete):
+            count += int(leaf.nvec.sum())
+        elif isinstance(leaf, spaces.MultiBinary):
+            count += math.prod(leaf.shape)
+    return count
+
+
+def space_with_mask(observation: Space, options: int) -> spaces.Dict:
+    """Return the space of what `with_mask` gives."""
+    parts = (
+        observation.spaces if isinstance(observation, spaces.Dict) else {"observation": observation}
+    )
+    return spaces.Dict(list({**parts, MASK: spaces.MultiBinary(options)}.items()))
+
+
+def with_mask(observation: Any, mask: Any) -> dict[str, Any]:
+    """Return an observation, or a batch of them, with `mask` beside its entries."""
+    parts = observation if isinstance(observation, Mapping) else {"observation": observation}
+    return {**parts, MASK: mask}
+
+
+def flatten_mask(mask: Any, action: Space, rows: tuple[int, ...] = ()) -> Array:
+    """Return a mask that is flat, or nested as the actions are, as bits of [*rows, options]."""
+    if isinstance(mask, Mapping):
+        parts = [follow(mask, path) for path, leaf in leaves(action) if count_options(leaf)]
+    elif isinstance(mask, list | tuple) and not rows and len(mask) and np.ndim(mask[0]):
+        parts = list(mask)
+    else:
+        parts = [mask]
+    flat = np.concatenate([as_array(part).reshape(*rows, -1) for part in parts], -1)
+    return np.asarray(flat != 0, np.int8)
+
+
+def add_mask(env: Any, setting: MaskSetting, *, is_vector: bool = False) -> Any:
+    """Return `env` in a `WithMask`, unless it could have no mask that policies don't see."""
+    observation, action = _spaces(env, is_vector)
+    if setting is False or not (
+        isinstance(action, spaces.Space) and isinstance(observation, spaces.Space)
+    ):
+        return env
+    if not (options := count_options(action)):
+        if setting:
+            raise UsageError(f"model.mask is set, but {action} has no choice to mask. Unset it.")
+        return env
+    if setting in (None, MASK) and has_mask(observation):
+        entry = observation[MASK]  # type: ignore[index]
+        is_stacked = entry.shape and len(entry.shape) > 1 and math.prod(entry.shape) > options
+        if not is_stacked:
+            return env
+    return WithMask(env, setting, is_vector=is_vector)
+
+
+class WithMask(Tap):
+    """Stands outside all wrappers. Its first `reset` shows if there is a mask, and sets its spaces.
+
+    It looks in the observation of each layer, then for `action_masks()`, and then in `info`.
+    """
+
+    def __init__(self, env: Any, setting: str | None, *, is_vector: bool = False) -> None:
+        super().__init__(env)
+        self._key, self._is_named, self._is_vector = setting or MASK, bool(setting), is_vector
+        self._rows = (env.num_envs,) if is_vector else ()
+        self._options = 0
+        self._has_looked = False
+        self._read: Callable[[Any, Any], Any] | None = self._find_in_observations()
+        if self._read is None and not setting:
+            self._read = self._find_method()
+
+    def reset(self, *arguments: Any, **keywords: Any) -> Any:
+        return changed(self.env.reset(*arguments, **keywords), self._after_reset)
+
+    def step(self, action: Any) -> Any:
+        return changed(self.env.step(action), self._after_step)
+
+    def found_mask_key(self) -> str | None:
+        """Return the name of the mask that it adds, if it adds one."""
+        return self._key if self._read else None
+
+    def expect_mask(self) -> bool:
+        """Settle the spaces with no reset. Return whether the mask must come in `info`."""
+        self._read = self._read or self._read_info
+        self._settle_spaces()
+        return self._read == self._read_info
+
+    def _after_reset(self, result: Any) -> Any:
+        observation, info = reset_values(result)
+        if not self._has_looked:
+            if self._read is None and self._read_info(observation, info) is not None:
+                self._read = self._read_info
+            if self._read is None and self._is_named:
+                known = [*entry_names(_spaces(self.env, self._is_vector)[0]), *map(str, info or ())]
+                raise UsageError(
+                    f"model.mask is '{self._key}', which is in neither the observation nor the "
+                    f"info of reset. {suggest(self._key, known)}"
+                )
+            self._settle_spaces()
+        return (self._add(observation, info), info) if self._read else result
+
+    def _after_step(self, result: Any) -> Any:
+        if self._read:
+            observation, *rest, info = step_values(result)
+            return self._add(observation, info), *rest, info
+        if (info := step_values(result)[4]) and self._read_info(None, info) is not None:
+            raise UsageError(
+                f"the env gives info['{MASK}'] from step, but gave none from reset, so the first "
+                f"action of an episode can't be masked. Return it from reset too. {_OPT_OUT}"
+            )
+        return result
+
+    def _settle_spaces(self) -> None:
+        self._has_looked = True
+        observation, self._action_space = _spaces(self.env, self._is_vector)
+        if self._read:
+            self._options = count_options(self._action_space)
+            name = "single_observation_space" if self._is_vector else "observation_space"
+            setattr(self, name, space_with_mask(observation, self._options))
+
+    def _add(self, observation: Any, info: Any) -> Any:
+        assert self._read is not None
+        if (mask := self._read(observation, info)) is None:  # As is common at an episode's end.
+            return with_mask(observation, np.ones((*self._rows, self._options), np.int8))
+        flat = flatten_mask(mask, self._action_space, self._rows)
+        if flat.shape[-1] != self._options:
+            raise UsageError(
+                f"the env's action mask has {flat.shape[-1]} entries, and its actions, "
+                f"{self._action_space}, have {self._options} options. Give an entry for each, "
+                f"after any wrappers. {_OPT_OUT}"
+            )
+        if self._is_vector and self._read == self._read_info:
+            flat[~as_array(info.get(f"_{self._key}", np.ones(self._rows, bool)))] = 1
+        return with_mask(observation, flat)
+
+    def _read_info(self, observation: Any, info: Any) -> Any:
+        return info.get(self._key) if isinstance(info, Mapping) else None
+
+    def _find_in_observations(self) -> Callable[[Any, Any], Any] | None:
+        """Take it from the outermost layer whose observation has it as one mask, not a stack."""
+        path, outer = tuple(self._key.split("/")), self
+        options = count_options(_spaces(self.env, self._is_vector)[1])
+        for layer in layers_of(self.env):
+            own = leaves(_spaces(layer, self._is_vector)[0])
+            sizes = [math.prod(leaf.shape or ()) for at, leaf in own if at[: len(path)] == path]
+            is_innermost = layer is getattr(layer, "unwrapped", layer)
+            if sizes and (sum(sizes) == options or is_innermost):
+                if outer is self:
+                    return lambda observation, info: follow(observation, path)
+                outer.env = spy = _Spy(layer)
+                return lambda observation, info: follow(spy.newest_observation, path)
+            outer = layer
+        return None
+
+    def _find_method(self) -> Callable[[Any, Any], Any] | None:
+        for layer in layers_of(self.env):
+            if callable(method := getattr(layer, METHOD, None)):
+                return lambda observation, info: method()
+        parts = getattr(self.unwrapped, "envs", ()) if self._is_vector else ()
+        if parts and parts[0].has_wrapper_attr(METHOD):
+            return lambda observation, info: [part.get_wrapper_attr(METHOD)() for part in parts]
+        return None
+
+
+class _Spy(Tap):
+    """Remembers the observation beneath a wrapper that flattens or stacks it."""
+
+    newest_observation: Any = None
+
+    def reset(self, *arguments: Any, **keywords: Any) -> Any:
+        return then(self.env.reset(*arguments, **keywords), self._remember)
+
+    def step(self, action: Any) -> Any:
+        return then(self.env.step(action), self._remember)
+
+    def _remember(self, result: Any) -> None:
+        self.newest_observation = result[0]
+
+
+def _spaces(env: Any, is_vector: bool) -> tuple[Space, Space]:
+    if is_vector:
+        return env.single_observation_space, env.single_action_space
+    return env.observation_space, env.action_space

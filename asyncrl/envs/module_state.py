@@ -1,0 +1,234 @@
+"""What an env's code uses beyond its own object: globals, class attributes and other libraries.
+
+Workers import the env's module afresh, so the values that a script has set there are sent along.
+And copies of an env can only interfere with each other if its code uses some such thing.
+"""
+
+import dataclasses
+import dis
+import enum
+import functools
+import logging
+import pickle
+import sys
+import sysconfig
+from argparse import Namespace
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from importlib import import_module
+from pathlib import PurePath
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import cloudpickle
+import gymnasium
+import numpy as np
+
+MAX_BYTES = 1 << 26
+"""Of one value that is sent to workers."""
+_MAX_DEPTH, _MAX_FUNCTIONS = 16, 4096
+_SCALARS = (
+    type(None),
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    range,
+    np.generic,
+    PurePath,
+    enum.Enum,
+)
+# Libraries that hold no simulator of their own. `ctypes` may load one.
+_STATELESS = {*sys.stdlib_module_names} - {"ctypes"} | {
+    *("numpy", "gymnasium", "pettingzoo", "ale_py", "asyncrl", "anyio", "trio", "sniffio")
+}
+_INSTALLED = tuple({sysconfig.get_path("purelib"), sysconfig.get_path("platlib")})
+
+Place = tuple[str, str, str]
+"""A module, the qualified name of a class in it or "", and an attribute of that."""
+
+
+class CodeSurvey:
+    """Follows the names in the code of `roots`, through their packages and the user's modules."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self.values: dict[Place, Any] = {}
+        """The globals and class attributes that the code may read."""
+        self.assigned_globals: set[Place] = set()
+        self.uses_other_library = False
+        self._assigned_attributes: set[str] = set()
+        self._captured: list[Any] = []
+        self._seen: dict[int, Any] = {}
+        roots = [root.func if isinstance(root, functools.partial) else root for root in roots]
+        self._modules = {str(getattr(root, "__module__", "")) for root in roots}
+        self._packages = {_package(module) for module in self._modules} - _STATELESS
+        for root in roots:
+            self._visit(root)
+
+    def may_share_state(self) -> bool:
+        """Say whether there is anything through which two objects might affect each other."""
+        for (module, owner, name), value in self.values.items():
+            is_rebound = bool(owner) and name in self._assigned_attributes
+            is_convention = bool(owner) and name == "metadata"
+            is_own = _package(module) not in _STATELESS and not is_convention
+            if is_own and (is_rebound or is_mutable(value)):
+                return True
+        own = any(_package(module) not in _STATELESS for module, _, _ in self.assigned_globals)
+        return own or self.uses_other_library or any(map(is_mutable, self._captured))
+
+    def _follows(self, module: str) -> bool:
+        if module in self._modules or _package(module) in self._packages:
+            return True
+        if _package(module) in _STATELESS:
+            return False
+        file = getattr(sys.modules.get(module), "__file__", None) or ""
+        is_users = module == "__main__" or (
+            file.endswith(".py") and not file.startswith(_INSTALLED)
+        )
+        self.uses_other_library |= not is_users
+        return is_users
+
+    def _visit(self, value: Any) -> None:
+        if id(value) in self._seen or len(self._seen) >= _MAX_FUNCTIONS:
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, property):
+            for accessor in (value.fget, value.fset):
+                self._visit(accessor)
+        elif isinstance(value, staticmethod | classmethod | MethodType):
+            self._visit(value.__func__)
+        elif isinstance(value, functools.partial | functools.cached_property):
+            self._visit(value.func)
+        elif isinstance(value, type):
+            self._visit_class(value)
+        elif isinstance(value, FunctionType):
+            self._visit_function(value)
+        elif callable(value):
+            self._follows(str(getattr(value, "__module__", None) or "builtins"))
+            if hasattr(value, "cache_info"):  # As `functools.cache` makes a singleton.
+                self._captured.append([value])
+
+    def _visit_class(self, kind: type) -> None:
+        for owner in kind.__mro__:
+            if self._follows(owner.__module__):
+                for name, value in list(vars(owner).items()):
+                    if not (name.startswith(("__", "_abc")) and not callable(value)):
+                        self._note((owner.__module__, owner.__qualname__, name), value)
+
+    def _visit_function(self, function: FunctionType) -> None:
+        module = str(function.__globals__.get("__name__"))
+        self._visit(getattr(function, "__wrapped__", None))
+        if not self._follows(module):
+            return
+        codes = list(_nested_code(function.__code__))
+        names = dict.fromkeys(name for code in codes for name in code.co_names)
+        for instruction in (each for code in codes for each in dis.get_instructions(code)):
+            name = instruction.argval
+            if instruction.opname == "STORE_GLOBAL":
+                self.assigned_globals.add((module, "", name))
+            elif instruction.opname == "STORE_ATTR":
+                self._assigned_attributes.add(name)
+            elif instruction.opname == "IMPORT_NAME":
+                self._visit_module(name, names)
+            elif instruction.opname == "LOAD_GLOBAL" and name in function.__globals__:
+                self._note((module, "", name), function.__globals__[name], names)
+        self._captured += function.__defaults__ or ()
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # It is empty.
+                self._captured.append(cell.cell_contents)
+                self._visit(cell.cell_contents)
+
+    def _visit_module(self, module: str, names: Mapping[str, None]) -> None:
+        """Any of `names` may be read as an attribute of it."""
+        if self._follows(module) and module in sys.modules:
+            own = vars(sys.modules[module])
+            for name in names.keys() & own.keys():
+                rest = {other: None for other in names if other != name}
+                self._note((module, "", name), own[name], rest)
+
+    def _note(self, place: Place, value: Any, names: Mapping[str, None] | None = None) -> None:
+        if isinstance(value, ModuleType):
+            self._visit_module(value.__name__, names or {})
+        else:
+            self.values[place] = value
+            self._visit(value)
+
+
+def is_mutable(value: Any) -> bool:
+    """Say whether `value` could hold a simulator's state. Code, spaces and loggers don't."""
+    if isinstance(value, tuple | frozenset):
+        return any(map(is_mutable, value))
+    is_code = callable(value) or isinstance(
+        value, property | classmethod | functools.cached_property
+    )
+    inert = (*_SCALARS, ModuleType, gymnasium.Space, logging.Logger)
+    return not (is_code or isinstance(value, inert))
+
+
+def capture_values(roots: Iterable[Any]) -> dict[Place, bytes]:
+    """Pickle the settings that the code of `roots` may read, as they are in this process.
+
+    A global that the code itself assigns is its state, and is left for each worker to make.
+    """
+    survey, captured = CodeSurvey(roots), {}
+    for place, value in survey.values.items():
+        is_scripts = isinstance(value, FunctionType) and value.__module__ == "__main__"
+        is_sent_anyway = place[0] == "__main__"
+        if not (is_sent_anyway or place in survey.assigned_globals):
+            with suppress(Exception):  # It can't be pickled after all.
+                if (is_scripts or _is_data(value)) and len(
+                    data := cloudpickle.dumps(value)
+                ) <= MAX_BYTES:
+                    captured[place] = data
+    return captured
+
+
+def restore_values(captured: Mapping[Place, bytes]) -> None:
+    """Set those of another process's values that differ from this one's."""
+    for (module, owner, name), data in captured.items():
+        with suppress(Exception):  # Building the env will say what is wrong with its module.
+            holder = functools.reduce(
+                getattr, filter(None, owner.split(".")), import_module(module)
+            )
+            if name not in vars(holder) or _differs(vars(holder)[name], data):
+                setattr(holder, name, pickle.loads(data))
+
+
+def _differs(value: Any, data: bytes) -> bool:
+    return not _is_data(value) or cloudpickle.dumps(value) != data
+
+
+def _is_data(value: Any, depth: int = 0) -> bool:
+    """Say whether `value` is a setting or a table, and no handle to something in this process."""
+    if (
+        isinstance(value, (*_SCALARS, gymnasium.Space))
+        or _package(type(value).__module__) == "pandas"
+    ):
+        return True
+    if isinstance(value, np.ndarray):
+        return value.nbytes <= MAX_BYTES
+    parts: Iterable[Any]
+    if isinstance(value, dict):
+        parts = value.values()
+    elif isinstance(value, list | tuple | set | frozenset):
+        parts = value
+    elif isinstance(value, Namespace | SimpleNamespace):
+        parts = vars(value).values()
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    else:
+        return False
+    return depth < _MAX_DEPTH and all(_is_data(part, depth + 1) for part in parts)
+
+
+def _nested_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested_code(constant)
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]

@@ -1,0 +1,138 @@
+"""Confirm a `return` stop by playing the weights that would be saved, on the run's own envs.
+
+The training return is of many versions of the weights, all exploring. It only says when to look.
+"""
+
+import logging
+import math
+from dataclasses import dataclass
+from statistics import fmean, pstdev
+
+from asyncrl.actors import Actor
+from asyncrl.concurrency import Bell, open_tasks
+from asyncrl.data.trees import Array
+from asyncrl.roles.messages import ROUNDS, Played, Resume, Round
+from asyncrl.roles.reporter import Reporter
+from asyncrl.wire import Link, Outbox, Switchboard
+
+log = logging.getLogger("asyncrl")
+
+_FEWEST_TO_GIVE_UP = 4  # Episodes.
+_CLEARLY = 2  # Standard errors.
+
+
+@dataclass(frozen=True)
+class Confirmed:
+    """The weights that met the target, and whether they were sampled from."""
+
+    weights: dict[str, Array]
+    explore: bool
+
+
+@dataclass
+class _Outcome:
+    """The episodes that one way of acting has played so far."""
+
+    returns: list[float]
+    crashed: int = 0
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.returns) if self.returns else math.nan
+
+    def meets(self, target: float) -> bool:
+        """Like the training return, the mean is of finished episodes; but most must finish."""
+        return self.mean >= target and self.crashed <= len(self.returns)
+
+    def is_clearly_under(self, target: float) -> bool:
+        if (count := len(self.returns)) < _FEWEST_TO_GIVE_UP:
+            return False
+        return self.mean + _CLEARLY * pstdev(self.returns) / math.sqrt(count - 1) < target
+
+    def __str__(self) -> str:
+        crashed = f", and {self.crashed} more crashed" if self.crashed else ""
+        return f"{self.mean:,.5g} over {len(self.returns)} episodes{crashed}"
+
+
+class Confirmation:
+    """Has every inference server play rounds of one episode an env, until there are `episodes`."""
+
+    def __init__(self, reporter: Reporter, *, episodes: int, explore: bool, max_steps: int) -> None:
+        self.confirmed: Confirmed | None = None
+        self._reporter = reporter
+        self._episodes, self._explore, self._max_steps = episodes, explore, max_steps
+        self._servers: set[Outbox] = set()
+        self._awaited: set[Outbox] = set()
+        self._answers: list[Played] = []
+        self._bell = Bell()
+
+    async def serve(self, board: Switchboard, actor: Actor) -> None:
+        """Serve `ROUNDS`, and confirm whenever the reporter asks, until cancelled."""
+        reporter = self._reporter
+        async with open_tasks() as tasks:
+            tasks.start_soon(board.serve, ROUNDS, self._attend)
+            while True:
+                await reporter.changed.until(lambda: reporter.is_confirming and not reporter.reason)
+                await self._confirm()
+
+    async def _attend(self, link: Link) -> None:
+        self._servers.add(server := Outbox())
+        self._bell.ring()
+        try:
+            async with open_tasks() as tasks:
+                tasks.start_soon(server.deliver, link)
+                while True:
+                    played = await link.receive()
+                    if server in self._awaited:
+                        self._answers.append(played)
+                        self._awaited.remove(server)
+                        self._bell.ring()
+        finally:
+            self._servers.remove(server)
+            self._awaited.discard(server)
+            self._bell.ring()
+
+    async def _confirm(self) -> None:
+        reporter, target = self._reporter, self._reporter.rule.return_target
+        await reporter.refresh_snapshot()
+        assert reporter.snapshot is not None and target is not None
+        weights, explore = reporter.snapshot.weights, self._explore
+        outcome = first = await self._play(weights, explore, target)
+        if not explore and first.is_clearly_under(target):
+            outcome = await self._play(weights, explore := True, target)
+        if reporter.reason:
+            return
+        if not outcome.meets(target):
+            log.info("the policy as it would be saved played %s, so training goes on", first)
+            for server in self._servers:
+                server.post(Resume())
+            reporter.end_confirming(None)
+            return
+        log.info("the saved policy played %s", outcome)
+        if outcome is not first:
+            log.warning(
+                "only sampled actions met the target: greedy ones played %s. The run stores "
+                "eval.explore=true, so evaluate and deployments sample too.",
+                first,
+            )
+        self.confirmed = Confirmed(weights, explore)
+        reporter.end_confirming(outcome.mean)
+
+    async def _play(self, weights: dict[str, Array], explore: bool, target: float) -> _Outcome:
+        """Stop early if the target is out of reach, or if no env is up to play."""
+        version = self._reporter.ledger.counts["iterations"] - 1
+        order, outcome = Round(weights, explore, self._max_steps, version), _Outcome([])
+        while len(outcome.returns) < self._episodes and outcome.crashed <= self._episodes:
+            await self._bell.until(lambda: self._servers)
+            self._awaited, self._answers = set(self._servers), []
+            for server in self._servers:
+                server.post(order)
+            await self._bell.until(lambda: not self._awaited)
+            if not any(played.returns or played.crashed for played in self._answers):
+                return _Outcome([], outcome.crashed)
+            for played in self._answers:
+                outcome.returns += played.returns
+                outcome.crashed += played.crashed
+            if outcome.is_clearly_under(target):
+                break
+        return outcome

@@ -1,0 +1,71 @@
+"""Bring what an earlier release stored up to date, as it is read. See docs/formats.md.
+
+A run goes on as it began, so each setting that is newer than it gets the value that stands for
+what that release did, and not today's default.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from asyncrl.algorithms.settings import ModelSettings
+
+_VERSION_1 = {"raw_returns": False, "check_env": False}
+_MODEL_1 = {
+    "normalize_images": False,
+    "mask": False,
+    "max_bound": 1e6,
+    "cnn_padding": False,
+    "board_side": 0,
+    "encoder_training": False,
+}
+_EVAL_1 = {"attributes": False}
+_LEARN_1 = {
+    "lr_decay": 0.0,
+    "weight_averaging": 0.0,
+    "normalize_rewards": False,
+    "huber": 1.0,
+    "ranks": True,
+}
+_EPSILON_1 = 1e-8  # What format 1 added to every variance as it used it.
+
+
+def upgrade_settings(
+    settings: Mapping[str, Any], learn: type[BaseModel] | None = None
+) -> dict[str, Any]:
+    """Return a run's settings with those that it lacks. `learn` is its algorithm's `Settings`.
+
+    They become version 2 only with `learn`, since that says which of its keys there are.
+    """
+    if settings.get("version", 1) != 1:
+        return dict(settings)
+    upgraded = _VERSION_1 | dict(settings)
+    upgraded["model"] = ModelSettings(**_MODEL_1).model_dump() | (settings.get("model") or {})
+    upgraded["eval"] = _EVAL_1 | (settings.get("eval") or {})
+    if learn is not None:
+        added = {key: value for key, value in _LEARN_1.items() if key in learn.model_fields}
+        upgraded |= {"learn": added | (settings.get("learn") or {}), "version": 2}
+    return upgraded
+
+
+def upgrade_run(run: dict[str, Any]) -> dict[str, Any]:
+    """Return a `run.msgpack` of format 1 as one of format 2."""
+    # The mean of the last returns was all that a `return` stop needed.
+    returns = run["ledger"]["recent"].get("episode_return")
+    confirmed = sum(returns) / len(returns) if returns else None
+    ledger = run["ledger"] | {"confirmed_return": confirmed}
+    return run | {"ledger": ledger, "wrapper_statistics": {}}
+
+
+def upgrade_learner(state: dict[str, Any], policy: str) -> dict[str, Any]:
+    """Return a `learner.msgpack` of format 1 as one of format 2. A user's own stays as it is."""
+    if not (policy.startswith("asyncrl.") and "observations" in state):
+        return state
+    return state | {"observations": _with_epsilon(state["observations"])}
+
+
+def _with_epsilon(moments: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(next(iter(moments.values())), dict):  # By policy.
+        return {name: _with_epsilon(own) for name, own in moments.items()}
+    return moments | {"variance": moments["variance"] + _EPSILON_1}

@@ -1,0 +1,76 @@
+"""Simulators' own conventions work, and a mistake that no restart can cure is a usage error."""
+
+import sys
+
+import pytest
+
+import asyncrl
+from tests import cues
+from tests.runs import call, read_lines
+
+pytestmark = pytest.mark.anyio
+
+QUICK = {"envs": 2, "workers": 0, "learn.unroll": 16, "learner.threads": 1}
+
+
+@pytest.mark.parametrize("key", ["final_obs", "final_observation", None])
+@pytest.mark.parametrize("declares", [True, False])
+async def test_a_vector_env_that_resets_in_the_same_step_loses_no_step(declares, key):
+    own = {"env_config": {"declares": declares, "key": key}, "vectorize": "vector_entry_point"}
+    async with asyncrl.open_sampler(env=cues.SameStep, envs=2, workers=0, **own) as sampler:
+        episodes = await sampler.sample(episodes=8)
+    assert {sum(episode.rewards) for episode in episodes} == {5}
+    last = episodes[-1]
+    assert last.observations.ravel().tolist() == [0, 1, 2, 3, 4, 5 if key else 4]
+
+
+@pytest.mark.parametrize("name", ["PongNoFrameskip-v4", "Pong-v4"])
+@pytest.mark.slow
+def test_the_older_atari_ids_are_known_and_preprocessed(name):
+    out, _ = call("check", name, "--set", "vectorize=async")
+    assert "(4, 84, 84)" in out
+
+
+def test_a_constructor_may_parse_the_command_line(tmp_path):
+    call("train", "--env", "tests.cues:ParsesArguments", "--dir", tmp_path, "--stop", "steps=1")
+    assert read_lines(tmp_path / "metrics.jsonl")[-1]["episode_length"] == 7
+
+
+@pytest.mark.parametrize(("arguments", "length"), [(["--length", "3"], 3), (["--other"], 7)])
+@pytest.mark.parametrize("workers", [0, 1])
+async def test_it_gets_the_scripts_arguments_if_it_takes_them(
+    monkeypatch, arguments, length, workers
+):
+    monkeypatch.setattr(sys, "argv", ["script.py", *arguments])
+    async with asyncrl.open_sampler(env=cues.ParsesArguments, envs=1, workers=workers) as sampler:
+        assert len((await sampler.sample(episodes=1))[0]) == length
+    assert sys.argv[1:] == arguments
+
+
+@pytest.mark.parametrize(
+    ("env", "config", "complaint"),
+    [
+        (cues.ParsesArguments, {"required": True}, "parses the command line"),
+        (cues.NoLastObservation, {}, "at the end of each episode returned an observation"),
+        (cues.Fractions, {}, "uint8, would round away"),
+        (cues.Fractions, {"shape": (2,), "dtype": "int64", "brightest": 200}, "would round away"),
+        (cues.Fractions, {"shape": (2,), "dtype": "bool"}, "would round away"),
+    ],
+)
+async def test_a_mistake_is_a_usage_error(tmp_path, env, config, complaint):
+    with pytest.raises(asyncrl.UsageError, match=complaint):
+        await asyncrl.train(env=env, env_config=config, dir=tmp_path, stop={"steps": 999}, **QUICK)
+
+
+async def test_a_picture_that_spans_many_levels_is_rounded():
+    own = {"env": cues.Fractions, "env_config.brightest": 200.3, "workers": 0}
+    async with asyncrl.open_sampler(**own) as sampler:
+        assert (await sampler.sample(episodes=1))[0].observations.max() == 200
+
+
+async def test_an_allowed_infinity_is_no_fault_but_needs_normalising(tmp_path):
+    own = QUICK | {"env": cues.Ranged, "stop.iterations": 2}
+    row = (await asyncrl.train(**own, dir=tmp_path / "a")).metrics
+    assert row["env_restarts"] == row["skipped_updates"] == 0
+    with pytest.raises(asyncrl.UsageError, match="normalize_observations=true"):
+        await asyncrl.train(**own, dir=tmp_path / "b", model={"normalize_observations": False})

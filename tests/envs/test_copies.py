@@ -1,0 +1,64 @@
+"""Copies of an env are separate and alike, or the run finds out as it starts."""
+
+import pytest
+
+import asyncrl
+from asyncrl.envs.module_state import CodeSurvey
+from asyncrl.run.config import read_config
+from tests import cues
+from tests.runs import call
+
+pytestmark = pytest.mark.anyio
+
+QUICK = {"envs": 2, "seed": 0, "learn.unroll": 16, "stop.iterations": 2, "learner.threads": 1}
+ONE = cues.Cues()
+
+
+@pytest.mark.parametrize("vectorize", ["sync", "threads"])
+@pytest.mark.parametrize("env", [cues.InOneSimulator, cues.InOneClass, lambda: ONE])
+async def test_copies_that_share_their_state_are_refused_in_one_process(tmp_path, env, vectorize):
+    with pytest.raises(asyncrl.UsageError, match="vectorize=async"):
+        await asyncrl.train(env=env, dir=tmp_path / "run", workers=0, vectorize=vectorize, **QUICK)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("env", [cues.InOneSimulator, lambda: ONE])
+async def test_by_default_they_get_a_process_each_and_are_learned(tmp_path, env):
+    own = QUICK | {"envs": 3, "workers": 1, "learn.unroll": 64, "stop.iterations": 20}
+    await asyncrl.train(env=env, dir=tmp_path, **own)
+    assert read_config(tmp_path / "config.yaml").values["vectorize"] == "async"
+    assert (await asyncrl.evaluate(tmp_path, env=env)).mean_return == 5
+
+
+def test_check_finds_them_and_suggests_the_remedy():
+    out, _ = call("check", "tests.cues:InOneSimulator")
+    assert "shares its state" in out and out.endswith("--set vectorize=async\n")
+
+
+async def test_harmless_globals_are_not_taken_for_a_shared_simulator(tmp_path):
+    assert CodeSurvey([cues.ReadsGlobals]).may_share_state()
+    result = await asyncrl.train(env=cues.ReadsGlobals, dir=tmp_path, workers=0, **QUICK)
+    assert result.metrics["episode_return"] == 5
+
+
+def test_an_env_that_uses_nothing_shared_is_spared_the_test():
+    assert not CodeSurvey([cues.Cues]).may_share_state()
+
+
+async def test_what_a_script_set_in_the_envs_module_reaches_the_workers(tmp_path, monkeypatch):
+    monkeypatch.setattr(cues, "PAY", 3.0)
+    monkeypatch.setattr(cues.ReadsGlobals, "bonuses", (0.5, 0.5))
+    result = await asyncrl.train(env=cues.ReadsGlobals, dir=tmp_path, workers=1, **QUICK)
+    assert result.metrics["episode_return"] == (await asyncrl.evaluate(tmp_path)).mean_return == 20
+
+
+async def test_spaces_are_those_that_the_first_reset_leaves(tmp_path):
+    await asyncrl.train(env=cues.LateSpace, dir=tmp_path, workers=0, **QUICK)
+    assert asyncrl.load_policy(tmp_path).action_space.n == 4
+
+
+async def test_a_later_change_of_the_actions_is_refused(tmp_path):
+    own = {"env": cues.LateSpace, "env_config.at": 2, "workers": 0}
+    with pytest.raises(asyncrl.UsageError, match="changed its action space in reset"):
+        await asyncrl.train(**own, dir=tmp_path, **QUICK)
