@@ -6,6 +6,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from tests import tasks
+
 
 class Cues(gymnasium.Env):
     """Each of `length` steps shows one of four cues, and naming it pays 1."""
@@ -76,20 +78,19 @@ class Gamble(gymnasium.Env):
 
 
 class FinalScore(gymnasium.Env):
-    """The first action decides whether the last of 150 steps pays 100 or 60."""
+    """The last of 150 steps pays from 60 to 100, by how many of the actions were 1."""
 
     observation_space, action_space = spaces.Box(0, 1, (2,)), spaces.Discrete(2)
 
     def reset(self, seed=None, options=None):
-        self.time, self.first = 0, 0
+        self.time, self.ones = 0, 0
         return np.zeros(2, np.float32), {}
 
     def step(self, action):
-        self.first = self.first if self.time else action
-        self.time += 1
+        self.time, self.ones = self.time + 1, self.ones + action
         is_over = self.time == 150
-        observation = np.array([self.time / 150, self.first], np.float32)
-        return observation, is_over * (60.0 + 40 * self.first), is_over, False, {}
+        observation = np.array([self.time, self.ones], np.float32) / 150
+        return observation, is_over * (60 + 40 * self.ones / 150), is_over, False, {}
 
 
 class Ranged(Cues):
@@ -211,6 +212,14 @@ SIMULATOR = {}
 PAY = 1.0
 
 
+class Options:
+    def __init__(self):
+        self.bonus = 0.0
+
+
+OPTIONS = Options()
+
+
 class InOneSimulator(Cues):
     """All copies in a process have one cue."""
 
@@ -236,6 +245,17 @@ class InOneClass(Cues):
         return float(action == self.shown)
 
 
+class InOneModule(Cues):
+    """The same, through an attribute of another module."""
+
+    def observe(self):
+        tasks.shown = self.cue
+        return super().observe()
+
+    def pay(self, action):
+        return float(action == tasks.shown)
+
+
 class ReadsGlobals(Cues):
     """Reads a global and a class attribute, and draws from the global generator. That is fine."""
 
@@ -251,7 +271,7 @@ class ReadsGlobals(Cues):
         return np.random.random(4).astype(np.float32)
 
     def pay(self, action):
-        return PAY + sum(self.bonuses)
+        return PAY + OPTIONS.bonus + sum(self.bonuses)
 
 
 class Crashing(Cues):
@@ -273,9 +293,10 @@ class Crashing(Cues):
 
 
 class SameStep(gymnasium.vector.VectorEnv):
-    """Resets in the step that ends an episode, which has five steps that each pay 1."""
+    """Resets in the step that ends an episode, which has five steps and pays 5."""
 
-    def __init__(self, num_envs, declares=True, key=None):
+    def __init__(self, num_envs, declares=True, key=None, sparse=False):
+        self.sparse = sparse
         self.num_envs, self.key = num_envs, key
         self.metadata = {"autoreset_mode": "SameStep"} if declares else {}
         self.single_observation_space = spaces.Box(0, 9, (1,))
@@ -290,7 +311,8 @@ class SameStep(gymnasium.vector.VectorEnv):
         is_over = self.time[:, 0] == 5
         info = {self.key: self.time.copy()} if self.key and is_over.any() else {}
         self.time[is_over] = 0
-        return self.time.copy(), np.ones(self.num_envs), np.zeros_like(is_over), is_over, info
+        reward = 5.0 * is_over if self.sparse else np.ones(self.num_envs)
+        return self.time.copy(), reward, np.zeros_like(is_over), is_over, info
 
 
 class Everything(gymnasium.Env):

@@ -65,8 +65,9 @@ class TorchLearner(metaclass=_FinishesAfterInit):
         known = {*built_in.modules(), *built_in.parameters()}
         added = nn.Module()
         for name, value in vars(self).items():
-            if isinstance(value, nn.Module | nn.Parameter) and value not in known:
-                setattr(added, name, value)
+            for label, part in _labelled_parts(name, value):
+                if isinstance(part, nn.Module | nn.Parameter) and part not in known:
+                    setattr(added, label, part)
         self.added = added.to(self.device)
 
     def step_size(self) -> float:
@@ -111,3 +112,11 @@ class TorchLearner(metaclass=_FinishesAfterInit):
 
     def _tensors(self) -> dict[str, Tensor]:
         return self.built_in_modules().state_dict() | self.added.state_dict(prefix=_ADDED)
+
+
+def _labelled_parts(name: str, value: Any) -> list[tuple[str, Any]]:
+    """Return an attribute, or the entries of one that is a plain list, tuple or dict."""
+    if not isinstance(value, list | tuple | dict):
+        return [(name, value)]
+    parts = value.values() if isinstance(value, dict) else value
+    return [(f"{name}_{place}", part) for place, part in enumerate(parts)]

@@ -55,8 +55,8 @@ class Access:
 
     def _is_whole(self, message: Any) -> bool:
         if isinstance(message, Played):
-            has_returns = type(message.returns) is list and type(message.crashed) is int
-            return has_returns and all(type(value) is float for value in message.returns)
+            both = message.returns, message.crashed
+            return all(type(own) is list and {*map(type, own)} <= {float} for own in both)
         if not isinstance(message, Rows | Unrolls | Digest):
             return True
         if not isinstance(message.streams, np.ndarray):

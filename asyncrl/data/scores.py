@@ -1,12 +1,14 @@
 """Work out episodes' returns from their rows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from asyncrl.data.rows import Unrolls
+
+_LONGER_THAN_IN_TRAINING = 10
 
 
 class Score(NamedTuple):
@@ -27,6 +29,12 @@ def counted_returns(scores: Sequence[Score]) -> list[float]:
     """
     worst = min((s.episode_return for s in scores if not s.crashed), default=math.inf)
     return [min(s.episode_return, worst) if s.crashed else s.episode_return for s in scores]
+
+
+def step_limit(max_steps: int, recent: Mapping[str, Sequence[float]]) -> int:
+    """Return the length from which an episode is taken for endless, given training's `recent`."""
+    longest = max(recent.get("episode_length") or [0])
+    return int(max(max_steps, _LONGER_THAN_IN_TRAINING * longest))
 
 
 class Scorekeeper:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from asyncrl.data.spaces import MASK, Space, entry_names, has_mask, leaves
 from asyncrl.data.trees import Array, as_array, follow
@@ -183,9 +184,10 @@ class WithMask(Tap):
         for layer in layers_of(self.env):
             if callable(method := getattr(layer, METHOD, None)):
                 return lambda observation, info: method()
-        parts = getattr(self.unwrapped, "envs", ()) if self._is_vector else ()
-        if parts and parts[0].has_wrapper_attr(METHOD):
-            return lambda observation, info: [part.get_wrapper_attr(METHOD)() for part in parts]
+        bare = self.unwrapped
+        holds_envs = isinstance(bare, SyncVectorEnv | AsyncVectorEnv)
+        if holds_envs and all(bare.call("has_wrapper_attr", METHOD)):
+            return lambda observation, info: np.array(bare.call(METHOD))
         return None
 
 

@@ -16,6 +16,7 @@ from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from importlib import import_module
+from itertools import pairwise
 from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -61,8 +62,9 @@ class CodeSurvey:
         self._assigned_attributes: set[str] = set()
         self._captured: list[Any] = []
         self._seen: dict[int, Any] = {}
-        roots = [root.func if isinstance(root, functools.partial) else root for root in roots]
-        self._modules = {str(getattr(root, "__module__", "")) for root in roots}
+        roots = list(roots)
+        makers = [root.func if isinstance(root, functools.partial) else root for root in roots]
+        self._modules = {str(getattr(maker, "__module__", "")) for maker in makers}
         self._packages = {_package(module) for module in self._modules} - _STATELESS
         for root in roots:
             self._visit(root)
@@ -83,10 +85,7 @@ class CodeSurvey:
             return True
         if _package(module) in _STATELESS:
             return False
-        file = getattr(sys.modules.get(module), "__file__", None) or ""
-        is_users = module == "__main__" or (
-            file.endswith(".py") and not file.startswith(_INSTALLED)
-        )
+        is_users = _is_users_module(module)
         self.uses_other_library |= not is_users
         return is_users
 
@@ -94,13 +93,16 @@ class CodeSurvey:
         if id(value) in self._seen or len(self._seen) >= _MAX_FUNCTIONS:
             return
         self._seen[id(value)] = value
-        if isinstance(value, property):
+        if isinstance(value, str):
+            self._visit_id(value)
+        elif isinstance(value, property):
             for accessor in (value.fget, value.fset):
                 self._visit(accessor)
         elif isinstance(value, staticmethod | classmethod | MethodType):
             self._visit(value.__func__)
         elif isinstance(value, functools.partial | functools.cached_property):
-            self._visit(value.func)
+            for part in (value.func, *getattr(value, "args", ())):
+                self._visit(part)
         elif isinstance(value, type):
             self._visit_class(value)
         elif isinstance(value, FunctionType):
@@ -109,6 +111,16 @@ class CodeSurvey:
             self._follows(str(getattr(value, "__module__", None) or "builtins"))
             if hasattr(value, "cache_info"):  # As `functools.cache` makes a singleton.
                 self._captured.append([value])
+
+    def _visit_id(self, name: str) -> None:
+        """A factory may make a registered env. If its module isn't imported, nobody changed it."""
+        entry = spec.entry_point if (spec := gymnasium.registry.get(name)) else None
+        if isinstance(entry, str):
+            module, _, attribute = entry.partition(":")
+            entry = getattr(sys.modules.get(module), attribute, None)
+        if entry is not None:
+            self._modules.add(str(getattr(entry, "__module__", "")))
+            self._visit(entry)
 
     def _visit_class(self, kind: type) -> None:
         for owner in kind.__mro__:
@@ -124,12 +136,19 @@ class CodeSurvey:
             return
         codes = list(_nested_code(function.__code__))
         names = dict.fromkeys(name for code in codes for name in code.co_names)
-        for instruction in (each for code in codes for each in dis.get_instructions(code)):
+        instructions = [each for code in codes for each in dis.get_instructions(code)]
+        for before, instruction in pairwise(instructions):
             name = instruction.argval
             if instruction.opname == "STORE_GLOBAL":
                 self.assigned_globals.add((module, "", name))
             elif instruction.opname == "STORE_ATTR":
                 self._assigned_attributes.add(name)
+                is_global = before.opname == "LOAD_GLOBAL"
+                owner = function.__globals__.get(before.argval) if is_global else None
+                if isinstance(owner, ModuleType):
+                    self.assigned_globals.add((owner.__name__, "", name))
+            elif instruction.opname == "LOAD_CONST" and isinstance(name, str):
+                self._visit_id(name)
             elif instruction.opname == "IMPORT_NAME":
                 self._visit_module(name, names)
             elif instruction.opname == "LOAD_GLOBAL" and name in function.__globals__:
@@ -174,11 +193,11 @@ def capture_values(roots: Iterable[Any]) -> dict[Place, bytes]:
     """
     survey, captured = CodeSurvey(roots), {}
     for place, value in survey.values.items():
-        is_scripts = isinstance(value, FunctionType) and value.__module__ == "__main__"
+        is_replaced = isinstance(value, FunctionType) and value.__module__ != place[0]
         is_sent_anyway = place[0] == "__main__"
         if not (is_sent_anyway or place in survey.assigned_globals):
             with suppress(Exception):  # It can't be pickled after all.
-                if (is_scripts or _is_data(value)) and len(
+                if (is_replaced or _is_data(value)) and len(
                     data := cloudpickle.dumps(value)
                 ) <= MAX_BYTES:
                     captured[place] = data
@@ -197,7 +216,8 @@ def restore_values(captured: Mapping[Place, bytes]) -> None:
 
 
 def _differs(value: Any, data: bytes) -> bool:
-    return not _is_data(value) or cloudpickle.dumps(value) != data
+    is_comparable = isinstance(value, FunctionType) or _is_data(value)
+    return not is_comparable or cloudpickle.dumps(value) != data
 
 
 def _is_data(value: Any, depth: int = 0) -> bool:
@@ -207,20 +227,31 @@ def _is_data(value: Any, depth: int = 0) -> bool:
         or _package(type(value).__module__) == "pandas"
     ):
         return True
-    if isinstance(value, np.ndarray):
-        return value.nbytes <= MAX_BYTES
+    if isinstance(value, np.ndarray) or getattr(value, "is_cpu", None) is True:  # Or a tensor.
+        return bool(value.nbytes <= MAX_BYTES)
     parts: Iterable[Any]
     if isinstance(value, dict):
         parts = value.values()
     elif isinstance(value, list | tuple | set | frozenset):
         parts = value
-    elif isinstance(value, Namespace | SimpleNamespace):
+    elif isinstance(value, Namespace | SimpleNamespace) or _is_users_object(value):
         parts = vars(value).values()
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
     else:
         return False
     return depth < _MAX_DEPTH and all(_is_data(part, depth + 1) for part in parts)
+
+
+def _is_users_object(value: Any) -> bool:
+    is_instance = hasattr(value, "__dict__") and not callable(value)
+    return is_instance and _is_users_module(type(value).__module__)
+
+
+def _is_users_module(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    is_loose = file.endswith(".py") and not file.startswith(_INSTALLED)
+    return module == "__main__" or (is_loose and _package(module) not in _STATELESS)
 
 
 def _nested_code(code: CodeType) -> Iterator[CodeType]:

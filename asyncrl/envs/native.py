@@ -39,6 +39,8 @@ from asyncrl.errors import UsageError
 
 _FINAL_OBSERVATION = "final_obs", "final_observation"
 _FINAL = (*_FINAL_OBSERVATION, "final_info")
+_JUMP = 4  # The ratio of squared changes in the observation from which one is taken for a reset.
+_ENDINGS = 4  # Of episodes, before observations alone can show the mode.
 
 
 class NativeEnvs(EnvGroup):
@@ -50,6 +52,8 @@ class NativeEnvs(EnvGroup):
         self._ended = np.zeros(len(self._all), bool)
         self._device: Any = None
         self._observed_mode = AutoresetMode.NEXT_STEP
+        self._jumps_at_end = np.zeros(len(self._all))
+        self._evidence = np.zeros(3)  # Endings, and their squared jumps at the end and just after.
         self._unpaid: Array | None = None  # Rewards of steps that were taken for resets.
         super().__init__(plan, vitals, [self._unit])
 
@@ -98,7 +102,7 @@ class NativeEnvs(EnvGroup):
         if len(stepping) < len(slots):
             columns.write_resets(slots[self._ended], result[0], infos)
         over = columns.write_steps(stepping, result, infos)
-        if is_in_doubt and self._shows_same_step(result, previous):
+        if is_in_doubt and self._shows_same_step(result, previous, over):
             self._observed_mode = AutoresetMode.SAME_STEP
             self._set_mode(self._observed_mode)
             self._unpaid = self._rewards(result) * self._ended
@@ -109,21 +113,26 @@ class NativeEnvs(EnvGroup):
     def _rewards(self, result: Any) -> Array:
         return as_batch(result[1], len(self._all), "rewards").reshape(-1)
 
-    def _shows_same_step(self, result: Any, previous: Tree) -> bool:
+    def _shows_same_step(self, result: Any, previous: Tree, over: Array) -> bool:
         """Say whether a step gave a final observation, or was no reset where one was expected.
 
-        A reward tells of the second. But some envs pay for a reset too, and then the observation
-        is much more like a first one than the observation before it was.
+        A reward tells of the second, unless the observation jumped then, as some envs pay for a
+        reset too. So do observations that always jump in the step before.
         """
         if _final_observations(result[4]) is not None:
             return True
-        if not len(paid := np.flatnonzero(self._rewards(result) * self._ended)):
+        if not (len(over) or self._ended.any()):
             return False
-        before, now = (
-            np.square(_as_vectors(observations) - self._usual_first).sum()
-            for observations in (tree_get(previous, paid), self.columns.observations.take(paid))
-        )
-        return bool(now >= before / 4)
+        now = self.columns.observations.take(self._all)
+        jumps = np.square(_as_vectors(now) - _as_vectors(previous)).sum(1)
+        before, after = self._jumps_at_end[self._ended], jumps[self._ended]
+        self._jumps_at_end[over] = jumps[over]
+        self._evidence += [len(after), before.sum(), after.sum()]
+        is_paid = self._rewards(result)[self._ended] != 0
+        if is_paid.any() and after[is_paid].sum() < _JUMP * before[is_paid].sum() + 1e-30:
+            return True
+        endings, all_before, all_after = self._evidence
+        return bool(endings >= _ENDINGS and all_before > _JUMP * all_after > 0)
 
     def _write_finals(self, over: Array, infos: Any, previous: Tree) -> None:
         """Where the env gives no final observation, the one before it is the nearest there is."""
@@ -158,8 +167,6 @@ class NativeEnvs(EnvGroup):
         observations, infos = reset_values(result)
         self.columns.write_resets(self._all, observations, self._split(infos))
         self._unpaid = None
-        if not self._declares_mode:
-            self._usual_first = _as_vectors(self.columns.observations.take(self._all)).mean(0)
         assert self.spaces is not None
         first = follow(observations, leaves(self.spaces.observation)[0][0])
         self._device = first.device if hasattr(first, "detach") else None

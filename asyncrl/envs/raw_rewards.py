@@ -36,6 +36,11 @@ class _VectorMeter(_Meter, gymnasium.vector.VectorRewardWrapper[Any, Any, Any]):
 
 def insert_meter(env: Any) -> None:
     """Put a meter within the innermost wrapper of `env` that rescales rewards, if there is one."""
+    parts = _sub_envs(env)
+    if any(isinstance(layer, _RESCALING) for part in parts for layer in layers_of(part)):
+        for part in parts:
+            insert_meter(part)
+        return
     for wrapper in [layer for layer in layers_of(env) if isinstance(layer, _RESCALING)][-1:]:
         inner: Any = wrapper.env
         is_vector = isinstance(inner, gymnasium.vector.VectorEnv)
@@ -50,4 +55,10 @@ def connect_meter(env: Any, totals: Array) -> bool:
         if isinstance(layer, _Meter):
             layer.raw_totals = totals
             return True
-    return False
+    parts = enumerate(_sub_envs(env))
+    return sum(connect_meter(part, totals[at : at + 1]) for at, part in parts) > 0
+
+
+def _sub_envs(env: Any) -> list[Any]:
+    bare = getattr(env, "unwrapped", env)
+    return bare.envs if isinstance(bare, gymnasium.vector.SyncVectorEnv) else []

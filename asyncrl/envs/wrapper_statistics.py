@@ -1,7 +1,7 @@
 """The running statistics of wrappers such as `NormalizeObservation`, which are part of a policy.
 
-They are found as any attribute of an env's layers that has a `mean`, a `var` and a `count`, as
-Gymnasium's `RunningMeanStd` and its many copies do.
+They are objects with a `mean`, a `var` and a `count`, as Gymnasium's `RunningMeanStd` and its many
+copies are. An env may keep such a thing for its own ends, so the names must say that it normalises.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -84,15 +84,16 @@ def of_observations(statistics: Mapping[str, Any]) -> set[str]:
 def _find(env: Any) -> Iterator[tuple[str, Any, Any]]:
     """Yield each one's name, the layer that holds it, and the object itself."""
     seen: list[str] = []
+    bare = getattr(env, "unwrapped", env)
     for layer in reversed(list(layers_of(env))):
         for attribute, value in getattr(layer, "__dict__", {}).items():
             own = getattr(value, "__dict__", {})
-            if all(key in own and not callable(own[key]) for key in _MOMENTS):
-                kind = type(layer).__name__
+            kind = type(layer).__name__
+            normalizes = attribute.endswith("rms") or (layer is not bare and "Normali" in kind)
+            if normalizes and all(key in own and not callable(own[key]) for key in _MOMENTS):
                 twins = seen.count(f"{kind}.{attribute}")
                 seen.append(f"{kind}.{attribute}")
                 yield f"{kind}{twins + 1 if twins else ''}.{attribute}", layer, value
-    bare = getattr(env, "unwrapped", env)
     if isinstance(bare, SyncVectorEnv):
         for part in bare.envs:
             yield from _find(part)

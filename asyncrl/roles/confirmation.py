@@ -5,11 +5,12 @@ The training return is of many versions of the weights, all exploring. It only s
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean, pstdev
 
 from asyncrl.actors import Actor
 from asyncrl.concurrency import Bell, open_tasks
+from asyncrl.data.scores import step_limit
 from asyncrl.data.trees import Array
 from asyncrl.roles.messages import ROUNDS, Played, Resume, Round
 from asyncrl.roles.reporter import Reporter
@@ -23,26 +24,34 @@ _CLEARLY = 2  # Standard errors.
 
 @dataclass(frozen=True)
 class Confirmed:
-    """The weights that met the target, and whether they were sampled from."""
+    """The weights that met the target, and whether they did so only when sampled from."""
 
     weights: dict[str, Array]
-    explore: bool
+    needs_sampling: bool
 
 
 @dataclass
 class _Outcome:
     """The episodes that one way of acting has played so far."""
 
-    returns: list[float]
-    crashed: int = 0
+    returns: list[float] = field(default_factory=list)
+    crashed: list[float] = field(default_factory=list)
 
     @property
     def mean(self) -> float:
-        return fmean(self.returns) if self.returns else math.nan
+        """The mean of the finished episodes, less what crashed ones had lost beyond any of those.
+
+        A flaky simulator's run must be able to end, so a crash is not charged for the reward that
+        it cut off. But a policy that crashes as it goes wrong is charged for going wrong.
+        """
+        if not self.returns:
+            return math.nan
+        floor = min(0, *self.returns)
+        lost = sum(max(floor - earned, 0) for earned in self.crashed)
+        return fmean(self.returns) - lost / (len(self.returns) + len(self.crashed))
 
     def meets(self, target: float) -> bool:
-        """Like the training return, the mean is of finished episodes; but most must finish."""
-        return self.mean >= target and self.crashed <= len(self.returns)
+        return self.mean >= target and len(self.crashed) <= len(self.returns)
 
     def is_clearly_under(self, target: float) -> bool:
         if (count := len(self.returns)) < _FEWEST_TO_GIVE_UP:
@@ -50,7 +59,7 @@ class _Outcome:
         return self.mean + _CLEARLY * pstdev(self.returns) / math.sqrt(count - 1) < target
 
     def __str__(self) -> str:
-        crashed = f", and {self.crashed} more crashed" if self.crashed else ""
+        crashed = f", and {len(self.crashed)} more crashed" if self.crashed else ""
         return f"{self.mean:,.5g} over {len(self.returns)} episodes{crashed}"
 
 
@@ -99,7 +108,7 @@ class Confirmation:
         weights, explore = reporter.snapshot.weights, self._explore
         outcome = first = await self._play(weights, explore, target)
         if not explore and first.is_clearly_under(target):
-            outcome = await self._play(weights, explore := True, target)
+            outcome = await self._play(weights, True, target)
         if reporter.reason:
             return
         if not outcome.meets(target):
@@ -112,24 +121,25 @@ class Confirmation:
         if outcome is not first:
             log.warning(
                 "only sampled actions met the target: greedy ones played %s. The run stores "
-                "eval.explore=true, so evaluate and deployments sample too.",
+                "that, so evaluate and deployments sample too.",
                 first,
             )
-        self.confirmed = Confirmed(weights, explore)
+        self.confirmed = Confirmed(weights, needs_sampling=outcome is not first)
         reporter.end_confirming(outcome.mean)
 
     async def _play(self, weights: dict[str, Array], explore: bool, target: float) -> _Outcome:
         """Stop early if the target is out of reach, or if no env is up to play."""
         version = self._reporter.ledger.counts["iterations"] - 1
-        order, outcome = Round(weights, explore, self._max_steps, version), _Outcome([])
-        while len(outcome.returns) < self._episodes and outcome.crashed <= self._episodes:
+        max_steps = step_limit(self._max_steps, self._reporter.ledger.save()["recent"])
+        order, outcome = Round(weights, explore, max_steps, version), _Outcome()
+        while len(outcome.returns) < self._episodes and len(outcome.crashed) <= self._episodes:
             await self._bell.until(lambda: self._servers)
             self._awaited, self._answers = set(self._servers), []
             for server in self._servers:
                 server.post(order)
             await self._bell.until(lambda: not self._awaited)
             if not any(played.returns or played.crashed for played in self._answers):
-                return _Outcome([], outcome.crashed)
+                return _Outcome(crashed=outcome.crashed)
             for played in self._answers:
                 outcome.returns += played.returns
                 outcome.crashed += played.crashed

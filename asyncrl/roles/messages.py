@@ -89,7 +89,8 @@ class Round:
 class Played:
     returns: list[float]
     """Of the episodes that finished, or reached `max_steps`."""
-    crashed: int
+    crashed: list[float]
+    """What each of the others had earned."""
 
 
 @message

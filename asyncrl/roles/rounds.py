@@ -90,7 +90,7 @@ class RoundPlayer:
                 await bell.until(lambda: self._lines.has_news)
         scores = sorted(self._scores)
         returns = [score.episode_return for score in scores if not score.crashed]
-        return Played(returns, len(scores) - len(returns))
+        return Played(returns, [score.episode_return for score in scores if score.crashed])
 
     def _read_news(self, away: set[int]) -> None:
         for piece in self._lines.read():

@@ -357,8 +357,9 @@ class Engine:
     def _stored(self) -> dict[str, Any]:
         """Return the settings, with what the run has found out in place of what was given."""
         spaces, stored = self.reporter.listener.spaces, self._plan.stored
-        if confirmed := self._confirmation.confirmed:
-            stored = stored | {"eval": stored["eval"] | {"explore": confirmed.explore}}
+        if (confirmed := self._confirmation.confirmed) and confirmed.needs_sampling:
+            sampling = {"explore": True, "explore_deployed": True}
+            stored = stored | {"eval": stored["eval"] | sampling}
         if not (spaces and (roster := spaces.roster)):
             return stored
         policies = {name: PolicySettings().model_dump() for name in roster.policies}

@@ -13,7 +13,7 @@ from typing import Any
 
 from asyncrl.actors import open_fork_server
 from asyncrl.data.episode_files import EpisodeFolder
-from asyncrl.data.scores import Score
+from asyncrl.data.scores import Score, step_limit
 from asyncrl.data.seeds import seed_or_random
 from asyncrl.errors import UsageError, import_extra
 from asyncrl.run import checkpoints, parts
@@ -32,7 +32,6 @@ from asyncrl.run.watching import plan_watch
 log = logging.getLogger("asyncrl")
 
 DEFAULT_EPISODES = 10
-_LONGER_THAN_IN_TRAINING = 10  # How many times an episode may be, before it is taken for endless.
 
 
 @dataclass(frozen=True)
@@ -164,9 +163,8 @@ def _plan(
 ) -> tuple[parts.Part, Plan]:
     # Evaluation is not to mix its episodes with those that training recorded.
     stored = Layer("the checkpoint", checkpoint.settings | {"record": None})
-    longest = max(checkpoint.ledger["recent"].get("episode_length") or [0])
     most_steps = checkpoint.settings["eval"].get("max_steps", EvalSettings().max_steps)
-    limit = {"eval.max_steps": int(max(most_steps, _LONGER_THAN_IN_TRAINING * longest))}
+    limit = {"eval.max_steps": step_limit(most_steps, checkpoint.ledger["recent"])}
     layers, asked = [stored, Layer("the checkpoint", limit), *given], merge(given)
     settings = check(Settings, merge(layers), layers)
     trained = {key: checkpoint.settings[key] for key in ("model", "learn")}

@@ -4,12 +4,14 @@ A run goes on as it began, so each setting that is newer than it gets the value 
 what that release did, and not today's default.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel
 
 from asyncrl.algorithms.settings import ModelSettings
+from asyncrl.stats.stop import return_target
 
 _VERSION_1 = {"raw_returns": False, "check_env": False}
 _MODEL_1 = {
@@ -53,7 +55,9 @@ def upgrade_run(run: dict[str, Any]) -> dict[str, Any]:
     """Return a `run.msgpack` of format 1 as one of format 2."""
     # The mean of the last returns was all that a `return` stop needed.
     returns = run["ledger"]["recent"].get("episode_return")
-    confirmed = sum(returns) / len(returns) if returns else None
+    mean = sum(returns) / len(returns) if returns else -math.inf
+    target = return_target(run["settings"]["stop"])
+    confirmed = mean if target is not None and mean >= target else None
     ledger = run["ledger"] | {"confirmed_return": confirmed}
     return run | {"ledger": ledger, "wrapper_statistics": {}}
 

@@ -1,5 +1,6 @@
 """Resolve layers of settings into a plan: every value decided, and every name found."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +20,7 @@ from asyncrl.data.seeds import seed_or_random
 from asyncrl.envs.recipe import EnvRecipe
 from asyncrl.envs.watch import WatchPlan
 from asyncrl.errors import UsageError
-from asyncrl.run import names, parts, sizes
+from asyncrl.run import checkpoints, names, parts, sizes
 from asyncrl.run.layers import Layer, check, flatten, merge, source_of
 from asyncrl.run.parts import Part
 from asyncrl.run.presets import env_preset, preset
@@ -28,6 +29,14 @@ from asyncrl.run.watching import plan_watch
 
 _MAX_THREADS = 4  # By default. Dense networks of ordinary size only get slower with more.
 _MAX_ROWS = 1 << 28
+_OF_INPUTS = (
+    "normalize_observations",
+    "normalize_images",
+    "mask",
+    "max_bound",
+    "cnn_padding",
+    "board_side",
+)
 _NAMING_CODE = (
     "env",
     "algo",
@@ -195,7 +204,7 @@ def _lay_settings(
     usual = preset(env, algorithm, merge([stored, *given]))
     if "env_config" in stored.values:  # That has whatever the preset added when the run began.
         usual = Layer(usual.source, {k: v for k, v in usual.values.items() if k != "env_config"})
-    layers = [usual, stored, *given]
+    layers = [usual, *_lenders_inputs(stored, given), stored, *given]
     values = merge(layers)
     # A stop rule is not added to: a new one is meant instead of the old.
     rules = (merge(group).get("stop") for group in (given, [stored], layers[:1]))
@@ -214,6 +223,15 @@ def _lay_settings(
     if settings.envs * learn.unroll > _MAX_ROWS:
         raise UsageError(f"envs times learn.unroll is over {_MAX_ROWS:,} rows. Lower either.")
     return settings, learn
+
+
+def _lenders_inputs(stored: Layer, given: Sequence[Layer]) -> list[Layer]:
+    """Weights from `init.run` expect observations and actions to be treated as they were there."""
+    source = dict(flatten(merge(given))).get("init.run")
+    if "model" in stored.values or not isinstance(source, str | os.PathLike):
+        return []
+    model = checkpoints.find(source).settings["model"]
+    return [Layer(f"the run {source}", {"model": {key: model[key] for key in _OF_INPUTS}})]
 
 
 def _check_evaluation(settings: Settings, is_stored: Callable[[str], bool]) -> None:

@@ -72,7 +72,7 @@ class TrainedPolicy:
     @property
     def explores(self) -> bool:
         """Whether the run stored that its policy is to sample its actions."""
-        return bool(self.settings["eval"].get("explore"))
+        return bool(self.settings["eval"].get("explore_deployed"))
 
     def restore_wrappers(self, env: Any) -> None:
         """Give wrappers such as `NormalizeObservation` in `env` training's statistics, frozen."""

@@ -77,8 +77,10 @@ class EvalSettings(Section):
     workers: int = Field(1, ge=1, le=MAX_WORKERS)
     """Processes for the evaluation envs."""
     explore: bool = False
-    """Sample actions, here and by default in `evaluate` and deployments. A run sets it if only
-    sampling met its `return`."""
+    """Sample actions, here and by default in `evaluate`."""
+    explore_deployed: bool = False
+    """Sample by default in `predict`, deployments and `serve`. A run sets this and `explore` if
+    only sampling met its `return`."""
     attributes: bool = True
     """Have `evaluate` give its envs the attributes that were set in training."""
     every_steps: int | None = Field(None, ge=1)

@@ -26,11 +26,12 @@ class Predicts(PPO):
         super().__init__(spec)
         self.network.head = nn.Linear(4, 1)
         self.offset = nn.Parameter(torch.zeros(()))
+        self.listed = [nn.Parameter(torch.zeros(()))]
         nn.init.zeros_(self.network.head.bias)
 
     def loss(self, rows):
         loss, metrics = super().loss(rows)
-        guess = self.network.head(rows.observed.features) + self.offset
+        guess = self.network.head(rows.observed.features) + self.offset + self.listed[0]
         return loss + (guess - 9).square().mean(), metrics
 
 
@@ -68,7 +69,9 @@ async def test_added_parameters_train_and_are_saved(tmp_path, algo):
     settings = ON_POLICY if algo is Predicts else OFF_POLICY
     first = await asyncrl.train(**env, algo=algo, dir=tmp_path, stop={"updates": 40}, **settings)
     before = checkpoints.find(tmp_path).snapshot.state["network"]
-    assert before["added.offset"] > 0 and before.get("head.bias", 1) > 0
+    assert before["added.offset"] > 0 and (
+        algo is not Predicts or before["head.bias"] > 0 < before["added.listed_0"]
+    )
     await asyncrl.train(dir=tmp_path, stop={"updates": first.metrics["updates"] + 1})
     after = checkpoints.find(tmp_path).snapshot.state["network"]
     assert after["added.offset"] > before["added.offset"]

@@ -13,7 +13,7 @@ from tests import cues
 
 pytestmark = pytest.mark.anyio
 
-OFF_POLICY = {"model.hidden": [32], "learn": {"warmup": 200, "batch": 64, "train_ratio": 32}}
+OFF_POLICY = {"model.hidden": [64, 64], "learn": {"warmup": 200, "batch": 64, "train_ratio": 32}}
 BUDGETS = {
     "ppo": {"stop.steps": 8000},
     "appo": {"stop.steps": 16_000},
@@ -22,8 +22,8 @@ BUDGETS = {
     "es": {"stop.steps": 6000},
     "ars": {"stop.steps": 12_000},
     "dqn": {"stop.steps": 2500, **OFF_POLICY},
-    **{name: {"stop.steps": 2500, **OFF_POLICY} for name in ("ddpg", "td3")},
-    "sac": {"stop.steps": 4000, **OFF_POLICY, "learn.lr": 3e-3},
+    **{name: {"stop.steps": 5000, **OFF_POLICY} for name in ("ddpg", "td3")},
+    "sac": {"stop.steps": 7000, **OFF_POLICY, "learn.lr": 3e-3},
     "bc": {"stop.updates": 300},
 }
 UNITS = {
@@ -77,7 +77,7 @@ async def test_it_takes_a_gamble_that_is_worth_more(tmp_path, algo):
 @pytest.mark.parametrize(
     ("algo", "env", "settings", "best"),
     [
-        ("ppo", cues.FinalScore, {"stop.steps": 40_000}, 100),
+        ("ppo", cues.FinalScore, {"stop.steps": 120_000}, 100),
         ("ppo", cues.Ranged, {"stop.steps": 6000}, 5),
         ("dqn", cues.Ranged, BUDGETS["dqn"], 5),
         (

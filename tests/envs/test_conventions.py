@@ -15,10 +15,12 @@ QUICK = {"envs": 2, "workers": 0, "learn.unroll": 16, "learner.threads": 1}
 
 @pytest.mark.parametrize("key", ["final_obs", "final_observation", None])
 @pytest.mark.parametrize("declares", [True, False])
-async def test_a_vector_env_that_resets_in_the_same_step_loses_no_step(declares, key):
-    own = {"env_config": {"declares": declares, "key": key}, "vectorize": "vector_entry_point"}
+@pytest.mark.parametrize("sparse", [False, True])
+async def test_a_vector_env_that_resets_in_the_same_step_loses_no_step(declares, key, sparse):
+    config = {"declares": declares, "key": key, "sparse": sparse}
+    own = {"env_config": config, "vectorize": "vector_entry_point"}
     async with asyncrl.open_sampler(env=cues.SameStep, envs=2, workers=0, **own) as sampler:
-        episodes = await sampler.sample(episodes=8)
+        episodes = await sampler.sample(episodes=12)
     assert {sum(episode.rewards) for episode in episodes} == {5}
     last = episodes[-1]
     assert last.observations.ravel().tolist() == [0, 1, 2, 3, 4, 5 if key else 4]

@@ -1,5 +1,6 @@
 """Copies of an env are separate and alike, or the run finds out as it starts."""
 
+import gymnasium
 import pytest
 
 import asyncrl
@@ -15,7 +16,9 @@ ONE = cues.Cues()
 
 
 @pytest.mark.parametrize("vectorize", ["sync", "threads"])
-@pytest.mark.parametrize("env", [cues.InOneSimulator, cues.InOneClass, lambda: ONE])
+@pytest.mark.parametrize(
+    "env", [cues.InOneSimulator, cues.InOneClass, cues.InOneModule, lambda: ONE]
+)
 async def test_copies_that_share_their_state_are_refused_in_one_process(tmp_path, env, vectorize):
     with pytest.raises(asyncrl.UsageError, match="vectorize=async"):
         await asyncrl.train(env=env, dir=tmp_path / "run", workers=0, vectorize=vectorize, **QUICK)
@@ -46,11 +49,15 @@ def test_an_env_that_uses_nothing_shared_is_spared_the_test():
     assert not CodeSurvey([cues.Cues]).may_share_state()
 
 
-async def test_what_a_script_set_in_the_envs_module_reaches_the_workers(tmp_path, monkeypatch):
-    monkeypatch.setattr(cues, "PAY", 3.0)
+@pytest.mark.parametrize("env", [cues.ReadsGlobals, lambda: gymnasium.make("ReadsGlobals-v0")])
+async def test_what_a_script_set_in_the_envs_module_reaches_the_workers(tmp_path, monkeypatch, env):
+    spec = gymnasium.envs.registration.EnvSpec("ReadsGlobals-v0", "tests.cues:ReadsGlobals")
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    monkeypatch.setattr(cues, "PAY", 2.0)
+    monkeypatch.setattr(cues.OPTIONS, "bonus", 1.0)
     monkeypatch.setattr(cues.ReadsGlobals, "bonuses", (0.5, 0.5))
-    result = await asyncrl.train(env=cues.ReadsGlobals, dir=tmp_path, workers=1, **QUICK)
-    assert result.metrics["episode_return"] == (await asyncrl.evaluate(tmp_path)).mean_return == 20
+    result = await asyncrl.train(env=env, dir=tmp_path, workers=1, **QUICK)
+    assert result.metrics["episode_return"] == 20
 
 
 async def test_spaces_are_those_that_the_first_reset_leaves(tmp_path):

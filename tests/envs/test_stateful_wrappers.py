@@ -1,5 +1,7 @@
 """A policy is evaluated and deployed as it was trained, and returns are the env's own."""
 
+from types import SimpleNamespace
+
 import anyio
 import gymnasium
 import pytest
@@ -78,6 +80,12 @@ def vector_of_levels(num_envs):
     return gymnasium.vector.SyncVectorEnv([lambda: Levels(3)] * num_envs)
 
 
+def vector_of_wrapped(num_envs, level):
+    return gymnasium.vector.SyncVectorEnv(
+        [lambda: wrappers.NormalizeReward(Levels(level))] * num_envs
+    )
+
+
 CLIP = {"ClipReward": {"max_reward": 1}}
 
 
@@ -85,6 +93,7 @@ CLIP = {"ClipReward": {"max_reward": 1}}
     "settings",
     [
         {"wrappers": ["NormalizeReward"]},
+        {"env": vector_of_wrapped, "vectorize": "vector_entry_point"},
         {"wrappers": [CLIP, "NormalizeReward"], "deterministic": True},
         {"env": lambda level: wrappers.NormalizeReward(Levels(level))},
         {
@@ -114,3 +123,16 @@ async def test_evaluate_applies_the_attributes_that_were_set(tmp_path):
         await run.save()
     for given, level in [({}, 4), ({"env_config.level": 2}, 2), ({"eval.attributes": False}, 1)]:
         assert (await asyncrl.evaluate(tmp_path, **given)).mean_return == 5 * level
+
+
+class Tracks(Levels):
+    """Keeps running statistics that have nothing to do with normalising."""
+
+    def reset(self, seed=None, options=None):
+        self.tracker = SimpleNamespace(mean=0.0, var=0.0, count=0)
+        return super().reset(seed=seed)
+
+
+async def test_an_envs_own_statistics_are_left_alone(tmp_path):
+    await asyncrl.train(env=Tracks, dir=tmp_path, stop={"iterations": 1}, **QUICK)
+    assert checkpoints.find(tmp_path).wrapper_statistics == {}

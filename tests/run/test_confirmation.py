@@ -64,18 +64,22 @@ class ScriptedOffPolicy(Scripted):
 
 
 class Lucky(cues.Cues):
-    """Pays, whatever is done, in its first five episodes and then from the sixtieth on."""
+    """Pays, whatever is done, until the first confirmation cuts an episode short.
+
+    It then pays nothing for 60 episodes. Their lengths differ, so some are sure to be cut.
+    """
 
     def __init__(self):
-        super().__init__()
-        self.episodes = 0
+        super().__init__(length=3 + asyncrl.env_context().index)
+        self.time, self.unlucky = self.length, 0
 
     def reset(self, seed=None, options=None):
-        self.episodes += 1
+        if self.unlucky or self.time < self.length:
+            self.unlucky += 1
         return super().reset(seed=seed)
 
     def pay(self, action):
-        return float(self.episodes <= 5 or self.episodes >= 60)
+        return 5.0 * (self.time == 0 and not 0 < self.unlucky < 60)
 
 
 def vector_of_cues(num_envs):
@@ -134,7 +138,7 @@ async def test_training_goes_on_after_a_policy_fails_to_confirm(tmp_path, settin
     own = {"env": Lucky, "algo": Patient, "envs": 4, "window": 12, "stop.return": 5} | settings
     result = await asyncrl.train(**own, dir=tmp_path)
     assert "so training goes on" in caplog.text
-    assert result.metrics["confirmed_return"] == 5 and result.metrics["episodes"] > 4 * 40
+    assert result.metrics["confirmed_return"] == 5 and result.metrics["episodes"] > 40
 
 
 async def test_an_unconfirmed_run_is_not_taken_for_finished(tmp_path):
@@ -184,3 +188,15 @@ def test_a_constant_step_size_falls_near_the_end_of_a_known_budget(learn, budget
     ppo = PPO(AgentSpec(env.observation_space, env.action_space, model, learn, 0, budget=budget))
     for ppo.env_steps, size in zip((0, 500, 750, 1000), sizes, strict=True):
         assert ppo.step_size() == pytest.approx(size)
+
+
+async def test_episodes_that_go_wrong_and_then_crash_count_against_a_policy(tmp_path):
+    own = {"env": cues.Crashing, "env_config": {"share": 0.35}, "algo": Patient, "workers": 0}
+    result = await asyncrl.train(**own, seed=0, dir=tmp_path, stop={"return": 5, "iterations": 12})
+    assert result.reason == "iterations" and result.metrics["episode_return"] == 5
+
+
+async def test_episodes_that_outlast_max_steps_in_training_too_can_confirm(tmp_path):
+    own = {"env": cues.Cues, "algo": Scripted, "workers": 0, "eval.max_steps": 3}
+    result = await asyncrl.train(**own, dir=tmp_path, stop={"return": 5, "iterations": 200})
+    assert result.reason == "return"

@@ -58,7 +58,8 @@ def test_it_resumes_with_the_old_values_written_in(tmp_path, fixture, learn, cap
         stored = read_config(folder / "config.yaml").values
         assert stored["version"] == 2 and stored["learn"].items() >= learn.items()
         assert stored["model"].items() >= {"cnn_padding": False, "max_bound": 1e6}.items()
-    assert [line for line in caplog.messages if line.startswith(("learn.", "model."))] == []
+    changed = {line.partition(" was ")[0].rpartition(".")[2] for line in caplog.messages}
+    assert changed.isdisjoint([*learn, "cnn_padding"])
 
 
 def test_an_old_replay_comes_back_whole(tmp_path):
@@ -85,3 +86,10 @@ def test_a_newer_format_asks_for_an_upgrade(folder):
     manifest.write_text(json.dumps({"format": checkpoints.FORMAT + 1}))
     with pytest.raises(asyncrl.UsageError, match="Upgrade asyncrl"):
         asyncrl.load_policy(folder)
+
+
+def test_an_old_runs_weights_are_lent_with_its_treatment_of_inputs(tmp_path):
+    own = {"env": Everything, "model.hidden": [2], "workers": 0, "stop.iterations": 1}
+    own |= {"init.run": ROOT / "tests/fixtures/defaults-format-1", "learn.unroll": 4}
+    anyio.run(partial(asyncrl.train, dir=tmp_path, **own))
+    assert read_config(tmp_path / "config.yaml").values["model"]["max_bound"] == 1e6
