@@ -1,11 +1,13 @@
 """Small envs, written as users write theirs, each of which has a known best return."""
 
 import argparse
+import logging
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+import asyncrl
 from tests import tasks
 
 
@@ -338,3 +340,18 @@ class Everything(gymnasium.Env):
         self.time += 1
         reward = self.level * (action["move"] + 1 + float(action["spend"][0]))
         return self.observe(), reward, self.time == 3, False, {}
+
+
+class Logs(Cues):
+    def __init__(self):
+        super().__init__()
+        logging.getLogger("sim").debug("too quiet")
+        logging.getLogger("sim").info("env %d is built", asyncrl.env_context().index)
+
+
+def make_cues():
+    return Cues(length=3)
+
+
+def make_trouble(command):
+    raise AssertionError(command)

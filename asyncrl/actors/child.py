@@ -15,6 +15,7 @@ from typing import Any, Self
 
 import anyio
 
+from asyncrl.actors.log_relay import Relay
 from asyncrl.actors.specs import Actor
 from asyncrl.concurrency import Bell, open_tasks
 from asyncrl.errors import RunFailed, SharedCopies, UsageError
@@ -34,6 +35,7 @@ class Job:
     cwd: bytes
     path: list[bytes]
     argv: list[bytes]
+    log_levels: dict[str, int] | None
     function: bytes
 
 
@@ -112,6 +114,9 @@ async def _serve(control: socket.socket, inherited: list[int]) -> None:
         actor = Actor(job.name, job.incarnation, notify=bell.ring)
         tasks.start_soon(_cancel_when_asked, link, work)
         tasks.start_soon(_forward_milestones, link, actor, bell)
+        relay = None if job.log_levels is None else Relay(job.log_levels)
+        if relay:
+            tasks.start_soon(relay.run, link)
         crash = None
         try:
             with work:
@@ -119,6 +124,8 @@ async def _serve(control: socket.socket, inherited: list[int]) -> None:
         except Exception as error:
             crash = Crash.of(error)
         with suppress(LinkBroken):
+            if relay:
+                await relay.send_all(link)
             await link.send(Milestones(actor.has_started, actor.has_progressed))
             await link.send(crash)
         tasks.cancel_scope.cancel()

@@ -20,6 +20,7 @@ import anyio
 import cloudpickle
 import sniffio
 
+from asyncrl.actors import log_relay
 from asyncrl.actors.child import BACKENDS, FORWARDED, Crash, Inherited, Job, Milestones
 from asyncrl.actors.descriptors import keep_from_forks
 from asyncrl.actors.families import kill_family, kill_group
@@ -115,7 +116,10 @@ class Process:
 
     async def _listen(self, verdict: list[Crash | None]) -> None:
         with suppress(LinkBroken):
-            while isinstance(news := await self._link.receive(), Milestones):
+            while isinstance(news := await self._link.receive(), Milestones | log_relay.Logged):
+                if isinstance(news, log_relay.Logged):
+                    log_relay.handle(news)
+                    continue
                 if news.started:
                     self._actor.started()
                 if news.progressed:
@@ -260,7 +264,8 @@ class ForkServer:
         link = socket_link(control, tasks)
         with suppress(LinkBroken):  # Already dead: its status will say why.
             cwd, argv = bytes(Path.cwd()), list(map(os.fsencode, sys.argv))
-            await link.send(Job(actor.name, actor.incarnation, cwd, path, argv, work))
+            levels = log_relay.parents_levels()
+            await link.send(Job(actor.name, actor.incarnation, cwd, path, argv, levels, work))
         return Process(pid, status, link, stacks, actor)
 
 

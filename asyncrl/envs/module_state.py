@@ -85,7 +85,7 @@ class CodeSurvey:
             return True
         if _package(module) in _STATELESS:
             return False
-        is_users = _is_users_module(module)
+        is_users = is_users_module(module)
         self.uses_other_library |= not is_users
         return is_users
 
@@ -245,10 +245,11 @@ def _is_data(value: Any, depth: int = 0) -> bool:
 
 def _is_users_object(value: Any) -> bool:
     is_instance = hasattr(value, "__dict__") and not callable(value)
-    return is_instance and _is_users_module(type(value).__module__)
+    return is_instance and is_users_module(type(value).__module__)
 
 
-def _is_users_module(module: str) -> bool:
+def is_users_module(module: str) -> bool:
+    """Say whether a module is the script or a file beside it, and not an installed library."""
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     is_loose = file.endswith(".py") and not file.startswith(_INSTALLED)
     return module == "__main__" or (is_loose and _package(module) not in _STATELESS)

@@ -58,10 +58,13 @@ def absolute(name: str) -> str:
     return home + colon + attribute
 
 
-def name_of(value: Any) -> str:
-    """Return the name by which another process can import a class, or else mark it as unnamed."""
+def name_of(value: Any, *, is_factory: bool = False) -> str:
+    """Return the name by which another process can import a class, or else mark it as unnamed.
+
+    A function has one too if it `is_factory`, which a stored name may be followed to.
+    """
     name = getattr(value, "__qualname__", type(value).__qualname__)
-    if isinstance(value, type) and value.__module__ != "__main__":
+    if (is_factory or isinstance(value, type)) and value.__module__ != "__main__":
         found: Any = sys.modules.get(value.__module__)
         for part in name.split("."):
             found = getattr(found, part, None)

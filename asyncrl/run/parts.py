@@ -1,7 +1,7 @@
 """Turn the settings that name code, such as `env` and `algo`, into the objects that they stand for.
 
 Each comes with the name to store. A stored name may have been written by anyone, so it is
-followed only to a class of the right kind, never to a function.
+followed only to a class of the right kind, or to a function of the user's own that makes an env.
 """
 
 import pickle
@@ -12,7 +12,7 @@ from importlib import import_module
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
 import anyio
@@ -21,6 +21,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from asyncrl.algorithms import BUILT_IN
+from asyncrl.envs.module_state import is_users_module
 from asyncrl.envs.recipe import EnvRecipe, pickle_registry, portable
 from asyncrl.envs.wrappers import OWN_WRAPPERS
 from asyncrl.errors import UsageError, how_to_install, import_extra, suggest
@@ -288,14 +289,31 @@ def _find(key: str, given: Any, methods: tuple[str, ...], *, stored: bool) -> Pa
     if not callable(value):
         raise UsageError(f"{key} should name a class or a function, but {given!r} is neither.")
     is_class = isinstance(value, type) and all(hasattr(value, method) for method in methods)
-    if stored and not is_class:
+    is_followed = is_class or (key in ("env", "eval.env") and _is_env_factory(value))
+    if stored and not is_followed:
         raise UsageError(
             f"the stored name {given} is not a class with {' and '.join(methods)} methods, so it "
             f"is not followed. If you trust it, give it again, with {again}."
         )
     if not isinstance(given, str):
-        return Part(value, names.name_of(value))
-    return Part(value, names.absolute(given) if is_class else names.unnamed(given))
+        return Part(value, names.name_of(value, is_factory=is_followed))
+    return Part(value, names.absolute(given) if is_followed else names.unnamed(given))
+
+
+def _is_env_factory(value: Any) -> bool:
+    """Say whether `value` is a function of the user's own, whose code names what makes an env."""
+    if not (isinstance(value, FunctionType) and is_users_module(value.__module__)):
+        return False
+    used = value.__code__.co_names
+    named = [value.__globals__.get(name) for name in used]
+    modules = [each for each in named if isinstance(each, ModuleType)]
+    named += [vars(module).get(name) for module in modules for name in used]
+    return any(
+        each is gymnasium.make
+        or each is gymnasium.make_vec
+        or (isinstance(each, type) and all(hasattr(each, method) for method in _ENV))
+        for each in named
+    )
 
 
 def _load_module(key: str, name: str, *, stored: bool) -> ModuleType:

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 import asyncrl
+from asyncrl.run.parts import find_env
 from tests import cues
 from tests.runs import call, read_lines
 
@@ -76,3 +77,24 @@ async def test_an_allowed_infinity_is_no_fault_but_needs_normalising(tmp_path):
     assert row["env_restarts"] == row["skipped_updates"] == 0
     with pytest.raises(asyncrl.UsageError, match="normalize_observations=true"):
         await asyncrl.train(**own, dir=tmp_path / "b", model={"normalize_observations": False})
+
+
+async def test_an_envs_log_records_reach_the_scripts_handlers(caplog):
+    caplog.set_level("INFO", "sim")
+    async with asyncrl.open_sampler(env=cues.Logs, envs=3, workers=2) as sampler:
+        await sampler.sample(episodes=3)
+        await sampler.get_attr("length")
+    said = sorted(record.getMessage() for record in caplog.records if record.name == "sim")
+    assert said == [f"env {index} is built" for index in range(3)]
+
+
+@pytest.mark.parametrize("env", ["tests.cues:make_cues", cues.make_cues])
+async def test_an_envs_factory_is_found_again_by_its_name(tmp_path, env):
+    await asyncrl.train(env=env, dir=tmp_path, stop={"iterations": 1}, **QUICK)
+    assert (await asyncrl.evaluate(tmp_path)).lengths == [3] * 10
+
+
+@pytest.mark.parametrize("name", ["tests.cues:make_trouble", "gymnasium:make", "os:getcwd"])
+def test_no_other_function_is_followed_from_a_stored_name(name):
+    with pytest.raises(asyncrl.UsageError, match="is not followed"):
+        find_env(name, stored=True)
