@@ -5,35 +5,23 @@ Exits 1 if any seed misses its goal.
 
 import argparse
 import asyncio
-import math
 import sys
 import tempfile
 
 import asyncrl
 
-# The return to reach in training, within how many steps, and the least mean in evaluation.
-GOALS = {
-    ("ppo", "CartPole-v1"): (475, 500_000, 450),
-    **{
-        (algo, "CartPole-v1"): (450, 1_000_000, -math.inf)
-        for algo in ("appo", "impala", "a3c", "es", "ars")
-    },
-    ("dqn", "CartPole-v1"): (450, 150_000, -math.inf),
-    ("td3", "Pendulum-v1"): (-200, 25_000, -math.inf),
-    ("ddpg", "Pendulum-v1"): (-200, 25_000, -math.inf),
-}
-ALGORITHMS = list(dict.fromkeys(algo for algo, _ in GOALS))
+ENV, TARGET, BUDGET = "CartPole-v1", 450, 1_000_000
+ALGORITHMS = ["impala", "a3c", "es", "ars"]  # saved_policy.py has the others.
 
 
-async def learns(algo: str, env: str, seed: int) -> bool:
-    goal, budget, least = GOALS[algo, env]
+async def learns(algo: str, seed: int) -> bool:
     with tempfile.TemporaryDirectory() as folder:
-        stop = {"return": goal, "steps": budget}
-        result = await asyncrl.train(env=env, algo=algo, seed=seed, stop=stop, dir=folder)
+        stop = {"return": TARGET, "steps": BUDGET}
+        result = await asyncrl.train(env=ENV, algo=algo, seed=seed, stop=stop, dir=folder)
         score = (await asyncrl.evaluate(result.checkpoint, episodes=20)).mean_return
-    row, passed = result.metrics, result.reason == "return" and score >= least
+    row, passed = result.metrics, result.reason == "return"
     print(
-        f"{algo} {env} seed {seed}: return {row['episode_return']:.1f} at {row['env_steps']:,} "
+        f"{algo} seed {seed}: return {row['episode_return']:.1f} at {row['env_steps']:,} "
         f"steps and {row['seconds']:.1f} s; evaluation {score:.1f}{'' if passed else '; MISSED'}",
         flush=True,
     )
@@ -47,6 +35,6 @@ if __name__ == "__main__":
     options = parser.parse_args()
     for name in set(options.algorithms) - set(ALGORITHMS):
         parser.error(f"no goal for '{name}'; choose from {', '.join(ALGORITHMS)}")
-    cases = [case for case in GOALS if case[0] in options.algorithms]
-    runs = [asyncio.run(learns(*case, seed)) for case in cases for seed in range(options.seeds)]
+    seeds = range(options.seeds)
+    runs = [asyncio.run(learns(algo, seed)) for algo in options.algorithms for seed in seeds]
     sys.exit(not all(runs))

@@ -149,7 +149,7 @@ class Trial:
         instance.watch(watch.Findings())
         _, info = edge.reset_values(await instance.call(RESET, instance.reset))
         instance.seed_next_reset()
-        found = instance.spaces()
+        found = instance.spaces.settle()
         if not (is_joint(found.observation) or self._plan.recipe.mask is False):
             self._note(find_unused_masks(instance.base, found, info))
         return found

@@ -15,7 +15,8 @@ from asyncrl.envs.generators import global_states, restore_global_states, seed_g
 from asyncrl.envs.instance import EnvInstance
 from asyncrl.envs.joint import JointEnv
 from asyncrl.envs.masks import add_mask
-from asyncrl.envs.module_state import CodeSurvey
+from asyncrl.envs.module_state import CodeSurvey, is_mutable
+from asyncrl.envs.recipe import EnvRecipe
 from asyncrl.envs.vitals import RESET, STEP
 from asyncrl.errors import SharedCopies
 
@@ -34,8 +35,8 @@ def refuse_one_object(name: str, first: EnvInstance, second: EnvInstance) -> Non
 class CopyTest:
     """Tests a worker's first two envs against each other, before their first episodes."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, recipe: EnvRecipe) -> None:
+        self._recipe = recipe
         self._first: EnvInstance | None = None
         self._done = anyio.Event()
 
@@ -45,14 +46,14 @@ class CopyTest:
             return
         if self._first is None:
             self._first = instance
-            if CodeSurvey([type(instance.base)]).may_share_state() or instance.was_given_objects:
+            if self._may_share_state(instance):
                 await self._done.wait()
             self._done.set()
             return
         try:
             if await interferes(self._first, instance):
                 raise SharedCopies(
-                    f"copies of {self._name} in one process share a simulator: stepping one "
+                    f"copies of {self._recipe.name} in one process share a simulator: stepping one "
                     f"changes what another does. {_REMEDY} If they are separate after all, set "
                     "check_env=false."
                 )
@@ -62,6 +63,13 @@ class CopyTest:
     def give_up(self) -> None:
         """One of the two could not be built, so the other is not to wait."""
         self._done.set()
+
+    def _may_share_state(self, instance: EnvInstance) -> bool:
+        """The test takes steps, so an env is spared it if its copies have nothing in common."""
+        values = self._recipe.config.values()
+        is_given_object = any(is_mutable(v) for v in values if type(v) not in (dict, list))
+        survey = CodeSurvey([type(instance.base), self._recipe.creator()])
+        return is_given_object or survey.may_share_state()
 
 
 async def interferes(first: EnvInstance, second: EnvInstance) -> bool:
@@ -105,7 +113,7 @@ class _Player:
     def __init__(self, instance: EnvInstance, seed: int) -> None:
         self._is_joint = isinstance(instance.env, JointEnv)
         self._env = instance.env if self._is_joint else add_mask(instance.base, None)
-        self._call, self._seed = instance.call, seed
+        self._instance, self._seed = instance, seed
         self._observation: Any = None
         self._actions: Any = None
         self._is_over = True
@@ -114,17 +122,21 @@ class _Player:
         """Step, or reset if the episode is over. Return a copy of the observation and reward."""
         reward = 0.0
         if self._is_over:
-            result = await self._call(RESET, lambda: self._env.reset(seed=self._seed))
+            result = await self._instance.call(RESET, self._reset)
             self._observation, self._is_over = reset_values(result)[0], False
             self._actions = copy.deepcopy(self._env.action_space)
             self._actions.seed(self._seed)
             self._seed += 2
         else:
-            result = await self._call(STEP, self._env.step, self._choose())
+            result = await self._instance.call(STEP, self._env.step, self._choose())
             self._observation, reward, terminated, truncated, _ = step_values(result)
             self._is_over = terminated or truncated
         seen = self._observation["agents"] if self._is_joint else self._observation
         return copy.deepcopy((seen, reward))
+
+    def _reset(self) -> Any:
+        with self._instance.claiming_children():  # A simulator is often started by the first.
+            return self._env.reset(seed=self._seed)
 
     def _choose(self) -> Any:
         if isinstance(self._actions, spaces.Discrete) and has_mask(self._env.observation_space):

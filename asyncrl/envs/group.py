@@ -69,7 +69,7 @@ class EnvGroup(ABC):
         self._first_built: EnvInstance | None = None
         self._copy_test = None
         if plan.recipe.check_env and len(units) > 1 and not vitals.builds.any():
-            self._copy_test = CopyTest(plan.recipe.name)
+            self._copy_test = CopyTest(plan.recipe)
 
     async def start(self, unit: Unit) -> None:
         """Build and reset an env, with a seed that it has not had. Follow with `close`."""
@@ -80,18 +80,18 @@ class EnvGroup(ABC):
         seed = derive_seed(plan.seed, "env", indices[0], restarts)
         context = EnvContext(indices[0], plan.worker, restarts, seed, plan.evaluation)
         unit.instance, unit.error = EnvInstance(plan, context, self._vitals), None
-        is_tested = self._copy_test and slots[0] < 2 and not restarts
+        copy_test = self._copy_test if slots[0] < 2 and not restarts else None
         try:
             await self._build(unit, indices)
         except BaseException:
-            if self._copy_test and is_tested:
-                self._copy_test.give_up()
+            if copy_test:
+                copy_test.give_up()
             raise
-        if self._copy_test and is_tested:
-            await self._copy_test.join(unit.instance)
+        if copy_test:
+            await copy_test.join(unit.instance)
         unit.instance.watch(self.findings)
         first = await unit.instance.call(RESET, unit.instance.reset)
-        self._adopt(unit, unit.instance.spaces())
+        self._adopt(unit, unit.instance.spaces.settle())
         self.columns.meter_rewards(unit.slots, unit.instance.env)
         self._begin(unit, first)
         for error in self.columns.observations.check(slots).values():
@@ -100,7 +100,7 @@ class EnvGroup(ABC):
     async def _build(self, unit: Unit, indices: range) -> None:
         """Construct an env, and give it the attributes that were set."""
         await unit.instance.build()
-        unit.instance.check_spaces()
+        unit.instance.spaces.check_declared()
         if self.plan.recipe.check_env:
             other = self._first_built
             if other and other.base is not None:

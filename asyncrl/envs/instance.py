@@ -7,7 +7,6 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import anyio
@@ -16,20 +15,17 @@ import gymnasium
 from asyncrl.actors.families import end_children, marked_children
 from asyncrl.actors.platform import child_pids, thread_children
 from asyncrl.data.seeds import derive_seed
-from asyncrl.data.spaces import Spaces, is_numeric, leaves
 from asyncrl.envs.awaited import has_coroutines
 from asyncrl.envs.calls import Caller, Wrap
 from asyncrl.envs.context import EnvContext
+from asyncrl.envs.env_spaces import EnvSpaces
 from asyncrl.envs.generators import OwnGenerators
 from asyncrl.envs.joint import JointEnv
 from asyncrl.envs.masks import WithMask
-from asyncrl.envs.module_state import CodeSurvey, is_mutable
 from asyncrl.envs.plan import GroupPlan
 from asyncrl.envs.taps import then
 from asyncrl.envs.vitals import CLOSE, RESET, START, Vitals
 from asyncrl.envs.watch import Findings
-from asyncrl.envs.wrapper_statistics import read_statistics
-from asyncrl.errors import UsageError
 from asyncrl.stats.journal import Journal
 
 _OWNER = "ASYNCRL_ENV"  # In a process's environment, it survives the death of a launcher script.
@@ -38,11 +34,12 @@ _OWNER = "ASYNCRL_ENV"  # In a process's environment, it survives the death of a
 class EnvInstance:
     """One incarnation of an env. `close` must be called even if `build` raised.
 
-    Its life is `build`, then `watch`, and then a first `reset`, after which `spaces` are known.
+    Its life is `build`, then `watch`, and then a first `reset`, after which `spaces` can settle.
     `step` and `reset` are bare: use them through `call`, or inside a `Blocking` block.
     """
 
     step: Callable[[Any], Any]
+    spaces: EnvSpaces
 
     def __init__(self, plan: GroupPlan, context: EnvContext, vitals: Vitals) -> None:
         self.context = context
@@ -59,18 +56,6 @@ class EnvInstance:
         self._seed: int | None = context.seed
         self._children: set[int] = set()
         self._thread = 0
-        self._base_actions: Any = None
-
-    @property
-    def was_given_objects(self) -> bool:
-        """Whether all copies got some one object, from `env_config` or their factory."""
-        recipe = self._plan.recipe
-        given = [value for value in recipe.config.values() if type(value) not in (dict, list)]
-        factory = recipe.creator()
-        is_function = not isinstance(factory, type)
-        return any(map(is_mutable, given)) or (
-            is_function and CodeSurvey([factory]).may_share_state()
-        )
 
     async def build(self) -> None:
         """Construct the env."""
@@ -81,20 +66,12 @@ class EnvInstance:
             _let_go(error)
             raise
         env = self.env
-        self._masks = env if isinstance(env, WithMask) else None
         self.base = getattr(env, "unwrapped", env)
-        self._caller.shares_loop = self.is_coroutine = has_coroutines(
-            env.env if self._masks else env
-        )
+        self.is_coroutine = has_coroutines(env.env if isinstance(env, WithMask) else env)
+        self._caller.shares_loop = self.is_coroutine
         if isinstance(env, JointEnv):
             await self.call(RESET, self._find_masks)
-        self._declared = self._current_spaces()
-        self._declared_actions = getattr(self.base, "action_space", None)
-
-    def check_spaces(self) -> None:
-        """Refuse spaces that are not Gymnasium's, before a `reset` of the same age can fail."""
-        leaves(self._declared.observation)
-        leaves(self._declared.action)
+        self.spaces = EnvSpaces(self._plan.recipe, env, self._bare)
 
     def watch(self, findings: Findings) -> None:
         """Make the env ready to play, within any monitor and recorder."""
@@ -107,26 +84,6 @@ class EnvInstance:
         if not self._plan.recipe.is_vector:
             _seed_spaces(self.base, self.context.seed)
 
-    def spaces(self) -> Spaces:
-        """Return the spaces as the first `reset` left them. Later resets must keep the actions'."""
-        recipe, declared, now = self._plan.recipe, self._declared, self._current_spaces()
-        mask_key = self._masks.found_mask_key() if self._masks else None
-        if not mask_key and (not recipe.check_env or _same_form(declared, now)):
-            now = replace(now, observation=declared.observation)
-        if not recipe.check_env:
-            now = replace(now, action=declared.action)
-        elif not (recipe.is_vector or isinstance(self.env, JointEnv)) and is_numeric(now.action):
-            self._base_actions = self._declared_actions
-            if now.action == declared.action:  # So any wrapper of the actions was built for these.
-                self._check_actions(None)
-            self._base_actions = getattr(self.base, "action_space", None)
-        return replace(
-            now,
-            bare=recipe.spaces_of(self._bare) if recipe.wrappers or mask_key else None,
-            mask_key=mask_key,
-            has_statistics=bool(read_statistics(self.env)),
-        )
-
     def seed_next_reset(self) -> None:
         self._seed = self.context.seed
 
@@ -135,9 +92,9 @@ class EnvInstance:
         seed, self._seed = self._seed, None
         # Listing children is slow on some systems, so an env that began with none is let off.
         if seed is None and not self._children:
-            return then(self._reset(), self._check_actions)
-        with self._claiming_children():
-            return then(self._reset(seed=seed), self._check_actions)
+            return then(self._reset(), self.spaces.check_reset)
+        with self.claiming_children():
+            return then(self._reset(seed=seed), self.spaces.check_reset)
 
     async def close(self) -> None:
         """Close the env, then kill whatever it started and left running."""
@@ -145,9 +102,9 @@ class EnvInstance:
             with anyio.CancelScope(shield=True):
                 await self.call(CLOSE, self._close)
         finally:
-            self.env = self.base = self._bare = self._masks = None
-            self.__dict__.pop("step", None)  # Let go of the env, whose finaliser may free a port.
-            self.__dict__.pop("_reset", None)
+            self.env = self.base = self._bare = None
+            for name in ("step", "_reset", "spaces"):  # The env's finaliser may free a port.
+                self.__dict__.pop(name, None)
             if self._plan.threads:
                 end_children(thread_children(self._thread))
             else:
@@ -156,35 +113,19 @@ class EnvInstance:
 
     def _construct(self) -> None:
         self._thread = threading.get_native_id()
-        with self._claiming_children():
+        with self.claiming_children():
             self.env, self._bare = self._wrap(self._plan.recipe.build)(len(self._plan.indices))
 
-    def _current_spaces(self) -> Spaces:
-        if self._plan.recipe.is_vector:
-            return Spaces(self.env.single_observation_space, self.env.single_action_space)
-        return Spaces(self.env.observation_space, self.env.action_space)
-
-    def _check_actions(self, result: Any) -> None:
-        known = self._base_actions
-        if not isinstance(known, gymnasium.Space) or (now := self.base.action_space) is known:
-            return
-        if now != known:
-            raise UsageError(
-                f"{self._plan.recipe.name} changed its action space in reset, from {known} to "
-                f"{now}. Set it once, in __init__, to all that can ever be done, and rule options "
-                "out with an action mask."
-            )
-        self._base_actions = now
-
     def _find_masks(self) -> Any:
-        with self._claiming_children():
+        with self.claiming_children():
             return self._wrap(self.env.find_masks)(self.context.seed)
 
     def _close(self) -> Any:
         return self.env.close() if hasattr(self.env, "close") else None
 
     @contextmanager
-    def _claiming_children(self) -> Iterator[None]:
+    def claiming_children(self) -> Iterator[None]:
+        """Take the processes that begin within the block for this env's, to be ended with it."""
         if self._plan.threads:  # Others are at work too, but a thread's children can be listed.
             yield
             return
@@ -199,21 +140,6 @@ class EnvInstance:
 
 def _unchanged(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
-
-
-def _same_form(before: Spaces, after: Spaces) -> bool:
-    """Say whether two observation spaces differ at most in bounds, on which little depends."""
-    forms = [
-        [
-            (
-                path,
-                (leaf.shape, leaf.dtype) if isinstance(leaf, gymnasium.spaces.Box) else repr(leaf),
-            )
-            for path, leaf in leaves(spaces.observation)
-        ]
-        for spaces in (before, after)
-    ]
-    return forms[0] == forms[1]
 
 
 def _seed_spaces(env: Any, seed: int) -> None:

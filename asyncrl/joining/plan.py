@@ -1,4 +1,4 @@
-"""Turn the head's brief into a plan. Its names are followed as a checkpoint's are: to classes."""
+"""Turn the head's brief into a plan. Its names are followed to classes, never to functions."""
 
 import pickle
 from collections.abc import Awaitable, Callable
@@ -124,7 +124,7 @@ class Planner:
         own = parts.find_wrappers(settings, stored=False) if "wrappers" in self._given else None
 
         def find() -> EnvRecipe:
-            env = parts.find_env(settings.env, stored="env" not in self._given)
+            env = parts.find_env(settings.env, stored="env" not in self._given, to_factory=False)
             wrappers = parts.find_wrappers(settings, stored=True) if own is None else own
             return parts.make_recipe(env, settings, wrappers)
 

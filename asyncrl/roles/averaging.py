@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from asyncrl.data.trees import Array
+from asyncrl.nets.features import SCALE
 
 
 class WeightAverage:
@@ -32,4 +33,6 @@ class WeightAverage:
         old = self.weights.get(name)
         if not kept or old is None or new.dtype.kind != "f" or not new.ndim:
             return new
+        if name.endswith(SCALE):  # It falls by orders of size once a feature begins to vary.
+            old = np.minimum(old, 2 * new)
         return np.asarray(new + kept * (old - new), new.dtype)

@@ -59,8 +59,11 @@ def _refuse_to_load(reason: str) -> None:
     raise UsageError(f"algo can't be sent to a worker ({reason}). Set inference.place=main.")
 
 
-def find_env(env: Any, *, stored: bool, key: str = "env") -> Part:
-    """Return a registered spec, or a factory."""
+def find_env(env: Any, *, stored: bool, key: str = "env", to_factory: bool = True) -> Part:
+    """Return a registered spec, or a factory.
+
+    `to_factory` says whether a stored name may be followed to a function that makes an env.
+    """
     if env is None:
         raise UsageError("no env was given. Name one, as in --env CartPole-v1.")
     if isinstance(env, EnvSpec):
@@ -71,12 +74,13 @@ def find_env(env: Any, *, stored: bool, key: str = "env") -> Part:
     if not isinstance(env, str) or names.is_unnamed(env):
         if not isinstance(env, type) and all(hasattr(env, method) for method in _ENV):
             raise UsageError("env is an instance, but copies are needed. Give a class or a lambda.")
-        return _find(key, env, _ENV, stored=stored)
+        return _find(key, env, _ENV, stored=stored, to_factory=to_factory)
     home, colon, name = env.strip().rpartition(":")
     if colon and hasattr(module := _load_module(key, home, stored=stored), name.partition(".")[0]):
         if not isinstance(getattr(module, name, None), ModuleType):
-            return _find(key, env.strip(), _ENV, stored=stored)
-        return find_env(getattr(module, name).__name__, stored=stored, key=key)
+            return _find(key, env.strip(), _ENV, stored=stored, to_factory=to_factory)
+        inner = getattr(module, name).__name__
+        return find_env(inner, stored=stored, key=key, to_factory=to_factory)
     if name.startswith("ALE/") or (not _registered(name) and _may_be_atari(name)):
         _register_atari()
     if not _registered(name):  # A package may declare what registers its namespace.
@@ -276,7 +280,9 @@ def _built_in_wrapper(name: str, *, is_vector: bool) -> Part:
     raise UsageError(f"unknown wrapper '{name}'. {suggest(name, known)}")
 
 
-def _find(key: str, given: Any, methods: tuple[str, ...], *, stored: bool) -> Part:
+def _find(
+    key: str, given: Any, methods: tuple[str, ...], *, stored: bool, to_factory: bool = False
+) -> Part:
     again = _how_to_give(key)
     if names.is_unnamed(given):
         raise UsageError(
@@ -289,7 +295,7 @@ def _find(key: str, given: Any, methods: tuple[str, ...], *, stored: bool) -> Pa
     if not callable(value):
         raise UsageError(f"{key} should name a class or a function, but {given!r} is neither.")
     is_class = isinstance(value, type) and all(hasattr(value, method) for method in methods)
-    is_followed = is_class or (key in ("env", "eval.env") and _is_env_factory(value))
+    is_followed = is_class or (to_factory and _is_env_factory(value))
     if stored and not is_followed:
         raise UsageError(
             f"the stored name {given} is not a class with {' and '.join(methods)} methods, so it "

@@ -174,6 +174,13 @@ def test_the_saved_weights_average_out_noise_and_keep_up_with_a_trend():
     assert 9700 < average.weights["rising"][0] < 9900 and average.weights["epsilon"] == 1000
 
 
+def test_a_features_early_huge_scale_does_not_linger_in_them():
+    average = WeightAverage(0.02)
+    for update in range(1, 101):
+        average.add({"observation.scale": np.full(1, 1e20 if update < 80 else 1.0)}, update)
+    assert average.weights["observation.scale"] == pytest.approx(1, abs=0.01)
+
+
 @pytest.mark.parametrize(
     ("learn", "budget", "sizes"),
     [
