@@ -72,17 +72,17 @@ def plot(cases: list[Case], root: Path, file: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
-    figure = Figure((13, 2.1 * -(-len(cases) // 2)), layout="constrained")
-    pairs = figure.subplots(-(-len(cases) // 2), 4).reshape(-1, 2)
-    for case, pair in zip(cases, pairs, strict=False):
-        for axes, key in zip(pair, ("env_steps", "seconds"), strict=True):
-            for seed in SEEDS:
-                lines = (case.folder(root, seed) / "metrics.jsonl").read_text().splitlines()
-                rows = [row for row in map(json.loads, lines) if row["episodes"]]
-                axes.plot([row[key] for row in rows], [row["episode_return"] for row in rows], lw=1)
-            axes.axhline(case.reference, color="black", linestyle="--", lw=1)
-            axes.set(title=f"{case.algo.upper()}, {case.env}", xlabel=key.replace("_", " "))
-            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    lines = -(-len(cases) // 4)
+    figure = Figure((13, 2.8 * lines), layout="constrained")
+    for case, axes in zip(cases, figure.subplots(lines, 4).flat, strict=False):
+        for seed in SEEDS:
+            text = (case.folder(root, seed) / "metrics.jsonl").read_text()
+            rows = [row for row in map(json.loads, text.splitlines()) if row["episodes"]]
+            steps, returns = ([row[key] for row in rows] for key in ("env_steps", "episode_return"))
+            axes.plot(steps, returns, lw=1)
+        axes.axhline(case.reference, color="black", linestyle="--", lw=1)
+        axes.set(title=f"{case.algo.upper()}, {case.env}", xlabel="env steps")
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     figure.savefig(file, dpi=80)
 
 

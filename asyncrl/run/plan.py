@@ -276,11 +276,17 @@ def learn_schema(algorithm: Part, given: Any = None) -> type[Section]:
     return schema
 
 
-def count_workers(settings: Settings) -> int:
-    """By default, a worker for each CPU but the learner's; never more workers than envs.
+def usual_workers() -> int:
+    """Return a worker for each CPU but the learner's.
 
     Of two CPUs, half is too much to keep for a learner that mostly waits for its envs.
     """
+    cpus = granted_cpus()
+    return cpus - (cpus > 2)
+
+
+def count_workers(settings: Settings) -> int:
+    """Return how many workers to start, which is never more than there are envs."""
     if settings.vectorize == "async":
         if settings.envs + settings.eval_envs > MAX_WORKERS:
             raise UsageError(
@@ -289,8 +295,7 @@ def count_workers(settings: Settings) -> int:
             )
         workers = settings.envs
     else:
-        cpus = granted_cpus()
-        default = 1 if settings.is_vector else cpus - (cpus > 2)
+        default = 1 if settings.is_vector else usual_workers()
         workers = min(default if settings.workers is None else settings.workers, settings.envs)
     if not settings.launcher:
         sizes.check_envs(settings, workers)

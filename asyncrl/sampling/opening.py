@@ -13,7 +13,6 @@ import anyio
 from asyncrl.actors import Actor, open_fork_server
 from asyncrl.cluster.door import open_door
 from asyncrl.cluster.head import Head
-from asyncrl.cluster.settings import MAX_ENVS
 from asyncrl.concurrency import Bell
 from asyncrl.data.joint import is_joint
 from asyncrl.data.seeds import derive_seed
@@ -24,7 +23,7 @@ from asyncrl.roles.listener import Listener
 from asyncrl.roles.messages import ACTIONS, REPORTS, Tally
 from asyncrl.run.given import assignments_for
 from asyncrl.run.placement import modules_to_preload, place_envs
-from asyncrl.run.plan import count_workers
+from asyncrl.run.plan import usual_workers
 from asyncrl.run.team import Post, Purpose, Role, Team
 from asyncrl.sampling.dispatch import Dispatcher
 from asyncrl.sampling.hosting import PoolHosting
@@ -94,8 +93,9 @@ async def open_pool(**settings: Any) -> AsyncIterator[Pool]:
 def _list_members(settings: PoolSettings) -> list[int]:
     count = settings.workers
     if count is None:
-        most = settings.envs - settings.local if "envs" in settings.model_fields_set else MAX_ENVS
-        count = count_workers(settings.model_copy(update={"vectorize": "sync", "envs": most}))
+        count = usual_workers()
+        if "envs" in settings.model_fields_set:
+            count = min(count, settings.envs - settings.local)
     if not (members := list(range(1 - settings.local, count + 1))):
         raise UsageError("a pool with workers=0 has no sampler. Give it workers, or local=True.")
     return members

@@ -186,7 +186,7 @@ async def test_a_guest_runs_the_heads_code_only_if_it_allows_that(tmp_path, monk
 async def test_a_guest_follows_no_name_to_a_function(tmp_path):
     settings = HEAD | {"env": "tests.cluster.test_guests:make_counting"}
     async with open_guests() as guests, asyncrl.open_run(**settings, dir=tmp_path) as run:
-        with pytest.raises(asyncrl.UsageError, match="make_counting is not a class.*--env"):
+        with pytest.raises(asyncrl.UsageError, match=r"make_counting is not a class.*--env"):
             await asyncrl.join(run.address, token=run.token)
         guests.start(run, env=make_counting, env_config={"length": 7})
         assert await run.get_attr("length") == [7, 7]

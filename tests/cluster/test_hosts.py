@@ -5,6 +5,7 @@ import shutil
 import stat
 import subprocess
 import time
+from itertools import takewhile
 
 import numpy as np
 import psutil
@@ -102,8 +103,11 @@ def test_four_hosts_solve_cartpole_through_a_death_a_partition_and_a_restart(
     assert token not in (tmp_path / "log").read_text() + (run / "faults.jsonl").read_text()
     assert stat.S_IMODE((run / "token").stat().st_mode) == 0o600
     if algo == "dqn":
+        # The steps that confirm a return are not stored.
+        metrics = read_lines(run / "metrics.jsonl")
+        *_, unconfirmed = takewhile(lambda row: (row.get("episode_return") or 0) < 475, metrics)
         rows = stored_rows(run)
-        assert len(np.unique(rows, axis=0)) == len(rows) > 0.8 * last["env_steps"]
+        assert len(np.unique(rows, axis=0)) == len(rows) > 0.8 * unconfirmed["env_steps"]
 
 
 def test_off_loopback_serve_demands_tls_and_a_token_that_is_not_the_runs(network, tmp_path):

@@ -97,6 +97,13 @@ async def test_copies_of_a_trained_policy_explore_differently():
             pass
 
 
+@on_asyncio
+async def test_a_pool_with_default_sizes_fits_in_a_gigabyte(monkeypatch):
+    monkeypatch.setattr("asyncrl.run.sizes.free_memory", lambda: 10**9)
+    async with asyncrl.open_pool(env="CartPole-v1") as pool:
+        assert await pool.call(lambda sampler: 1)
+
+
 async def test_submissions_are_limited_and_fetched_by_tag(tmp_path):
     gate = tmp_path / "gate"
     async with asyncrl.open_pool(env=Levelled, workers=2, max_in_flight=2) as pool:
