@@ -106,25 +106,29 @@ class Confirmation:
         await reporter.refresh_snapshot()
         assert reporter.snapshot is not None and target is not None
         weights, explore = reporter.snapshot.weights, self._explore
-        outcome = first = await self._play(weights, explore, target)
-        if not explore and first.is_clearly_under(target):
-            outcome = await self._play(weights, True, target)
+        outcome = usual = await self._play(weights, explore, target)
+        if not explore and usual.is_clearly_under(target):
+            sampled = await self._play(weights, True, target)
+            if sampled.meets(target):
+                # A few unlucky episodes must not leave a good greedy policy sampling for ever.
+                usual = await self._play(weights, False, target)
+                outcome = sampled if usual.is_clearly_under(target) else usual
         if reporter.reason:
             return
         if not outcome.meets(target):
-            log.info("the policy as it would be saved played %s, so training goes on", first)
+            log.info("the policy as it would be saved played %s, so training goes on", usual)
             for server in self._servers:
                 server.post(Resume())
             reporter.end_confirming(None)
             return
         log.info("the saved policy played %s", outcome)
-        if outcome is not first:
+        if outcome is not usual:
             log.warning(
                 "only sampled actions met the target: greedy ones played %s. The run stores "
                 "that, so evaluate and deployments sample too.",
-                first,
+                usual,
             )
-        self.confirmed = Confirmed(weights, needs_sampling=outcome is not first)
+        self.confirmed = Confirmed(weights, needs_sampling=outcome is not usual)
         reporter.end_confirming(outcome.mean)
 
     async def _play(self, weights: dict[str, Array], explore: bool, target: float) -> _Outcome:

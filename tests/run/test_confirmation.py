@@ -63,6 +63,20 @@ class ScriptedOffPolicy(Scripted):
         greedy_from: int = 0
 
 
+class UnluckyAtFirst(Scripted):
+    """Its first stretch of greedy actions all miss, and no later ones do."""
+
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.was_greedy, self.greedy_from = False, 10**9
+
+    def act(self, rows, state, explore):
+        if explore and self.was_greedy:
+            self.greedy_from = 0
+        self.was_greedy = not explore
+        return super().act(rows, state, explore)
+
+
 class Lucky(cues.Cues):
     """Pays, whatever is done, until the first confirmation cuts an episode short.
 
@@ -117,6 +131,12 @@ async def test_where_only_sampling_meets_the_target_the_run_stores_that(tmp_path
         assert (
             agent.act([0, 0, 1, 0]) == asyncrl.load_policy(tmp_path).predict([0, 0, 1, 0])[0] == 2
         )
+
+
+async def test_a_few_unlucky_greedy_episodes_do_not_make_a_policy_sample(tmp_path):
+    own = {"env": cues.Cues, "algo": UnluckyAtFirst, "envs": 4, "workers": 0, "stop.return": 5}
+    result = await asyncrl.train(**own, dir=tmp_path)
+    assert result.metrics["confirmed_return"] >= 5 and not asyncrl.load_policy(tmp_path).explores
 
 
 async def test_a_greedy_policy_that_meets_it_is_stored_as_greedy_and_resumes_as_done(tmp_path):
