@@ -242,7 +242,7 @@ def make_recipe(
 def _from_module(key: str, module: ModuleType, name: str, *, stored: bool) -> Part:
     """Its functions are followed from a stored name only if it has PettingZoo's `raw_env` class."""
     raw = getattr(module, "raw_env", None)
-    is_standard = isinstance(raw, type) and all(hasattr(raw, method) for method in _ENV)
+    is_standard = _is_class_with(raw, _ENV)
     if (maker := getattr(module, "parallel_env", None) or getattr(module, "env", raw)) is None:
         raise UsageError(
             f"the module {name} has no parallel_env, env or raw_env. Name the env in it, as in "
@@ -294,8 +294,7 @@ def _find(
     value = names.load_object(given) if isinstance(given, str) else given
     if not callable(value):
         raise UsageError(f"{key} should name a class or a function, but {given!r} is neither.")
-    is_class = isinstance(value, type) and all(hasattr(value, method) for method in methods)
-    is_followed = is_class or (to_factory and _is_env_factory(value))
+    is_followed = _is_class_with(value, methods) or (to_factory and _is_env_factory(value))
     if stored and not is_followed:
         raise UsageError(
             f"the stored name {given} is not a class with {' and '.join(methods)} methods, so it "
@@ -304,6 +303,10 @@ def _find(
     if not isinstance(given, str):
         return Part(value, names.name_of(value, is_factory=is_followed))
     return Part(value, names.absolute(given) if is_followed else names.unnamed(given))
+
+
+def _is_class_with(value: Any, methods: tuple[str, ...]) -> bool:
+    return isinstance(value, type) and all(hasattr(value, method) for method in methods)
 
 
 def _is_env_factory(value: Any) -> bool:
@@ -315,9 +318,7 @@ def _is_env_factory(value: Any) -> bool:
     modules = [each for each in named if isinstance(each, ModuleType)]
     named += [vars(module).get(name) for module in modules for name in used]
     return any(
-        each is gymnasium.make
-        or each is gymnasium.make_vec
-        or (isinstance(each, type) and all(hasattr(each, method) for method in _ENV))
+        each is gymnasium.make or each is gymnasium.make_vec or _is_class_with(each, _ENV)
         for each in named
     )
 
