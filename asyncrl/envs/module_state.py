@@ -25,6 +25,8 @@ import cloudpickle
 import gymnasium
 import numpy as np
 
+from asyncrl.errors import UsageError
+
 MAX_BYTES = 1 << 26
 """Of one value that is sent to workers."""
 _MAX_DEPTH, _MAX_FUNCTIONS = 16, 4096
@@ -207,12 +209,23 @@ def capture_values(roots: Iterable[Any]) -> dict[Place, bytes]:
 def restore_values(captured: Mapping[Place, bytes]) -> None:
     """Set those of another process's values that differ from this one's."""
     for (module, owner, name), data in captured.items():
-        with suppress(Exception):  # Building the env will say what is wrong with its module.
-            holder = functools.reduce(
-                getattr, filter(None, owner.split(".")), import_module(module)
-            )
+        try:
+            imported = import_module(module)
+        except Exception:  # Building the env will say what is wrong with its module.
+            continue
+        path = [part for part in owner.split(".") if part]
+        try:
+            holder = functools.reduce(getattr, path, imported)
+        except AttributeError:  # A class that can't be imported is sent whole, with its values.
+            continue
+        try:
             if name not in vars(holder) or _differs(vars(holder)[name], data):
                 setattr(holder, name, pickle.loads(data))
+        except Exception as error:
+            raise UsageError(
+                f"the env reads {'.'.join([module, *path, name])}, and a worker can't be given "
+                f"the value that it has here ({error!r}). Pass it in env_config, or set workers=0."
+            ) from error
 
 
 def _differs(value: Any, data: bytes) -> bool:

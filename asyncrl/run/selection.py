@@ -13,6 +13,7 @@ import anyio
 
 from asyncrl.actors import open_fork_server
 from asyncrl.errors import RunFailed, UsageError
+from asyncrl.roles.desk import Assignments
 from asyncrl.roles.reporter import Reporter
 from asyncrl.run import checkpoints
 from asyncrl.run.checkpoints import Checkpoint
@@ -26,6 +27,7 @@ from asyncrl.stats.faults import Fault
 from asyncrl.stats.ledger import AVERAGES, EVAL, Row
 from asyncrl.stats.rollup import Epochs
 from asyncrl.stats.stop import check_metric
+from asyncrl.wire import encode
 
 log = logging.getLogger("asyncrl")
 
@@ -52,10 +54,13 @@ class Selection:
         self._record_crashes = 0
         self._worst_return = math.inf  # Of any episode in any evaluation.
         self._judged: Any = None  # The snapshot that was last evaluated.
+        self._best: Checkpoint | None = None
+        self._record_attributes = b""  # Those with which the record was set, encoded.
         found = checkpoints.load_newest(self._folder)
         if found and _terms(found[1].settings) == _terms(plan.stored):
             self._record = self._worth(row := checkpoints.metrics_of(found[0]))
             self._record_crashes = row.get(_CRASHED) or 0
+            self._best, self._record_attributes = found[1], encode(self._attributes(found[1]))
         declared = plan.watch.declared
         names = [
             *AVERAGES,
@@ -109,16 +114,13 @@ class Selection:
             yield Arena(evaluating, forks, own.explore, settings.envs, plan.workers, own.max_steps)
 
     async def _judge(self, arena: Arena) -> None:
-        """Attributes that were set stay out of these envs, so that scores can be compared."""
         ledger, checkpoint = self._reporter.ledger, self._take_checkpoint()
         self._judged, row = checkpoint.snapshot, ledger.row()
-        lineup, quiet = (
-            Lineup.of(checkpoint, self._plan.policy, {}),
-            Audience(on_progress=log.debug),
-        )
-        weights_age = self._reporter.steps_of_snapshot
+        weights_age, attributes = self._reporter.steps_of_snapshot, self._attributes(checkpoint)
         try:
-            scores = await arena.play([lineup], self._own.episodes, math.inf, quiet)
+            if self._best and encode(attributes) != self._record_attributes:
+                await self._score_best_again(arena, self._best, attributes)
+            scores = await self._play(arena, checkpoint, attributes)
         except RunFailed as error:
             self._on_fault(Fault("the evaluation", f"was given up: {error}"))
             return
@@ -126,13 +128,13 @@ class Selection:
         others = {k: v for k, v in ledger.results.items() if not k.startswith(EVAL)}
         ledger.results, row = others | results, row | results
         worth = self._worth(row)
-        self._worst_return = min(self._worst_return, *scores.returns)
         merit = self._less_crashes(worth, scores)
         if merit > -math.inf and merit >= self._record:
             try:
                 with anyio.CancelScope(shield=True):
                     await anyio.to_thread.run_sync(self._keep, checkpoint, row)
                 self._record, self._record_crashes = merit, scores.crashed
+                self._best, self._record_attributes = checkpoint, encode(attributes)
             except OSError as error:
                 self._on_fault(Fault("the best checkpoint", f"could not be saved: {error}"))
         elif worth == -math.inf and row["updates"] and ledger.learner_metrics:
@@ -142,6 +144,31 @@ class Selection:
             what = f"gave no {self._own.metric}, so its weights are not kept. It gave {names}"
             self._on_fault(Fault("the evaluation", what))
         self._reporter.check_rule()
+
+    async def _score_best_again(
+        self, arena: Arena, best: Checkpoint, attributes: Assignments
+    ) -> None:
+        """A curriculum has moved on, and a score on an easier env must not stand."""
+        if self._own.metric.startswith(EVAL):
+            scores = await self._play(arena, best, attributes)
+            self._record = -math.inf
+            self._record = self._less_crashes(self._worth(_metrics(scores)), scores)
+            self._record_crashes = scores.crashed
+        self._record_attributes = encode(attributes)
+
+    async def _play(self, arena: Arena, checkpoint: Checkpoint, attributes: Assignments) -> Scores:
+        lineup = Lineup.of(checkpoint, self._plan.policy, attributes)
+        quiet = Audience(on_progress=log.debug)
+        scores = await arena.play([lineup], self._own.episodes, math.inf, quiet)
+        self._worst_return = min(self._worst_return, *scores.returns)
+        return scores
+
+    def _attributes(self, checkpoint: Checkpoint) -> Assignments:
+        """Return those that training has set, less any that the settings of `eval` outrank."""
+        own = self._own
+        if not own.attributes or own.env is not None:
+            return {}
+        return {k: v for k, v in checkpoint.assigned.items() if k not in own.env_config}
 
     def _less_crashes(self, worth: float, scores: Scores) -> float:
         """Return what an evaluation competes with, so that crashing never helps it to win.

@@ -82,7 +82,7 @@ class EvalSettings(Section):
     """Sample by default in `predict`, deployments and `serve`. A run sets this and `explore` if
     only sampling met its `return`."""
     attributes: bool = True
-    """Have `evaluate` give its envs the attributes that were set in training."""
+    """Give the envs of `evaluate` and `every_steps` the attributes that were set in training."""
     every_steps: int | None = Field(None, ge=1)
     """Env steps between evaluations, of which the best is kept in `best/`."""
     episodes: int = Field(10, ge=1, le=MAX_ENVS)

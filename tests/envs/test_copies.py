@@ -60,6 +60,19 @@ async def test_what_a_script_set_in_the_envs_module_reaches_the_workers(tmp_path
     assert result.metrics["episode_return"] == 20
 
 
+class Unloadable:
+    bonus = 1.0
+
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+async def test_a_value_that_cannot_reach_the_workers_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(cues, "OPTIONS", Unloadable())
+    with pytest.raises(asyncrl.UsageError, match=r"reads tests\.cues\.OPTIONS"):
+        await asyncrl.train(env=cues.ReadsGlobals, dir=tmp_path, workers=1, **QUICK)
+
+
 async def test_spaces_are_those_that_the_first_reset_leaves(tmp_path):
     await asyncrl.train(env=cues.LateSpace, dir=tmp_path, workers=0, **QUICK)
     assert asyncrl.load_policy(tmp_path).action_space.n == 4

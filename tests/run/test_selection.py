@@ -14,6 +14,7 @@ from asyncrl.roles.listener import Listener
 from asyncrl.run import checkpoints
 from tests.runs import call, in_turn, on_asyncio, on_trio, read_lines
 from tests.shops import Clerk, Shop, SlowShop, UnevenShop
+from tests.waiting import until
 
 pytestmark = pytest.mark.anyio
 
@@ -218,3 +219,16 @@ async def test_surviving_episodes_cannot_win_and_rows_say_which_weights_were_sco
                 break
     assert row["eval/crashed_episodes"] == 3 and 0 < row["eval/env_steps"] <= row["env_steps"]
     assert asyncrl.load_policy(run.result.best).weights["action"] == 3
+
+
+async def test_evaluations_follow_a_curriculum_and_an_easy_record_does_not_stand(
+    tmp_path, monkeypatch
+):
+    own = {"eval": {"every_steps": 50, "episodes": 1}, "envs": 2, "workers": 0, "every.log": 0.01}
+    async with asyncrl.open_run(env=Tipster, algo=Peaking, dir=tmp_path, **own) as run:
+        await until(lambda: run.metrics().get("eval/episode_return") == 9)
+        await run.set_attr("odds", -1)
+        await until(lambda: run.metrics().get("eval/episode_return") == -9)
+        monkeypatch.setattr(Peaking, "is_past_it", True)
+        await until(lambda: run.metrics().get("eval/episode_return") == -5)
+    assert checkpoints.metrics_of(run.result.best)["eval/episode_return"] == -5
