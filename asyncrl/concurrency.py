@@ -2,12 +2,13 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import anyio
+import anyio.lowlevel
 from anyio.abc import TaskGroup
 
 T = TypeVar("T")
@@ -35,6 +36,21 @@ class Bell:
             if self._event is None:
                 self._event = anyio.Event()
             await self._event.wait()
+
+
+def loop_scheduler() -> Callable[[Callable[[], object]], None]:
+    """Return a function by which any thread or signal handler can have this loop make a call.
+
+    It doesn't wait for the loop, as anyio's own way would. Once the loop has ended it does nothing.
+    """
+    loop: Any = anyio.lowlevel.current_token().native_token
+    call_soon = getattr(loop, "run_sync_soon", None) or loop.call_soon_threadsafe
+
+    def schedule(function: Callable[[], object]) -> None:
+        with suppress(RuntimeError):
+            call_soon(function)
+
+    return schedule
 
 
 @asynccontextmanager

@@ -1,12 +1,22 @@
 """The errors: the caller asked for something wrong, the run broke, or one remote call did."""
 
 import difflib
+import shlex
 from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
 
+from asyncrl.safe_text import safe_text
 
-class UsageError(ValueError):
+
+class _SafeError(Exception):
+    """An error whose text may quote an env, and so is made safe to show."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(safe_text(x) if isinstance(x, str) else x for x in arguments))
+
+
+class UsageError(_SafeError, ValueError):
     """A setting, name or file is wrong. Nothing is retried; the command exits 2."""
 
 
@@ -14,11 +24,11 @@ class SharedCopies(UsageError):
     """Copies of an env can't share a process. With one each, they would work."""
 
 
-class RunFailed(RuntimeError):
+class RunFailed(_SafeError, RuntimeError):
     """A fault that restarts could not cure. The command exits 1."""
 
 
-class CallFailed(RuntimeError):
+class CallFailed(_SafeError, RuntimeError):
     """A call into a worker raised, or its process died. The text has the remote traceback."""
 
 
@@ -47,4 +57,12 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 
 def how_to_install(extra: str) -> str:
-    return f"Install it with: pip install 'asyncrl[{extra}]'"
+    """Name the extra's own packages, since `asyncrl` on PyPI is not this project."""
+    from importlib.metadata import requires  # Slow to import, and seldom needed.
+
+    packages = []
+    for requirement in requires("asyncrl") or ():
+        package, _, condition = requirement.partition(";")
+        if condition.replace('"', "'").strip() == f"extra == '{extra}'":
+            packages.append(package.strip())
+    return f"Install it with: pip install {shlex.join(packages)}"

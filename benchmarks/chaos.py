@@ -20,7 +20,7 @@ from tempfile import TemporaryDirectory
 import anyio
 import numpy as np
 import psutil
-from flaky import FlakyCartPole, kill_worker, kill_workers
+from flaky import FlakyCartPole, RemoteCartPole, kill_worker, kill_workers
 from processes import footprint
 
 import asyncrl
@@ -148,21 +148,51 @@ async def kills() -> None:
 
 
 async def soak() -> None:
-    """Each line has the medians of two minutes, sampled every five seconds."""
-    settings = {"env_config": {"rate": 10 * RATE}, "every.save": 10}
-    async with open_disturbed(chaos=True, workers=2, interval=0.4, **settings) as run:
-        for minutes in range(2, 21, 2):
-            samples = []
-            for _ in range(24):
-                await anyio.sleep(5)
-                samples.append(tuple(vars(footprint(os.getpid())).values()))
-            row, (_, memory, descriptors, processes) = run.metrics(), np.median(samples, axis=0)
-            print(
-                f"{minutes:2} min: {memory:.1f} MiB, {descriptors:.0f} descriptors, "
-                f"{processes:.0f} processes; {row['env_restarts']:,} env, "
-                f"{row['worker_restarts']} worker and "
-                f"{row['role_restarts']} role restarts; {row['env_steps']:,} steps"
-            )
+    """Each line is a period of three minutes. Memory is the median of its undisturbed minute."""
+    rng, envs, memories = random.Random(0), TUNED["envs"], []
+    with TemporaryDirectory() as scratch:
+        switches = np.memmap(path := Path(scratch, "switches"), np.uint8, "w+", shape=envs)
+        settings = {"env": RemoteCartPole, "env_config": {"rate": 10 * RATE, "switches": str(path)}}
+        settings |= {"every.save": 10}
+        async with open_disturbed(chaos=True, workers=2, interval=0.4, **settings) as run:
+            for period in range(1, 11):
+                samples = []
+                for _ in range(12):
+                    await anyio.sleep(5)
+                    samples.append(tuple(vars(footprint(os.getpid())).values()))
+                _, memory, descriptors, processes = np.median(samples, axis=0)
+                memories.append(memory)
+                some = rng.sample(range(envs), rng.randint(1, envs // 2))
+                switches[some] = 1
+                switches[some[0]] = 2
+                in_part = await outage(run, switches, len(some), 20)
+                switches[:] = 1
+                await outage(run, switches, envs, 70)
+                await anyio.sleep(30)
+                row = run.metrics()
+                print(
+                    f"{3 * period:2} min: {memory:.1f} MiB, {descriptors:.0f} descriptors, "
+                    f"{processes:.0f} processes; {in_part:,} steps with {len(some)} envs down; "
+                    f"{row['envs_down']} still down; {row['env_restarts']:,} env, "
+                    f"{row['worker_restarts']:,} worker and {row['role_restarts']} role restarts; "
+                    f"{row['env_steps']:,} steps; faults.jsonl has "
+                    f"{(run.dir / 'faults.jsonl').stat().st_size // 1024} KiB"
+                )
+    print(
+        f"from the second period to the last, memory grew by {memories[-1] - memories[1]:.1f} MiB"
+    )
+
+
+async def outage(run: asyncrl.Run, switches: np.memmap, down: int, seconds: float) -> int:
+    """Hold `switches` as they are for a while, and clear them. Return the steps trained on."""
+    before, most_down = run.metrics()["trained_steps"], 0
+    for _ in range(round(seconds)):
+        await anyio.sleep(1)
+        most_down = max(most_down, run.metrics()["envs_down"])
+    if most_down < down:
+        raise SystemExit(f"{down} envs were down, but the run showed {most_down}")
+    switches[:] = 0
+    return run.metrics()["trained_steps"] - before
 
 
 def is_alive(process: psutil.Process) -> bool:

@@ -71,6 +71,7 @@ def predict(run):
 
 def serve(run):
     command = [sys.executable, "-m", "asyncrl", "serve", run, "--listen", "127.0.0.1:0"]
+    command += ["--set", "token=false"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             port = int(re.search(r":(\d+)$", server.stdout.readline())[1])

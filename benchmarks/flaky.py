@@ -1,11 +1,13 @@
 """A CartPole that fails on demand, and a way to kill the workers that hold it."""
 
+import mmap
 import os
 import random
 import re
 import signal
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import anyio
 import gymnasium
@@ -21,14 +23,34 @@ class FlakyCartPole(gymnasium.Wrapper):
         self.rate = rate
 
     def reset(self, **arguments):
-        if random.random() < self.rate:
-            raise ConnectionError("the simulator went away")
+        self.maybe_fail()
         return self.env.reset(**arguments)
 
     def step(self, action):
+        self.maybe_fail()
+        return self.env.step(action)
+
+    def maybe_fail(self):
         if random.random() < self.rate:
             raise ConnectionError("the simulator went away")
-        return self.env.step(action)
+
+
+class RemoteCartPole(FlakyCartPole):
+    """It also fails while its byte in the file `switches` is set: 1 raises, and 2 exits."""
+
+    def __init__(self, rate: float, switches: str):
+        super().__init__(rate)
+        with Path(switches).open("rb") as file:
+            self.switches = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self.index = asyncrl.env_context().index
+        self.maybe_fail()
+
+    def maybe_fail(self):
+        super().maybe_fail()
+        if self.switches[self.index] == 2:
+            os._exit(1)
+        if self.switches[self.index]:
+            raise ConnectionRefusedError("the simulator is down")
 
 
 def kill_worker(run: "asyncrl.Run", number: int) -> float | None:

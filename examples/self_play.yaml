@@ -1,4 +1,4 @@
-# One policy plays both sides of tic-tac-toe. It needs: pip install 'asyncrl[pettingzoo]' pygame-ce
+# One policy plays both sides of tic-tac-toe. It needs: pip install pettingzoo pygame-ce
 #
 #   asyncrl train --config examples/self_play.yaml --dir runs/tictactoe
 #   asyncrl evaluate runs/tictactoe --against random --episodes 200

@@ -2,12 +2,13 @@
 
 asyncrl train --env CartPole-v1 --dir runs/cartpole
 asyncrl serve runs/cartpole &
-python examples/serve_client.py [PORT]
+python examples/serve_client.py runs/cartpole [PORT]
 """
 
 import math
 import socket
 import sys
+from pathlib import Path
 
 import msgpack
 
@@ -22,10 +23,10 @@ def push(state: list[float], action: int) -> list[float]:
     return [value + 0.02 * rate for value, rate in zip(state, rates, strict=True)]
 
 
-port = int(sys.argv[1]) if len(sys.argv) > 1 else 7470
+token = Path(sys.argv[1], "serve", "token").read_text().strip()
+port = int(sys.argv[2]) if len(sys.argv) > 2 else 7470
 with socket.create_connection(("127.0.0.1", port)) as server:
     replies = msgpack.Unpacker(server.makefile("rb", buffering=0))
-    print(next(replies))  # The greeting, which describes the spaces.
 
     def ask(**request: object) -> dict:
         server.sendall(msgpack.packb(request))
@@ -33,6 +34,7 @@ with socket.create_connection(("127.0.0.1", port)) as server:
             raise RuntimeError(reply["error"])
         return reply
 
+    print(ask(token=token))  # The answer is the greeting, which describes the spaces.
     state, reward, steps, has_fallen = [0.0, 0.0, 0.03, 0.0], None, 0, False
     while steps < 500 and not has_fallen:
         state = push(state, ask(observation=state, reward=reward)["action"])

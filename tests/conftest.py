@@ -1,5 +1,7 @@
+import atexit
 import gc
 import os
+import tempfile
 
 import psutil
 import pytest
@@ -9,6 +11,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 os.environ.pop("ASYNCRL_TOKEN", None)  # A developer's own would make `serve` ask for it.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # Threads that spin would take the other tests' cores.
+_state = tempfile.TemporaryDirectory()  # For the record of trusted runs, in place of the user's.
+atexit.register(_state.cleanup)
+os.environ["XDG_STATE_HOME"] = _state.name
 
 
 def pytest_collection_finish():

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import gymnasium
@@ -164,6 +165,13 @@ class Chatty(Counting):
         return *super().step(action)[:4], info
 
 
+class Printing(Counting):
+    def step(self, action):
+        print("a step " * 20)
+        print("and a warning", file=sys.stderr, flush=True)
+        return super().step(action)
+
+
 class Guess(gymnasium.Env):
     """One step: copy the sign that is shown, for a reward of 1."""
 
@@ -220,3 +228,18 @@ class Everything(gymnasium.Env):
         assert action in self.action_space and self.allowed[action["move"] + 1]
         self.time += 1
         return self.observe(), 1, False, self.time == 5, {}
+
+
+class Unreliable(Flaky):
+    """Fails at every call of `where`, while `outage` is a file that lists its index, or "all"."""
+
+    def __init__(self, outage, how="raise", where="step", **rest):
+        self.outage = Path(outage)
+        super().__init__(how=how, where=where, culprit=None, lives=1 << 30, **rest)
+
+    def maybe_fail(self, call):
+        with suppress(FileNotFoundError):
+            if {"all", str(self.context.index)} & {*self.outage.read_text().split()}:
+                self.calls_left = 1
+                return super().maybe_fail(call)
+        return False

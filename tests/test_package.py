@@ -18,8 +18,10 @@ LAYERS = [
     ["data", "stats"],
     ["actors"],
     ["wire"],
+    ["locks"],
     ["concurrency", "files", "secret_values"],
     ["errors"],
+    ["safe_text"],
 ]
 
 

@@ -16,9 +16,11 @@ from typing import Any, Self
 import anyio
 
 from asyncrl.actors.log_relay import Relay
+from asyncrl.actors.output import guard_process
 from asyncrl.actors.specs import Actor
 from asyncrl.concurrency import Bell, open_tasks
 from asyncrl.errors import RunFailed, SharedCopies, UsageError
+from asyncrl.safe_text import safe_text
 from asyncrl.wire import Link, LinkBroken, message, socket_link
 
 FORWARDED = (UsageError, SharedCopies, RunFailed)
@@ -54,7 +56,7 @@ class Crash:
     @classmethod
     def of(cls, error: BaseException) -> Self:
         text = "".join(traceback.format_exception(error))
-        return cls(type(error).__name__, printable(str(error)), printable(text))
+        return cls(type(error).__name__, safe_text(str(error)), safe_text(text))
 
 
 class Terminated(BaseException):
@@ -69,11 +71,6 @@ def interrupt_when(condition: Callable[[], bool]) -> None:
     _interruptible[:] = [condition]
 
 
-def printable(text: str) -> str:
-    """Escape lone surrogates, which neither msgpack nor a terminal will take."""
-    return text.encode(errors="backslashreplace").decode()
-
-
 def run_child(backend: str, descriptors: list[int]) -> None:
     """Run one job. `descriptors` are the link to the parent, a file for stacks, and the job's."""
     for descriptor in descriptors:
@@ -82,6 +79,7 @@ def run_child(backend: str, descriptors: list[int]) -> None:
     faulthandler.enable(descriptors[1])
     # Chained to the default action, this signal writes the stack and then ends the process.
     faulthandler.register(signal.SIGUSR1, descriptors[1], chain=True)
+    guard_process(streams=False)  # Those go through the parent.
     terminated = []
 
     def on_sigterm(*_: object) -> None:

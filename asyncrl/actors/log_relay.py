@@ -6,9 +6,7 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
-import anyio.lowlevel
-
-from asyncrl.concurrency import Bell
+from asyncrl.concurrency import Bell, loop_scheduler
 from asyncrl.wire import Link, LinkBroken, message
 
 MAX_UNSENT = 10_000
@@ -51,8 +49,7 @@ class Relay(logging.Handler):
         super().__init__()
         self._unsent: deque[Logged] = deque(maxlen=MAX_UNSENT)
         self._bell = Bell()
-        loop: Any = anyio.lowlevel.current_token().native_token
-        self._call_soon = getattr(loop, "run_sync_soon", None) or loop.call_soon_threadsafe
+        self._call_soon = loop_scheduler()
         for name, level in levels.items():
             logging.getLogger(name).setLevel(level)
         logging.root.addHandler(self)
@@ -68,8 +65,7 @@ class Relay(logging.Handler):
         chain = _chain(logging.getLogger(record.name))
         handled_by = [_name(each) for each in chain if set(each.handlers) - {self}]
         self._unsent.append(Logged(attributes, handled_by))
-        with suppress(RuntimeError):  # The loop has ended.
-            self._call_soon(self._bell.ring)
+        self._call_soon(self._bell.ring)
 
     async def run(self, link: Link) -> None:
         with suppress(LinkBroken):

@@ -16,29 +16,47 @@ _PR_SET_CHILD_SUBREAPER = 36
 _THREADS = Path("/proc/self/task")
 _MAX_ZOMBIES = 32
 _BIG_BLOCK = 30 << 20
-_CGROUP = Path("/sys/fs/cgroup")
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def granted_cpus() -> int:
-    """Count the CPUs this process may use: its affinity, less if a container's quota says so."""
+    """Count the CPUs this process may use: its affinity, less if a cgroup's quota says so."""
     if not LINUX:
         return os.cpu_count() or 1
     cpus = len(os.sched_getaffinity(0))
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):  # No such cgroup version, or a quota of "max".
-            quota, period = map(int, " ".join((_CGROUP / f).read_text() for f in files).split())
-            if quota > 0:
-                cpus = min(cpus, math.ceil(quota / period))
+    for group in _cgroups("cpu"):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # Not this version's file, or a quota of "max".
+                quota, period = map(int, " ".join((group / f).read_text() for f in files).split())
+                if quota > 0:
+                    cpus = min(cpus, math.ceil(quota / period))
     return cpus
 
 
 def free_memory() -> int:
-    """Return the bytes that this process could still use: fewer if a container's limit says so."""
-    free = int(psutil.virtual_memory().available)
-    for name in ("memory.max", "memory/memory.limit_in_bytes") if LINUX else ():
-        with suppress(OSError, ValueError):  # No such cgroup version, or a limit of "max".
-            free = min(free, int((_CGROUP / name).read_text()) - psutil.Process().memory_info().rss)
+    """Return the bytes that this process could still use: fewer if a cgroup's limit says so."""
+    free, used = int(psutil.virtual_memory().available), psutil.Process().memory_info().rss
+    for group in _cgroups("memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):  # Not this version's file, or a limit of "max".
+                free = min(free, int((group / name).read_text()) - used)
     return free
+
+
+def _cgroups(controller: str) -> list[Path]:
+    """List this process's cgroup and all above it, each of which may set a limit.
+
+    A line of /proc/self/cgroup is `number:controllers:path`, with no controllers in version 2.
+    """
+    groups = []
+    with suppress(OSError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                root = _CGROUPS / controller if controllers else _CGROUPS
+                own = Path(path.lstrip("/"))
+                groups += [root / part for part in (own, *own.parents)]
+    return groups
 
 
 def keep_freed_memory() -> None:

@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
@@ -22,9 +23,11 @@ import sniffio
 
 from asyncrl.actors import log_relay
 from asyncrl.actors.child import BACKENDS, FORWARDED, Crash, Inherited, Job, Milestones
-from asyncrl.actors.descriptors import keep_from_forks
+from asyncrl.actors.descriptors import allow_descriptors, keep_from_forks
 from asyncrl.actors.families import kill_family, kill_group
 from asyncrl.actors.forkserver import NUMBER
+from asyncrl.actors.outlets import standard_outlet
+from asyncrl.actors.output import forward_output
 from asyncrl.actors.platform import scratch_file
 from asyncrl.actors.specs import Actor
 from asyncrl.concurrency import open_tasks
@@ -40,6 +43,7 @@ _BOOT = (
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 _POLITE = 0.5  # Seconds between asking a child to stop and interrupting it with SIGTERM.
 _MAX_STACK = 1 << 14
+_LAST_WORDS = 2.0  # Seconds for the children's output to end, once they have.
 
 
 class ProcessDied(Exception):
@@ -147,9 +151,9 @@ class Process:
 class ForkServer:
     """Starts children in milliseconds, from a process that has already imported `preload`.
 
-    Children print to our stderr. If this process dies, even by `kill -9`, they and their
-    descendants are ended, and `folder` is removed. The descriptors in `hold` stay open until
-    then, so a lock on one says that some may still be alive.
+    What children print is copied to our stderr. If this process dies, even by `kill -9`, they and
+    their descendants are ended, and `folder` is removed. The descriptors in `hold` stay open
+    until then, so a lock on one says that some may still be alive.
     """
 
     def __init__(self, preload: Sequence[str], hold: Sequence[int]) -> None:
@@ -157,6 +161,8 @@ class ForkServer:
         self._preload = list(preload)
         self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._processes: set[Process] = set()
+        self._forking = anyio.Lock()
+        self._output: threading.Thread | None = None
         # A Unix socket's whole path must fit in 104 bytes.
         parent = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) < 60 else "/tmp"
         self._folder = Path(parent, f"asyncrl-{secrets.token_hex(6)}")
@@ -176,7 +182,9 @@ class ForkServer:
         first = self._server is None
         ours, theirs = socket.socketpair()
         keep_from_forks(ours)
-        with theirs:
+        allow_descriptors()  # The server inherits the limit.
+        output, their_output = os.pipe()
+        with theirs, io.FileIO(their_output, "w"):
             arguments = [
                 list(map(str, sys.path)),
                 theirs.fileno(),
@@ -186,12 +194,15 @@ class ForkServer:
             server = subprocess.Popen(
                 [sys.executable, "-u", "-P", "-c", _BOOT, json.dumps(arguments)],
                 stdin=subprocess.DEVNULL,
-                stdout=2,
-                pass_fds=[theirs.fileno(), *self._hold],
+                stdout=their_output,
+                stderr=their_output,
+                # With the reading end too, an env can still print as it closes after our death.
+                pass_fds=[theirs.fileno(), output, *self._hold],
                 start_new_session=True,  # Ctrl-C is for the parent, which stops things in order.
-                env={**_ONE_THREAD, **os.environ, "PYTHONIOENCODING": ":backslashreplace"},
+                env={**_ONE_THREAD, **os.environ, "PYTHONIOENCODING": "utf-8:backslashreplace"},
             )
         self._server = server, ours
+        self._output = forward_output(output)
         if first:
             self._folder.mkdir(mode=0o700)
         return ours
@@ -241,8 +252,14 @@ class ForkServer:
         if self._server is not None:
             server, requests = self._server
             requests.close()
-            await anyio.to_thread.run_sync(server.wait)
+            await anyio.to_thread.run_sync(self._wait_for_end, server)
             shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _wait_for_end(self, server: subprocess.Popen[bytes]) -> None:
+        server.wait()
+        if self._output:
+            self._output.join(_LAST_WORDS)
+        standard_outlet(2).flush()
 
     async def _start(
         self, function: ActorFunction, actor: Actor, files: ExitStack, tasks: anyio.abc.TaskGroup
@@ -250,14 +267,13 @@ class ForkServer:
         pickler = _Pickler()
         work = pickler.dumps(function, actor.name)
         path = [os.fsencode(entry) for entry in sys.path]
-        stacks = files.enter_context(scratch_file())
-        status, their_status = map(files.enter_context, socket.socketpair())
-        control, their_control = map(files.enter_context, socket.socketpair())
-        with their_status, their_control:
-            request = bytes([BACKENDS.index(sniffio.current_async_library())])
-            theirs = [file.fileno() for file in (their_status, their_control, stacks)]
-            with suppress(ConnectionError):  # The server is dying, as the next read will show.
-                socket.send_fds(self.warm_up(), [request], theirs + pickler.descriptors)
+        async with self._forking:
+            stacks = files.enter_context(scratch_file())
+            status, their_status = map(files.enter_context, socket.socketpair())
+            control, their_control = map(files.enter_context, socket.socketpair())
+            with their_status, their_control:
+                theirs = [file.fileno() for file in (their_status, their_control, stacks)]
+                await self._request_fork(theirs + pickler.descriptors, status)
         pid = await _read_number(status)
         if pid is None:
             raise ProcessDied("lost its fork server")
@@ -267,6 +283,26 @@ class ForkServer:
             levels = log_relay.parents_levels()
             await link.send(Job(actor.name, actor.incarnation, cwd, path, argv, levels, work))
         return Process(pid, status, link, stacks, actor)
+
+    async def _request_fork(self, descriptors: list[int], status: socket.socket) -> None:
+        """Pass descriptors to the server, and wait until it has answered on `status`, or died.
+
+        They must stay open until then: macOS may lose one that is closed while on its way.
+        """
+        requests = self.warm_up()
+        request = bytes([BACKENDS.index(sniffio.current_async_library())])
+        with suppress(ConnectionError):  # The server is dying.
+            socket.send_fds(requests, [request], descriptors)
+
+        async def wait_for(sock: socket.socket) -> None:
+            await anyio.wait_readable(sock)
+            tasks.cancel_scope.cancel()
+
+        with requests.dup() as watched:  # `warm_up` may close the original meanwhile.
+            keep_from_forks(watched)
+            async with open_tasks() as tasks:
+                tasks.start_soon(wait_for, status)
+                tasks.start_soon(wait_for, watched)
 
 
 @asynccontextmanager

@@ -1,8 +1,11 @@
 """What a supervisor is told about its children, and what it tells about them."""
 
+import math
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
+
+USUAL_RESTARTS = 10
 
 
 class Restart(Exception):
@@ -22,19 +25,25 @@ class Budget:
 
     Only failures in a row count: `Actor.progressed` clears the slate. The first restart is
     immediate; the next waits `backoff` seconds, doubling up to `max_backoff`. A child that has
-    never made progress is probably just broken, so its wait doesn't double.
+    never made progress, and is not known to be `proven`, is probably just broken. So its wait
+    doesn't double; or with infinite `restarts`, only after the usual number.
     """
 
-    restarts: int = 10
+    restarts: float = USUAL_RESTARTS
     backoff: float = 0.05
     max_backoff: float = 30.0
+    proven: bool = False
 
     def delay(self, failures: int, *, proven: bool) -> float:
         """Return the wait that follows the `failures`-th failure in a row."""
         if failures <= 1:
             return 0.0
-        doublings = min(failures - 2, 64) if proven else 0
-        return min(self.backoff * 2.0**doublings, self.max_backoff)
+        doublings = 0
+        if proven or self.proven:
+            doublings = failures - 2
+        elif math.isinf(self.restarts):
+            doublings = max(failures - USUAL_RESTARTS, 0)
+        return min(self.backoff * 2.0 ** min(doublings, 64), self.max_backoff)
 
 
 @dataclass(frozen=True)

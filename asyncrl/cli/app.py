@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from asyncrl.errors import RunFailed, UsageError, import_extra
-from asyncrl.secret_values import hide_secrets
+from asyncrl.safe_text import safe_text
 
 app = typer.Typer(
     help="Train, evaluate and deploy reinforcement-learning policies.",
@@ -33,6 +33,9 @@ Assignments = Annotated[
 Configs = Annotated[
     list[str] | None,
     typer.Option("--config", metavar="FILE_OR_JSON", help="Settings, as YAML or JSON."),
+]
+Trust = Annotated[
+    bool, typer.Option("--trust", help="Accept the code and variables that another's run names.")
 ]
 
 
@@ -70,6 +73,7 @@ def train(
     launcher: Annotated[
         str | None, typer.Option(metavar="NAME", help="ray, to have Ray place the workers.")
     ] = None,
+    trust: Trust = False,
     # The rest are RLlib's.
     run: Annotated[str | None, typer.Option(hidden=True)] = None,
     local_dir: Annotated[Path | None, typer.Option(hidden=True)] = None,
@@ -92,6 +96,7 @@ def train(
     }
     flags |= {"restore": restore, "every.save_iterations": checkpoint_freq or None}
     flags |= {"time_limit": time_limit, "listen": listen, "launcher": launcher}
+    flags |= {"trust": trust or None}
     files = [read_config(text) for text in config or []]
     layers = [
         *(rllib.translate_config(layer, run) if run else layer for layer in files),
@@ -128,6 +133,10 @@ def join(
     allow_code: Annotated[
         bool, typer.Option("--allow-code", help="Run any code that the head sends.")
     ] = False,
+    allow_env: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Let the head's settings use this variable."),
+    ] = None,
     no_tls: Annotated[
         bool, typer.Option("--no-tls", help="For a head with cluster.tls=false.")
     ] = False,
@@ -138,6 +147,7 @@ def join(
     from asyncrl.run.layers import Layer
 
     flags = {"workers": workers, "envs": envs, "role": role, "env": env, "allow_code": allow_code}
+    flags |= {"allow_env": allow_env}
     given = {key: value for key, value in flags.items() if value is not None} | {"tls": not no_tls}
     layers = [Layer("the flags", given), *read_assignments("--set", assignments or [])]
     raise typer.Exit(run_join(address, layers))
@@ -167,6 +177,7 @@ def evaluate(
     config: Annotated[
         str | None, typer.Option(metavar="FILE_OR_JSON", help="Settings, as YAML or JSON.")
     ] = None,
+    trust: Trust = False,
     run: Annotated[str | None, typer.Option(hidden=True)] = None,
     always_so: Annotated[bool, typer.Option("--no-render", hidden=True)] = False,
 ) -> None:
@@ -181,6 +192,7 @@ def evaluate(
     layers = [
         rllib.translate_config(file, run, trains=False) if run else file,
         Layer("--env", {"env": env} if env else {}),
+        Layer("--trust", {"trust": True} if trust else {}),
         *read_assignments("--set", assignments or []),
     ]
     if run:  # In RLlib, 0 is no limit.
@@ -199,13 +211,15 @@ def serve(
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="A setting, as in record.dir=episodes."),
     ] = None,
+    trust: Trust = False,
 ) -> None:
     """Answer outside simulators, with a run's newest checkpoint."""
     from asyncrl.cli.commands import run_serve
     from asyncrl.run.config import read_assignments
     from asyncrl.run.layers import Layer
 
-    flags = Layer("--listen", {"listen": listen} if listen else {})
+    given = {"listen": listen, "trust": trust}
+    flags = Layer("the flags", {key: value for key, value in given.items() if value})
     raise typer.Exit(run_serve(source, [flags, *read_assignments("--set", assignments or [])]))
 
 
@@ -216,13 +230,14 @@ def export(
     actor: Annotated[
         str | None, typer.Option(metavar="AGENT", help="Whose policy, if there are several.")
     ] = None,
+    trust: Trust = False,
 ) -> None:
     """Write a trained policy as ONNX."""
     from asyncrl.cli.process import open_console
     from asyncrl.deploy.export import export
 
     with open_console() as console:
-        export(source, out, actor=actor)
+        export(source, out, actor=actor, trust=trust)
         console.print(f"wrote {out}, with which onnxruntime acts as the policy does")
 
 
@@ -260,7 +275,7 @@ def settings(
     from asyncrl.cli.listing import describe_settings
     from asyncrl.cli.process import open_console
 
-    with open_console() as console:
+    with open_console(is_result=True) as console:
         console.print(describe_settings(algo, env, names or []))
 
 
@@ -294,7 +309,7 @@ def status(dir: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     """Show how a run is going, or how it ended."""
     from asyncrl.cli.status import describe
 
-    print(describe(dir.expanduser()))
+    print(safe_text(describe(dir.expanduser())))
 
 
 def main() -> None:
@@ -303,5 +318,5 @@ def main() -> None:
     try:
         app(arguments, prog_name="asyncrl")
     except (UsageError, RunFailed) as error:
-        print(f"error: {hide_secrets(str(error))}", file=sys.stderr)
+        print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)

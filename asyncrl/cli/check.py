@@ -37,7 +37,7 @@ def run_check(layers: Sequence[Layer], flags: Sequence[str]) -> int:
         console.print("\n".join(_advise(examination, algorithms, flags)))
         return 0
 
-    with open_console() as console:
+    with open_console(is_result=True) as console:
         return run_interruptibly(check)
 
 

@@ -63,10 +63,10 @@ def run_evaluate(source: Path, layers: Sequence[Layer], request: Request, *, as_
         if not as_json:
             ending = f" (crashed after {score.length:,} steps)" if score.crashed else ""
             reward = _decimal(score.episode_return)
-            console.print(f"Episode #{next(numbers)}: reward: {reward}{ending}")
+            console.print_figures(f"Episode #{next(numbers)}: reward: {reward}{ending}")
 
     def on_progress(text: str) -> None:
-        print(text, file=sys.stderr)
+        print(text, file=sys.stderr, flush=True)
 
     async def evaluate() -> int:
         scores = await play(source, layers, request, on_score, on_progress)
@@ -76,27 +76,29 @@ def run_evaluate(source: Path, layers: Sequence[Layer], request: Request, *, as_
                 name: value for name, value in vars(scores).items() if value not in (None, {})
             }
             summary["mean_return"] = mean if math.isfinite(mean) else None
-            console.print(json.dumps(summary))
+            console.print_figures(json.dumps(summary))
         elif returns:
-            console.print(
+            console.print_figures(
                 f"Mean return: {_decimal(mean)} (episodes {len(returns)}, "
                 f"std {_decimal(pstdev(returns))}, min {_decimal(min(returns))}, "
                 f"max {_decimal(max(returns))})"
             )
             if scores.crashed:
-                console.print(
+                console.print_figures(
                     f"Crashed: {scores.crashed} of those {len(returns)}. Each counts what it had "
                     "earned, or the worst finished return if that is lower."
                 )
             if request.against:
-                console.print(f"Wins {scores.wins}, draws {scores.draws}, losses {scores.losses}")
+                console.print_figures(
+                    f"Wins {scores.wins}, draws {scores.draws}, losses {scores.losses}"
+                )
         else:
-            console.print(f"No episode finished within {request.steps} steps.")
+            console.print_figures(f"No episode finished within {request.steps} steps.")
         if not as_json and (line := describe_statistics(scores.statistics, len(scores.statistics))):
-            console.print(line)
+            console.print_figures(line)
         return 0
 
-    with open_console() as console:
+    with open_console(is_result=True) as console:
         return run_interruptibly(evaluate)
 
 

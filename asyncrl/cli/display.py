@@ -4,21 +4,21 @@ from collections.abc import Mapping
 from typing import Any
 
 import anyio
-from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from asyncrl.cli.process import SafeConsole
 from asyncrl.run.progress import GAP, describe_row
 from asyncrl.run.training import Run
 
 _REFRESH = 0.25
 
 
-async def show_progress(run: Run, console: Console) -> None:
+async def show_progress(run: Run, console: SafeConsole) -> None:
     """Return when the run has ended."""
     if not console.is_terminal or console.is_dumb_terminal:
         async for row in run:
-            console.print(describe_row(row, run.seconds_left()))
+            console.print_figures(describe_row(row, run.seconds_left()))
         return
     with Live(
         console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
@@ -44,5 +44,5 @@ def _lay_out(row: Mapping[str, Any], seconds_left: float | None, width: int) -> 
         lines[-1] += GAP * bool(lines[-1]) + field
     text = Text("\n".join(lines))
     text.highlight_regex(r"(return|evaluated) \S+", "bold green")
-    text.highlight_regex(r"restarts [1-9]\S*", "yellow")
+    text.highlight_regex(r"(restarts|envs down) [1-9]\S*", "yellow")
     return text

@@ -1,21 +1,50 @@
 """What a command does to its own process: standard streams, logging, signals, the event loop."""
 
-import asyncio
+import io
 import logging
 import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from typing import Any, TextIO, cast
 
 import anyio
 from rich.console import Console
 
+from asyncrl.actors.outlets import Outlet
+from asyncrl.actors.output import guard_process
+from asyncrl.concurrency import loop_scheduler
+from asyncrl.errors import RunFailed
+from asyncrl.safe_text import safe_text
 
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        """Carry on in silence. A run is worth more than whoever stopped reading about it."""
-        self.quiet = True
+_caught: list[int] = []  # The signals that have asked this process to end.
+
+
+class _OutletFile(io.TextIOBase):
+    """A text file over an outlet."""
+
+    def __init__(self, outlet: Outlet, encoding: str) -> None:
+        self._outlet = outlet
+        self._encoding = encoding
+
+    def write(self, text: str) -> int:
+        self._outlet.write(text.encode(self._encoding, "backslashreplace"))
+        return len(text)
+
+    def flush(self) -> None:
+        self._outlet.flush()
+
+
+class SafeConsole(Console):
+    """Standard output. What is given to `print` as text is made safe first."""
+
+    def print(self, *objects: Any, **options: Any) -> None:
+        super().print(*(safe_text(x) if isinstance(x, str) else x for x in objects), **options)
+
+    def print_figures(self, text: str) -> None:
+        """Print our own numbers, which must stay whole even if one equals a secret."""
+        super().print(text)
 
 
 class _Handler(logging.Handler):
@@ -25,23 +54,27 @@ class _Handler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         # On a terminal, only the console can print without tearing the live display.
-        if record.levelno < logging.WARNING or (self._console.is_terminal and sys.stderr.isatty()):
+        if record.levelno < logging.WARNING or (self._console.is_terminal and os.isatty(2)):
             self._console.print(record.getMessage())
         else:
-            with suppress(OSError):
-                print(record.getMessage(), file=sys.stderr)
+            print(record.getMessage(), file=sys.stderr, flush=True)
 
 
 @contextmanager
-def open_console() -> Iterator[Console]:
-    """Keep standard output for our own lines. Whatever an env prints goes to standard error."""
+def open_console(*, is_result: bool = False) -> Iterator[SafeConsole]:
+    """Keep standard output for our own lines. Whatever an env prints goes to standard error.
+
+    If the output `is_result` of the command, a failure to write it is an error.
+    """
+    _open_closed_streams()
     sys.stdout.flush()
-    ours = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
+    outlet, encoding = Outlet(os.dup(1)), sys.stdout.encoding
     os.dup2(2, 1)  # For good, since an env's library may print even as the interpreter exits.
     sys.stdout = sys.stderr
-    console = _Console(
-        file=ours,
-        force_terminal=ours.isatty(),
+    guard_process(streams=True)
+    console = SafeConsole(
+        file=cast(TextIO, _OutletFile(outlet, encoding)),
+        force_terminal=os.isatty(outlet.descriptor),
         markup=False,
         emoji=False,
         highlight=False,
@@ -54,32 +87,48 @@ def open_console() -> Iterator[Console]:
     try:
         yield console
     finally:
-        with suppress(OSError):
-            ours.close()
+        outlet.drain(patiently=is_result and not _caught)
+    if is_result and outlet.error and not isinstance(outlet.error, BrokenPipeError):
+        raise RunFailed(f"the output could not be written: {outlet.error.strerror}.")
 
 
 def run_interruptibly(
     command: Callable[[], Awaitable[int]], notify: Callable[[int], None] = lambda number: None
 ) -> int:
     """Return the command's exit status. A signal cancels it, and a second one exits at once."""
-    caught: list[int] = []
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
+        numbers.append(signal.SIGHUP)
 
     async def main() -> int:
-        loop = asyncio.get_running_loop()
+        schedule = loop_scheduler()
 
         # Not a signal receiver: with `workers=0`, a stuck env keeps the event loop from running.
         def on_signal(number: int, _: object) -> None:
-            if caught:
+            if not _caught:
+                _caught.append(number)
+                notify(number)
+                schedule(scope.cancel)
+            elif number != signal.SIGHUP:  # A terminal that goes sends that one twice.
                 os._exit(128 + number)
-            caught.append(number)
-            notify(number)
-            with suppress(RuntimeError):  # The loop has already closed.
-                loop.call_soon_threadsafe(scope.cancel)
 
         with anyio.CancelScope() as scope:
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in numbers:
                 signal.signal(number, on_signal)
             return await command()
-        return 128 + caught[0]
+        return 128 + _caught[0]
 
-    return anyio.run(main, backend_options={"use_uvloop": True})
+    try:
+        return anyio.run(main, backend_options={"use_uvloop": True})
+    finally:
+        if not _caught:  # All that is left is to wait for whoever reads the output.
+            for number in numbers:
+                signal.signal(number, signal.SIG_DFL)
+
+
+def _open_closed_streams() -> None:
+    """After `>&-`, the next file to be opened would get what is printed."""
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        if getattr(sys, name) is None:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+            setattr(sys, name, os.fdopen(descriptor, "w", closefd=False))

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from asyncrl.errors import UsageError
 from asyncrl.run import checkpoints
-from asyncrl.run.folder import CONFIG, LOCK, STATUS, STATUS_FORMAT, is_live
+from asyncrl.run.folder import STATUS_FORMAT, is_live
+from asyncrl.run.layout import CONFIG, LOCK, STATUS
 from asyncrl.run.progress import describe_reason, describe_row
 
 

@@ -1,6 +1,8 @@
 """The socket that a head listens on, and the files by which guests and a resume find it."""
 
 import logging
+import os
+import re
 import shlex
 import socket
 from collections.abc import Iterator
@@ -16,6 +18,7 @@ from asyncrl.wire.addresses import Address, listen_at, own_ip
 from asyncrl.wire.credentials import (
     TOKEN_VARIABLE,
     Credentials,
+    given_token,
     own_certificate,
     server_credentials,
     server_token,
@@ -24,6 +27,7 @@ from asyncrl.wire.credentials import (
 log = logging.getLogger("asyncrl")
 
 ADDRESS, TOKEN, CERTIFICATE = DOOR_FILES = ("address", "token", "certificate.pem")
+_ADDRESS = re.compile(rb"\S+:\d{1,5}\n")
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class Door:
 def open_door(listen: str, settings: ClusterSettings, folder: Path) -> Iterator[Door]:
     """Listen, with the port, token and certificate that `folder` has, if it has them."""
     asked = Address.parse(listen)
+    _refuse_foreign_files(folder)
     with _listen(asked, folder / ADDRESS) as listener:
         keep_from_forks(listener)
         host = asked.host
@@ -55,7 +60,8 @@ def open_door(listen: str, settings: ClusterSettings, folder: Path) -> Iterator[
         address = Address(host, listener.getsockname()[1])
         credentials = keep_credentials(folder, settings, tls=settings.tls)
         try:
-            replace_file(folder / TOKEN, f"{credentials.token}\n".encode(), private=True)
+            if given_token():
+                replace_file(folder / TOKEN, f"{credentials.token}\n".encode(), private=True)
             # Last, because scripts wait for this one.
             replace_file(folder / ADDRESS, f"{address}\n".encode())
         except OSError as error:
@@ -76,6 +82,19 @@ def keep_credentials(folder: Path, settings: TlsSettings, *, tls: bool) -> Crede
             f"{TOKEN_VARIABLE} and give a certificate, or make that folder writable."
         ) from None
     return server_credentials(token, certificate, settings.key)
+
+
+def _refuse_foreign_files(folder: Path) -> None:
+    """`address` and `token` are rewritten. Ours are one line each, and come together."""
+    address, token = folder / ADDRESS, folder / TOKEN
+    has_listened = address.is_file() and _ADDRESS.fullmatch(address.read_bytes()) is not None
+    foreign = None if has_listened or not address.exists() else address
+    given = given_token()
+    if given and token.exists() and token.read_bytes().strip() != os.fsencode(given):
+        is_former = has_listened and len(token.read_bytes().splitlines()) == 1
+        foreign = foreign if is_former else token
+    if foreign:
+        raise UsageError(f"listening would overwrite {foreign}, which is not ours. Move it away.")
 
 
 def _listen(address: Address, before: Path) -> socket.socket:

@@ -1,6 +1,7 @@
 """Have Ray place each worker, as a guest in an actor of its own; and replace the lost."""
 
 import logging
+import math
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,6 +14,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
 from asyncrl.actors import Actor, Budget, Child, Exit, ProcessDied, Supervisor
+from asyncrl.actors.specs import USUAL_RESTARTS
 from asyncrl.cluster.door import Door
 from asyncrl.cluster.messages import GOODBYE
 from asyncrl.cluster.settings import RaySettings
@@ -41,18 +43,37 @@ async def connect_to_ray(settings: RaySettings) -> str:
 
 async def launch_on_ray(
     door: Door,
+    variables: list[str],
     shares: Sequence[int],
     budget: Budget,
     on_exit: Callable[[Exit], None],
     is_over: Callable[[], object],
+    has_worked: Callable[[], bool],
     actor: Actor,
 ) -> None:
-    """Keep a guest running for each of `shares`, with that many envs, until cancelled."""
+    """Keep a guest running for each of `shares`, with that many envs, until cancelled.
+
+    They are the user's own, so they may expand the `variables` that the run's settings name.
+    """
     ray, needs = import_module("ray"), door.settings.ray
     if len(door.credentials.token.encode()) > _LONGEST_TOKEN:
         raise UsageError(f"on Ray, a token has {_LONGEST_TOKEN} bytes at most. Use a shorter one.")
     _warn_if_short(ray, needs, len(shares))
-    keep = partial(_keep_guest, ray, door, is_over)
+    failed: set[str] = set()
+
+    async def keep(envs: int, own: Actor) -> None:
+        """With no limit on restarts, a guest that fails is replaced, unless none has worked."""
+        try:
+            await _keep_guest(ray, door, variables, is_over, envs, own)
+        except (RunFailed, ProcessDied) as error:
+            failed.add(own.name)
+            if not math.isinf(budget.restarts):
+                raise
+            is_hopeless = len(failed) == len(shares) and not has_worked()
+            if is_hopeless and (isinstance(error, RunFailed) or own.incarnation >= USUAL_RESTARTS):
+                raise RunFailed(str(error)) from None
+            raise ProcessDied(str(error), getattr(error, "details", "")) from None
+
     children = [
         Child(f"Ray worker {number}", partial(keep, envs), budget=budget)
         for number, envs in enumerate(shares, 1)
@@ -74,7 +95,12 @@ def _warn_if_short(ray: ModuleType, needs: RaySettings, count: int) -> None:
 
 
 async def _keep_guest(
-    ray: ModuleType, door: Door, is_over: Callable[[], object], envs: int, actor: Actor
+    ray: ModuleType,
+    door: Door,
+    variables: list[str],
+    is_over: Callable[[], object],
+    envs: int,
+    actor: Actor,
 ) -> None:
     needs = door.settings.ray
     options = {"num_cpus": needs.cpus, "num_gpus": needs.gpus, "memory": needs.memory}
@@ -86,7 +112,7 @@ async def _keep_guest(
         public = serialization.load_der_public_key(key)
         assert isinstance(public, rsa.RSAPublicKey)
         sealed = public.encrypt(door.credentials.token.encode(), _PADDING)
-        stay = guest.join.remote(str(door.address), sealed, envs, door.settings.tls)
+        stay = guest.join.remote(str(door.address), sealed, envs, door.settings.tls, variables)
         try:
             failure = await _result(ray, stay)
         finally:
@@ -120,11 +146,13 @@ class _Guest:
         form = serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
         return os.getpid(), self._key.public_key().public_bytes(*form)
 
-    def join(self, address: str, sealed: bytes, envs: int, tls: bool) -> Exception | None:
+    def join(
+        self, address: str, sealed: bytes, envs: int, tls: bool, variables: list[str]
+    ) -> Exception | None:
         token = self._key.decrypt(sealed, _PADDING).decode()
         join = partial(import_module("asyncrl").join, address, token=token, tls=tls)
         try:  # Ray has run the head's code already, so there is nothing left to withhold.
-            anyio.run(partial(join, workers=1, envs=envs, allow_code=True))
+            anyio.run(partial(join, workers=1, envs=envs, allow_code=True, allow_env=variables))
         except (UsageError, RunFailed) as error:
             return error
         return None

@@ -99,6 +99,7 @@ class _Tally(Section, allow_inf_nan=True, extra="ignore"):
     agent_returns: list[list[float]]
     statistics: _Statistics | None
     loads: Sums
+    envs_down: int
 
 
 def vet_tally(tally: Tally) -> Tally:
@@ -109,7 +110,7 @@ def vet_tally(tally: Tally) -> Tally:
     except ValidationError:
         raise WireError("its Tally has a value of the wrong type") from None
     values["faults"] = [Fault(*fields) for fields in values["faults"]]
-    return replace(tally, **values, evaluation=False)
+    return replace(tally, **values, evaluation=False, mistake=None)
 
 
 def restore_spaces(spaces: Any) -> Spaces:

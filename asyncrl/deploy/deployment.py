@@ -64,7 +64,7 @@ class _Deployment:
         layers = [Layer("the arguments", given)]
         settings = check(DeploymentSettings, merge(layers), layers)
         self._settings = settings
-        policy = find_policy(policy, settings.actor)
+        policy = find_policy(policy, settings)
         plan = plan_seat(policy, settings, given)
         self._seat, self._explore = Seat(plan, FaultLog().add), plan.explore
         setattr(self, HOOK, self._seat.journal)

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from asyncrl.deploy.plan import find_policy
+from asyncrl.deploy.plan import SeatSettings, find_policy
 from asyncrl.envs.wrapper_statistics import of_observations
 from asyncrl.errors import UsageError, import_extra
 from asyncrl.files import replace_file
@@ -14,9 +14,12 @@ from asyncrl.run.policy import TrainedPolicy
 log = logging.getLogger("asyncrl")
 
 
-def export(policy: Any, out: str | os.PathLike[str], *, actor: Any = None) -> None:
+def export(
+    policy: Any, out: str | os.PathLike[str], *, actor: Any = None, trust: bool = False
+) -> None:
     """Write the greedy policy of a run, a checkpoint, or what `load_policy` returned."""
-    if not isinstance(policy := find_policy(policy, actor), TrainedPolicy):
+    policy = find_policy(policy, SeatSettings(actor=actor, wrappers=[], trust=trust))
+    if not isinstance(policy, TrainedPolicy):
         raise UsageError("only a trained policy can be exported. Give a run or a checkpoint.")
     if statistics := of_observations(policy.wrapper_statistics):
         raise UsageError(

@@ -12,10 +12,11 @@ from asyncrl.envs.recipe import Factory, only_changes_actions
 from asyncrl.envs.watch import WatchPlan
 from asyncrl.envs.wrapper_statistics import Statistics
 from asyncrl.errors import UsageError
-from asyncrl.run import names, parts
+from asyncrl.run import checkpoints, names, parts
 from asyncrl.run.given import check_policy
-from asyncrl.run.policy import TrainedPolicy, load_policy
+from asyncrl.run.policy import TrainedPolicy, open_policy
 from asyncrl.run.settings import Settings, WatchSettings
+from asyncrl.run.trust import TO_ACT, check_trust
 from asyncrl.run.watching import plan_watch
 
 STATE = "asyncrl_domain_state"
@@ -27,6 +28,7 @@ class SeatSettings(WatchSettings):
     explore: bool | None = None
     actor: Any = None
     wrappers: list[Any] | None = None
+    trust: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,15 @@ class SeatPlan:
     """Those of training. `serve` updates them in place, and each episode takes them up."""
 
 
-def find_policy(policy: Any, actor: Any) -> Any:
+TO_DEPLOY = (*TO_ACT, "wrappers")
+
+
+def find_policy(policy: Any, settings: SeatSettings) -> Any:
     """Return the object that is to act: of a run with many agents, the actor's own."""
+    actor = settings.actor
     if isinstance(policy, str | os.PathLike):
-        policy = load_policy(policy)
+        given = {"wrappers": settings.wrappers}
+        policy = open_policy(policy, TO_DEPLOY, given, trust=settings.trust)
     return policy.of_actor(actor) if isinstance(policy, TrainedPolicy) else check_policy(policy)
 
 
@@ -67,6 +74,9 @@ def plan_seat(policy: Any, settings: SeatSettings, given: Mapping[str, Any]) -> 
             raise UsageError(f"the policy has no {name}. Give one of Gymnasium's as {name}=.")
     statistics = dict(policy.wrapper_statistics) if trained else {}
     mask_key = policy.spaces.mask_key if trained else None
+    if trained and settings.wrappers is None:
+        run = checkpoints.run_of(policy.source)
+        check_trust(run, trained, ["wrappers"], {}, trust=settings.trust)
     wrappers = _find_wrappers(settings.wrappers, trained, has_statistics=bool(statistics))
     if spaces and settings.wrappers == []:  # The caller then has the policy's own spaces.
         own, statistics, mask_key = [spaces.observation, spaces.action], {}, None

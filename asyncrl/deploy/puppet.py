@@ -30,7 +30,6 @@ from asyncrl.envs.taps import StandIn, Tap
 from asyncrl.envs.wrapper_statistics import FROZEN, load_statistics, of_observations
 from asyncrl.envs.wrappers import DiscretizeHeads, SplitHead, lift_time_limits
 from asyncrl.errors import UsageError
-from asyncrl.secret_values import hide_secrets
 from asyncrl.stats.journal import Journal
 
 _CLOSE = object()
@@ -65,7 +64,7 @@ class WrappedLoop:
             except UsageError:
                 raise
             except Exception as error:
-                why = f"can't be built without the env ({hide_secrets(repr(error)):.200})"
+                why = f"can't be built without the env ({error!r:.200})"
                 raise _refusal(name, why) from error
             if has_coroutines(env):
                 raise _refusal(name, "is async")

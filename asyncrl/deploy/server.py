@@ -5,7 +5,7 @@ import os
 import socket
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,14 @@ import anyio
 from pydantic import Field
 
 from asyncrl.actors import Actor, Child, Escalation, Supervisor
+from asyncrl.actors.descriptors import allow_descriptors
 from asyncrl.cluster.door import TOKEN, keep_credentials
 from asyncrl.cluster.settings import TlsSettings
 from asyncrl.concurrency import open_tasks
 from asyncrl.data.spaces import empty_column, leaves
 from asyncrl.deploy.batcher import Batcher
 from asyncrl.deploy.clients import Clients
-from asyncrl.deploy.plan import SeatSettings, plan_seat
+from asyncrl.deploy.plan import TO_DEPLOY, SeatSettings, plan_seat
 from asyncrl.deploy.seat import Seat
 from asyncrl.errors import RunFailed, UsageError
 from asyncrl.roles.inference import Batching, InferencePlan
@@ -29,7 +30,7 @@ from asyncrl.roles.publisher import Publisher
 from asyncrl.run import checkpoints
 from asyncrl.run.layers import Layer, check, merge
 from asyncrl.run.placement import sharing_cores
-from asyncrl.run.policy import TrainedPolicy, load_policy
+from asyncrl.run.policy import TrainedPolicy, open_policy
 from asyncrl.run.settings import InferenceSettings, Seed
 from asyncrl.stats.faults import Fault, FaultLog
 from asyncrl.wire.addresses import Address, listen_at, own_ip
@@ -45,6 +46,7 @@ _LONGEST_UNROLL, _UNROLL_BYTES = 64, 1 << 26
 
 class ServerSettings(SeatSettings, TlsSettings):
     listen: str = Field(LISTEN, coerce_numbers_to_str=True)
+    token: bool = True
     tls: bool | None = None
     clients: int = Field(1000, ge=1, le=1 << 16)
     reload: float | None = Field(1.0, ge=0.001)
@@ -84,6 +86,7 @@ async def start_server(
     source = Path(source).expanduser()
     host, resolved = _Host(source, settings), source.resolve()
     run = resolved.parents[1] if resolved.parent.name == "checkpoints" else source
+    allow_descriptors(2 * settings.clients)
     with sharing_cores(), listen_at(Address.parse(settings.listen)) as listener:
         credentials = _guard(listener, settings, run / SERVE)
         host.server.address = listener.getsockname()[:2]
@@ -97,14 +100,19 @@ async def start_server(
 
 
 def _guard(listener: socket.socket, settings: ServerSettings, folder: Path) -> Credentials | None:
-    """On loopback, clients need a token only if one was given, or TLS was asked for."""
+    """Return what clients must prove, if anything."""
     is_private = own_ip(listener).is_loopback
     tls = bool(settings.certificate or not is_private) if settings.tls is None else settings.tls
-    if is_private and not (tls or given_token()):
+    if not settings.token:
+        if tls or not is_private:
+            raise UsageError("token=false is only for loopback, with no TLS. Leave it out.")
         return None
+    if folder.is_symlink():
+        raise UsageError(f"{folder} is a symbolic link. Remove it, and a new token is made.")
     with suppress(OSError):  # It isn't needed if both the token and the certificate were given.
         folder.mkdir(0o700, exist_ok=True)
     credentials = keep_credentials(folder, settings, tls=tls)
+    credentials = replace(credentials, takes_plain_token=is_private and not tls)
     where = TOKEN_VARIABLE if given_token() else folder / TOKEN
     log.info("clients need the token in %s, and %s", where, "TLS" if tls else "no TLS")
     return credentials
@@ -119,7 +127,7 @@ class _Host:
     def __init__(self, source: Path, settings: ServerSettings) -> None:
         self._source, self._settings = source, settings
         path = checkpoints.locate(source)[0]
-        self._policy = policy = self._load(path)
+        self._policy = policy = self._load(path, trust=settings.trust)
         self.server = Server(("", 0), path)
         self._seat = plan_seat(policy, settings, {})
         self._faults = FaultLog()
@@ -159,9 +167,11 @@ class _Host:
             self.server.checkpoint = newest
             log.info("now serving %s", newest)
 
-    def _load(self, path: Path) -> TrainedPolicy:
+    def _load(self, path: Path, *, trust: bool = False) -> TrainedPolicy:
+        """Only the first checkpoint is accepted. A later one may name nothing new."""
         own = self._settings
-        policy = load_policy(path, seed=own.seed, algo=own.algo, encoder=own.encoder)
+        given = {"algo": own.algo, "model": {"encoder": own.encoder}, "wrappers": own.wrappers}
+        policy = open_policy(path, TO_DEPLOY, given, seed=own.seed, trust=trust)
         return policy.of_actor(own.actor)
 
     async def _serve(

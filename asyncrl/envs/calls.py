@@ -10,13 +10,15 @@ import threading
 import types
 from collections.abc import Awaitable, Callable, Generator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
 from queue import SimpleQueue
 from time import monotonic
 from typing import Any
 
-import anyio.lowlevel
+import anyio
 
+from asyncrl.concurrency import loop_scheduler
 from asyncrl.envs.context import CURRENT, EnvContext
 from asyncrl.envs.plan import GroupPlan
 from asyncrl.envs.vitals import CALLS, IDLE, Vitals
@@ -128,11 +130,10 @@ class _Thread:
 
     def __init__(self, context: EnvContext) -> None:
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        # anyio's own way in would hold the thread until the loop has answered.
-        loop: Any = anyio.lowlevel.current_token().native_token
-        self._call_soon = getattr(loop, "run_sync_soon", None) or loop.call_soon_threadsafe
+        self._call_soon = loop_scheduler()
         name = f"env {context.index}"
-        threading.Thread(target=self._serve, args=[context], name=name, daemon=True).start()
+        serve = partial(copy_context().run, self._serve, context)
+        threading.Thread(target=serve, name=name, daemon=True).start()
 
     async def run(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         outcome: Future[Any] = Future()
@@ -143,8 +144,7 @@ class _Thread:
                 outcome.set_result(function(*arguments))
             except BaseException as error:
                 outcome.set_exception(error if isinstance(error, Exception) else as_fault(error))
-            with suppress(RuntimeError):  # The loop has ended, having given up on us.
-                self._call_soon(done.set)
+            self._call_soon(done.set)
 
         self._jobs.put(job)
         await done.wait()

@@ -50,7 +50,7 @@ class RowColumns:
         self.is_scored = np.ones(count, bool)
         """False for an env whose episodes are played to confirm a stop, and not to train."""
         self.crashes: dict[int, Exception] = {}
-        """Errors that `crash_reward` turned into a last row, to be raised in place of a reset."""
+        """Errors to raise in place of a reset, such as those that `crash_reward` put off."""
         self._plan = plan
         self._vitals = vitals
         self._reward, self._return = np.zeros((2, count))

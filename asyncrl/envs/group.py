@@ -28,6 +28,10 @@ from asyncrl.errors import UsageError
 from asyncrl.stats.loads import Loads
 
 
+class Lent(Exception):
+    """No fault: the env is to be closed, for an evaluation to take its place."""
+
+
 @dataclass(eq=False)
 class Unit:
     """One env object, through all its incarnations. It has one slot, unless it is a vector env."""
@@ -39,6 +43,12 @@ class Unit:
     jobs: deque[Callable[[], Awaitable[None]]] = field(default_factory=deque)
     """What its task is to do next. A question waits here while the env is being rebuilt."""
     bell: Bell = field(default_factory=Bell)
+    is_down: bool = False
+    """Whether it may be a long time coming back, and so is not waited for."""
+
+    @property
+    def span(self) -> slice:
+        return slice(self.slots.start, self.slots.stop)
 
     def post(self, job: Callable[[], Awaitable[None]]) -> None:
         self.jobs.append(job)
@@ -66,6 +76,7 @@ class EnvGroup(ABC):
         self._errors: dict[int, Exception] = {}
         self._unit_of = [unit for unit in units for _ in unit.slots]
         self._vitals = vitals
+        self._has_ended = np.zeros(len(plan.indices), bool)  # An episode, while it was wanted.
         self._first_built: EnvInstance | None = None
         self._copy_test = None
         if plan.recipe.check_env and len(units) > 1 and not vitals.builds.any():
@@ -77,7 +88,7 @@ class EnvGroup(ABC):
         indices = plan.indices[unit.slots.start : unit.slots.stop]
         restarts = int(self._vitals.builds[slots[0]])
         self._vitals.builds[slots] += 1
-        seed = derive_seed(plan.seed, "env", indices[0], restarts)
+        seed = derive_seed(plan.seed, "env", indices[0] - plan.first_seeded, restarts)
         context = EnvContext(indices[0], plan.worker, restarts, seed, plan.evaluation)
         unit.instance, unit.error = EnvInstance(plan, context, self._vitals), None
         copy_test = self._copy_test if slots[0] < 2 and not restarts else None
@@ -96,6 +107,7 @@ class EnvGroup(ABC):
         self._begin(unit, first)
         for error in self.columns.observations.check(slots).values():
             raise error
+        self._has_ended[unit.span] = unit.is_down = False
 
     async def _build(self, unit: Unit, indices: range) -> None:
         """Construct an env, and give it the attributes that were set."""
@@ -133,6 +145,12 @@ class EnvGroup(ABC):
         self.busy.difference_update(unit.slots)
         await unit.instance.close()
 
+    async def set_down(self, unit: Unit) -> None:
+        """Have questions for a closed env answered without it, until it has been built again."""
+        unit.is_down = True
+        while unit.jobs:
+            await unit.jobs.popleft()()
+
     @abstractmethod
     def move(self, slots: Array, action: Tree) -> None:
         """Have each env take its action, or reset if its episode has ended."""
@@ -152,7 +170,25 @@ class EnvGroup(ABC):
             unit.error = error
             unit.bell.ring()
             slots = slots[(slots < unit.slots.start) | (slots >= unit.slots.stop)]
+        if self._vitals.head[4]:
+            self._lend_when_due(slots)
         return slots, list(failed)
+
+    def _lend_when_due(self, moved: Array) -> None:
+        """Have a wanted env raise `Lent` in place of its next move, once it has ended an episode.
+
+        Each sub-env of a vector env must have. Episodes that confirm a stop don't count.
+        """
+        columns, vitals = self.columns, self._vitals
+        is_overlong = vitals.episode_length[moved] >= vitals.head[4]
+        ended = moved[(columns.is_last[moved] | is_overlong) & columns.is_scored[moved]]
+        for unit in {self._unit_of[slot] for slot in ended.tolist()}:
+            if vitals.is_wanted[unit.span].any():
+                self._has_ended[ended[np.isin(ended, unit.slots)]] = True
+                if self._has_ended[unit.span].all():
+                    columns.crashes.setdefault(unit.slots.start, Lent())
+                    if not self.plan.recipe.is_vector:
+                        columns.abandon(np.array(unit.slots))
 
     def take_events(self, slots: Array, events: dict[str, Array]) -> None:
         """Add a policy's events to the steps that are about to be taken."""
@@ -165,14 +201,18 @@ class EnvGroup(ABC):
         """Drop actions that have not been taken yet, because their sender has gone."""
 
     async def ask(self, query: Query) -> list[Any]:
-        """Return each env's answer, given between its moves and once it is up."""
+        """Return each env's answer, given between its moves and once it is up.
+
+        One that is down answers None. It gets a value that is set when it is next built.
+        """
         outcomes: dict[Unit, list[Any] | Exception] = {}
         asked: list[Unit] = []
         bell, first = Bell(), self.plan.indices.start
 
         async def answer(unit: Unit, part: Query) -> None:
             try:
-                outcomes[unit] = await self._answer(unit, part)
+                nothing = [None] * (part.stop - part.start)
+                outcomes[unit] = nothing if unit.is_down else await self._answer(unit, part)
                 if part.verb == "set":
                     self.assigned[part.name] |= dict(enumerate(part.arguments, part.start))
             except Exception as error:
@@ -184,7 +224,10 @@ class EnvGroup(ABC):
         for unit in self.units:
             if part := query.narrow(range(first + unit.slots.start, first + unit.slots.stop)):
                 asked.append(unit)
-                unit.post(partial(answer, unit, part))
+                if unit.is_down:
+                    await answer(unit, part)
+                else:
+                    unit.post(partial(answer, unit, part))
         await bell.until(lambda: len(outcomes) == len(asked))
         answers = []
         for outcome in map(outcomes.__getitem__, asked):

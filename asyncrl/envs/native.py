@@ -78,6 +78,8 @@ class NativeEnvs(EnvGroup):
     def _attempt(self, kind: int, move: Callable[[Array], None], slots: Array) -> None:
         CURRENT.set(self._unit.instance.context)
         try:
+            if 0 in self.columns.crashes:
+                raise self.columns.crashes.pop(0)
             with Blocking(self._vitals, 0, kind):
                 move(slots)
         except Exception as error:

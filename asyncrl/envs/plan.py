@@ -26,6 +26,8 @@ class GroupPlan:
     episode_timeout: float | None = None
     keeps_pace: bool = False
     """The run waits for an unroll from every stream, so none may get ahead of another."""
+    first_seeded: int = 0
+    """Indices count from this one in the envs' seeds."""
 
     def name_at(self, slot: int) -> str:
         """Name the env object that holds `slot`."""

@@ -173,9 +173,8 @@ class _Guest:
         if self._work and self._work.share == welcome.share:
             return self._work
         await self._stop_work()
-        planner = Planner(
-            welcome, self._own, partial(_fetch, link) if settings.allow_code else None
-        )
+        fetch = partial(_fetch, link) if settings.allow_code else None
+        planner = Planner(welcome, self._own, fetch, settings.allow_env)
         work = await Work.plan(welcome, planner, settings.role, allows_code=settings.allow_code)
         self._work, self._working, self._stopped = work, anyio.CancelScope(), anyio.Event()
         tasks.start_soon(self._run_work, work)

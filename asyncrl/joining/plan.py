@@ -1,7 +1,7 @@
 """Turn the head's brief into a plan. Its names are followed to classes, never to functions."""
 
 import pickle
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -19,6 +19,7 @@ from asyncrl.run.plan import Plan, TrainingPlan, learn_schema
 from asyncrl.run.settings import Settings
 from asyncrl.run.watching import plan_watch
 from asyncrl.sampling.plan import PoolSettings, SamplingPlan
+from asyncrl.secret_values import variables_in
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
 
@@ -37,14 +38,22 @@ def _no_env() -> None:
 
 
 class Planner:
-    """`fetch` gets a part's pickle from the head. It is None unless this guest allows code."""
+    """`fetch` gets a part's pickle from the head. It is None unless this guest allows code.
+
+    `variables` are those that the head's settings may have expanded here.
+    """
 
     def __init__(
-        self, welcome: Welcome, own: Layer, fetch: Callable[[str], Awaitable[bytes]] | None
+        self,
+        welcome: Welcome,
+        own: Layer,
+        fetch: Callable[[str], Awaitable[bytes]] | None,
+        variables: Collection[str],
     ) -> None:
         self._brief, self._share = welcome.brief, welcome.share
         self._own, self._given = own, dict(flatten(own.nested()))
         self._fetch = fetch
+        self._variables = variables
 
     async def for_envs(self) -> Plan:
         settings = await self._settings(Settings)
@@ -104,6 +113,7 @@ class Planner:
             Layer("the head's settings", self._brief["settings"] | {"record": None}),
             self._own,
         ]
+        self._check_variables(merge(layers))
         settings = check(schema, merge(layers), layers)
         settings = settings.model_copy(
             update={"envs": self._share.envs, "workers": self._share.workers}
@@ -118,6 +128,20 @@ class Planner:
             update={"encoder": await self._find("encoder", find_encoder)}
         )
         return settings.model_copy(update={"model": model})
+
+    def _check_variables(self, settings: dict[str, Any]) -> None:
+        """The head chooses where a value is sent, so it may not also choose which."""
+        expanded = ("model", "learn", *(("env_config", "wrappers") if self._share.envs else ()))
+        values = flatten({key: settings.get(key) for key in expanded})
+        asked = [
+            name for key, value in values if key not in self._given for name in variables_in(value)
+        ]
+        if missing := [name for name in dict.fromkeys(asked) if name not in self._variables]:
+            flags = " ".join(f"--allow-env {name}" for name in missing)
+            raise UsageError(
+                f"the head's settings would expand this host's {', '.join(missing)}. If you trust "
+                f"it with that, add {flags}, or allow_env=."
+            )
 
     async def _recipe(self, settings: Settings) -> EnvRecipe:
         # The guest's own come first: a mistake in them is no reason to fetch the head's env.

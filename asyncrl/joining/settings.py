@@ -25,14 +25,19 @@ _OF_A_HOST = (
 )
 
 
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value or []
+
+
 class GuestSettings(Section):
     workers: int | None = Field(None, ge=0, le=MAX_WORKERS)
     envs: int | None = Field(None, ge=1, le=MAX_ENVS)
     role: Annotated[
         list[Literal["replay", "inference", "learner"]],
-        BeforeValidator(lambda role: [role] if isinstance(role, str) else role or []),
+        BeforeValidator(_listed),
     ] = Field(default_factory=list)
     allow_code: bool = False
+    allow_env: Annotated[list[str], BeforeValidator(_listed)] = Field(default_factory=list)
     tls: bool = True
     authority: Path | None = None
     patience: PositiveFloat | None = 600.0

@@ -1,6 +1,7 @@
 """Gather a guest's tallies into one, so that the head hears of a host, and not of each worker."""
 
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NoReturn
 
@@ -20,6 +21,7 @@ class Tallies:
     """Steps are sent as a total, so none is lost or counted twice when the trunk breaks."""
 
     def __init__(self) -> None:
+        self.count_down: Callable[[], int] = lambda: 0
         self._step_calls: dict[int, int] = {}
         self._sum = Tally(0, counts=Counter())
         self._faults: deque[Fault] = deque(maxlen=_MAX_KEPT)
@@ -53,7 +55,13 @@ class Tallies:
 
     async def send(self, link: Link) -> None:
         steps, faults = sum(self._step_calls.values()), list(self._faults)
-        tally = replace(self._sum, step_calls=steps, faults=faults, loads=self._loads.take())
+        tally = replace(
+            self._sum,
+            step_calls=steps,
+            faults=faults,
+            loads=self._loads.take(),
+            envs_down=self.count_down(),
+        )
         self._sum, self._has_news = Tally(0, counts=Counter()), False
         self._faults.clear()
         await link.send(tally)

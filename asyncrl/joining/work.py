@@ -28,11 +28,13 @@ from asyncrl.roles.messages import (
     WEIGHTS,
     Assigned,
     Seated,
+    Tally,
 )
 from asyncrl.roles.shelf import DistantShelf
 from asyncrl.run.cast import Acting, cast_learner, cast_replay
 from asyncrl.run.hosting import CALLED_BY
 from asyncrl.run.hosts import RoleFunction
+from asyncrl.run.outages import OutageWatch
 from asyncrl.run.parts import Part
 from asyncrl.run.placement import (
     acts_in_workers,
@@ -60,7 +62,8 @@ class Work:
         self.share = welcome.share
         self.tallies = Tallies()
         self._brief, self._slow_link = welcome.brief, welcome.cluster["slow_link"]
-        self._listener = Listener(self.tallies.add)
+        self._listener = Listener(self._take_tally)
+        self._outages: OutageWatch | None = None
         self._trunk: Trunk | None = None
         self._bell = Bell()
         self._has_moved = False
@@ -85,12 +88,24 @@ class Work:
         purpose, roles, posts = self._cast
         roles = [Role.serving("reporter", REPORTS, self._listener.attend), *roles]
         posts = [replace(post, tally_interval=INTERVAL) for post in posts]
-        on_tally, assigned = self.tallies.add, self._brief.get("assigned")
+        on_tally, assigned = self._take_tally, self._brief.get("assigned")
         preload = modules_to_preload(Part(self._plan.recipe.source, ""))
         with sharing_cores():
             async with open_fork_server(preload) as forks:
                 self._team = Team(self._plan, purpose, roles, posts, forks, on_tally, assigned)
-                await self._team.run()
+                async with open_tasks() as tasks:
+                    if purpose.outlasts_outages:
+                        keepers, settings = self._team.keepers, self._plan.settings
+                        self._outages = OutageWatch(keepers, settings, has_worked=False)
+                        self.tallies.count_down = self._outages.count_down
+                        tasks.start_soon(self._outages.run, anyio.lowlevel.checkpoint)
+                    await self._team.run()
+        raise AssertionError("unreachable")
+
+    def _take_tally(self, tally: Tally) -> None:
+        self.tallies.add(tally)
+        if self._outages:
+            self._outages.hear(tally)
 
     async def spaces(self) -> dict[str, Any] | None:
         """Wait until an env has been built, if there are any."""
@@ -111,7 +126,7 @@ class Work:
     async def _cast_envs(self, planner: Planner) -> None:
         self._plan = plan = await planner.for_envs()
         acting: Acting = self._brief["acting"]
-        purpose = Purpose(plan.seed, keeps_pace=acting.keeps_pace)
+        purpose = Purpose(plan.seed, keeps_pace=acting.keeps_pace, outlasts_outages=True)
         servers, posts = place_inference(
             plan,
             purpose,

@@ -12,8 +12,8 @@ import numpy as np
 from asyncrl.data.trees import Array
 from asyncrl.errors import UsageError, suggest
 from asyncrl.run.config import read_config
-from asyncrl.run.folder import CONFIG, METRICS
 from asyncrl.run.layers import flatten
+from asyncrl.run.layout import CONFIG, METRICS, PREVIOUS
 from asyncrl.stats.ledger import EVAL
 
 _POINTS, _DEPTH, _NAMED_SETTINGS, _DETAIL = 400, 3, 2, 28
@@ -85,7 +85,7 @@ def _find(folder: Path) -> Iterator[Path]:
     files = sorted(file for pattern in patterns for file in folder.glob(pattern))
     if not (runs := [file.parent for file in files if file.with_name(CONFIG).is_file()]):
         raise UsageError(f"{folder} holds no run. Give a run's folder, or a folder of them.")
-    return iter(runs)
+    return (run for run in runs if not (run.parent in runs and run.name.startswith(PREVIOUS)))
 
 
 def _read(folder: Path, metrics: Sequence[str], x: str, names: set[str]) -> History:

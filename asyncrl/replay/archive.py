@@ -2,13 +2,14 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
 import anyio
 
 from asyncrl.errors import UsageError
-from asyncrl.files import sync_folder, write_durably
+from asyncrl.files import create_file, open_draft, sync_folder
 from asyncrl.replay.buffer import Buffer
 from asyncrl.wire import decode, encode
 
@@ -38,11 +39,9 @@ class FolderShelf:
     def _write(self, data: bytes) -> int:
         self._folder.mkdir(exist_ok=True)
         number = max(_numbered(self._folder), default=0) + 1
-        try:
-            write_durably(_path(self._folder, number), data)
-        except OSError:
-            _path(self._folder, number).unlink(missing_ok=True)
-            raise
+        with open_draft(self._folder) as draft:
+            create_file(draft, data)
+            draft.rename(_path(self._folder, number))
         sync_folder(self._folder)
         return number
 
@@ -105,9 +104,21 @@ def prune(folder: Path, needed: Iterable[int]) -> None:
     """Remove the files that no checkpoint needs, but none newer, which the next one may."""
     kept = set(needed)
     newest = max(kept, default=0)
-    for number in set(_numbered(folder)) - kept:
-        if number < newest:
-            _path(folder, number).unlink()
+    for path in own_files(folder):
+        if int(path.stem) < newest and int(path.stem) not in kept:
+            path.unlink()
+
+
+def own_files(folder: Path) -> list[Path]:
+    """List the files in `folder` that begin as ours do."""
+    start = _pack({})[0][:-1]
+    own = []
+    for number in sorted(_numbered(folder)):
+        with suppress(OSError):
+            if not (path := _path(folder, number)).is_symlink() and path.is_file():
+                with path.open("rb") as file:
+                    own += [path] if file.read(len(start)) == start else []
+    return own
 
 
 def _numbered(folder: Path) -> list[int]:

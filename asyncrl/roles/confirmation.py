@@ -138,11 +138,14 @@ class Confirmation:
         order, outcome = Round(weights, explore, max_steps, version), _Outcome()
         while len(outcome.returns) < self._episodes and len(outcome.crashed) <= self._episodes:
             await self._bell.until(lambda: self._servers)
+            loans = self._reporter.loans
             self._awaited, self._answers = set(self._servers), []
             for server in self._servers:
                 server.post(order)
             await self._bell.until(lambda: not self._awaited)
             if not any(played.returns or played.crashed for played in self._answers):
+                if await self._outlast_loan(loans):
+                    continue
                 return _Outcome(crashed=outcome.crashed)
             for played in self._answers:
                 outcome.returns += played.returns
@@ -150,3 +153,11 @@ class Confirmation:
             if outcome.is_clearly_under(target):
                 break
         return outcome
+
+    async def _outlast_loan(self, loans: int) -> bool:
+        """If an evaluation has had the envs' place since there were `loans`, wait for its end."""
+        reporter = self._reporter
+        if not reporter.is_lending() and reporter.loans == loans:
+            return False
+        await reporter.changed.until(lambda: not reporter.is_lending() or reporter.reason)
+        return not reporter.reason

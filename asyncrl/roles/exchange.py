@@ -121,8 +121,11 @@ class Exchange:
             # Envs that move in turn wait for one that is about to start, and so stay in step.
             return (self._unsent or self._away) and (group.overlaps or not self._starting)
 
-        await group.bell.until(lambda: group.spaces)
-        assert group.spaces is not None
+        while group.spaces is None:  # Other workers' envs may work, and must not wait for ours.
+            await group.bell.until(lambda: group.spaces or (self._away and not self._starting))
+            if group.spaces is None:
+                self._outbox.post(Away([self._first + slot for slot in self._away]))
+                self._away = set()
         self._outbox.post(
             Described(group.spaces.describe(), group.overlaps, group.plan.indices.stop)
         )

@@ -38,7 +38,8 @@ class Grants:
                             self._owners |= dict.fromkeys(streams, outbox)
                             self._pacer.ask(streams)
                         case Away(streams):
-                            self._pacer.forget(streams)
+                            own = [s for s in streams if self._owners.get(s, outbox) is outbox]
+                            self._pacer.forget(own)  # Another's word may be out of date.
                         case Unrolls() | Digest() as unrolls:
                             self._on_unrolls(unrolls, link)
                     self._on_change()

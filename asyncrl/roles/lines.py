@@ -57,9 +57,10 @@ class WorkerLines:
                 while True:
                     if isinstance(news := await link.receive(), Described):
                         self.described = news
-                        if (more := news.stop - self._first - self.slots) > 0:
-                            self._owner = np.pad(self._owner, (0, more))
+                        self._make_room(news.stop)
                     else:
+                        if isinstance(news, Away):  # Its worker may have no env to describe.
+                            self._make_room(max(news.streams) + 1)
                         self._news.append((number, news))
                     self._on_news()
         finally:
@@ -67,6 +68,10 @@ class WorkerLines:
             self._news.append((number, None))
             if not link.is_open:
                 self._on_news()
+
+    def _make_room(self, stop: int) -> None:
+        if (more := stop - self._first - self.slots) > 0:
+            self._owner = np.pad(self._owner, (0, more))
 
     def read(self) -> Iterator[tuple[Array, Rows | Away | Reset | None]]:
         """Yield each piece of news with the slots it concerns. None means their link has ended."""

@@ -217,6 +217,10 @@ class Tally:
     """What the envs' events have added to the epoch, if they are monitored."""
     loads: dict[str, tuple[float, float]] = field(default_factory=dict)
     """For `Loads.merge`. Other roles send tallies of these alone."""
+    mistake: str | None = None
+    """What is wrong with how the env is written, should it prove to work nowhere."""
+    envs_down: int = 0
+    """Of a guest's envs, how many keep failing."""
 
 
 @message

@@ -62,6 +62,11 @@ class Reporter:
         """The run's env steps when `snapshot` was taken."""
         self.missing: set[str] = set()
         """The roles that only a guest may have, and none has. They aren't waited for."""
+        self.is_lending: Callable[[], bool] = lambda: False
+        """Whether some training env is closed, while an evaluation has its place."""
+        self.loans = 0
+        """How many such evaluations have ended."""
+        self.on_tally: Callable[[Tally], None] = lambda tally: None
         self.changed = Bell()
         self._on_fault = on_fault
         self._on_report = on_report
@@ -77,7 +82,8 @@ class Reporter:
             tasks.start_soon(board.serve, REPORTS, self.listener.attend)
             tasks.start_soon(board.serve, CONTROL, lambda link: self._attend_learner(link, actor))
             await self.changed.until(lambda: self.has_begun)
-            await anyio.sleep(self.rule.time_limit - self.ledger.seconds)
+            while (left := self.rule.time_limit - self.ledger.seconds) > 0:
+                await anyio.sleep(left)  # Some of which the process may spend suspended.
             self.stop("seconds")
 
     async def collect(self) -> None:
@@ -126,6 +132,7 @@ class Reporter:
         self._step_calls[worker] = max(known, tally.step_calls)
         for fault in tally.faults:
             self._on_fault(fault)
+        self.on_tally(tally)
         self.listener.add_statistics(tally, self.ledger, prefix)
         if not tally.evaluation:
             self.ledger.add_loads(tally.loads)

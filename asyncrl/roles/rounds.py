@@ -78,6 +78,7 @@ class RoundPlayer:
     async def play(self, away: set[int], bell: Bell) -> Played:
         """`away` is the slots whose envs are down, which this keeps up to date."""
         self._policy.set_weights(self._order.weights)
+        self._catch_up(away)
         self._playing[self._resets.send(scored=False)] = True
         self._playing[[slot for slot in away if slot < self._count]] = False
         while True:
@@ -91,6 +92,15 @@ class RoundPlayer:
         scores = sorted(self._scores)
         returns = [score.episode_return for score in scores if not score.crashed]
         return Played(returns, [score.episode_return for score in scores if score.crashed])
+
+    def _catch_up(self, away: set[int]) -> None:
+        """Learn which envs have come back, or gone, since the last round."""
+        for piece in self._lines.read():
+            slots, news = self._resets.sift(*piece)
+            if isinstance(news, Rows):
+                away.difference_update(piece[0].tolist())
+            else:
+                away.update(slots.tolist())
 
     def _read_news(self, away: set[int]) -> None:
         for piece in self._lines.read():

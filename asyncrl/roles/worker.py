@@ -1,24 +1,27 @@
 """The env worker: keeps its envs alive, reports on them, and links them to whoever acts."""
 
+import math
 import traceback
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from time import monotonic
 
 import anyio
 
 from asyncrl.actors import Actor, Budget, Child, Escalation, Exit, Supervisor
 from asyncrl.actors.child import Terminated
+from asyncrl.actors.specs import USUAL_RESTARTS
 from asyncrl.concurrency import Bell, open_tasks
 from asyncrl.envs.calls import Hung
 from asyncrl.envs.context import RestartEnv
 from asyncrl.envs.edge import BadValue, LossyCast, NotFinite
-from asyncrl.envs.group import Unit
+from asyncrl.envs.group import Lent, Unit
 from asyncrl.envs.native import NativeEnvs
 from asyncrl.envs.plan import GroupPlan
 from asyncrl.envs.singles import SingleEnvs
-from asyncrl.envs.vitals import Vitals
+from asyncrl.envs.vitals import SCOUTS, Vitals
 from asyncrl.errors import RunFailed, UsageError
 from asyncrl.roles.desk import answer_queries
 from asyncrl.roles.exchange import Exchange
@@ -29,7 +32,9 @@ from asyncrl.wire import Link, LinkBroken, LinkClosed, Switchboard
 TALLY_INTERVAL = 0.02
 _GOODBYE = 1.0
 _PROOF_OF_A_MISTAKE = 5  # The same bad value from this many lives of one env.
-_SCOUTS = 64  # No more envs are tried until one has worked, so that a broken one fails quickly.
+PATIENCE_FACTOR = 10
+"""An attempt that held up working envs is repeated after this many times as long as it took."""
+_LOOK_EVERY = 0.02  # Seconds between a lent env's looks at the page, which can wake nobody.
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,11 @@ class WorkerPlan:
     actions: str = ACTIONS
     """The service that acts for these envs."""
     tally_interval: float = TALLY_INTERVAL
+
+    @property
+    def never_gives_up(self) -> bool:
+        """Whether envs are retried for as long as the run goes on."""
+        return math.isinf(self.budget.restarts)
 
 
 class EnvWornOut(Exception):
@@ -77,6 +87,7 @@ class _Worker:
         self._counts: Counter[str] = Counter()
         self._faults: list[Fault] = []
         self._mistakes: Counter[str] = Counter()
+        self._mistake: str | None = None
         self._told_calls = vitals.step_calls
         self._started_env = False
         self._unsent: Tally | None = None
@@ -88,7 +99,7 @@ class _Worker:
                 Child(name, partial(self._keep_env, unit), budget=self._plan.budget)
                 for name, unit in self._units.items()
             ],
-            fatal=(UsageError, RunFailed),
+            fatal=(UsageError, RunFailed, EnvWornOut),
             on_exit=self._on_exit,
             independent=True,
         )
@@ -143,32 +154,46 @@ class _Worker:
                 await self._reporter.send(self._take_tally())
 
     async def _keep_env(self, unit: Unit, actor: Actor) -> None:
-        slot = unit.slots.start
-        if slot >= _SCOUTS:
+        """Keep an env until it fails. Making way for an evaluation is no failure."""
+        if unit.slots.start >= SCOUTS:
             await self._has_worked.wait()
+        if not actor.incarnation:  # One that may kill the worker lets the others go first.
+            await anyio.sleep(min(self._vitals.failures(unit.span)[0], USUAL_RESTARTS) / 1000)
+        while True:
+            await self._wait_for_turn(unit)
+            with suppress(Lent):
+                await self._live(unit, actor)
+
+    async def _wait_for_turn(self, unit: Unit) -> None:
+        vitals, slot = self._vitals, unit.slots.start
+        if (wait := vitals.retry_at[slot] - monotonic()) > 0:
+            self.exchange.delayed(unit)
+            await self._group.set_down(unit)
+            await anyio.sleep(wait)
+        if vitals.builds[slot] and vitals.is_wanted[unit.span].any():
+            self.exchange.delayed(unit)
+            vitals.is_lent[unit.span] = True
+            self._tell_of_envs()
+            while vitals.is_wanted[unit.span].any():
+                await anyio.sleep(_LOOK_EVERY)
         if self._terminated:  # Cancellation is on its way, but a start might block it for minutes.
             await anyio.sleep_forever()
+
+    async def _live(self, unit: Unit, actor: Actor) -> None:
+        """Build an env, step it until it fails or is lent, and close it."""
+        slot, began = unit.slots.start, monotonic()
         steps = self._vitals.steps[slot]
         try:
-            await self._group.start(unit)
-            self.exchange.started(unit)
-            self._has_worked.set()
-            self._started_env = True
-            self._news.ring()
+            await self._start(unit)
             await self._group.keep(unit)
         except Terminated:
             self._terminated = True
             raise
+        except (UsageError, Lent):
+            raise
         except Exception as error:
-            if isinstance(error, UsageError):
-                raise
-            if isinstance(error, BadValue):
-                self._refuse_if_incurable(unit, error)
-            self._faults.append(fault := self._describe(unit.name, error))
-            await self._report_now()  # Closing or rebuilding a broken env may well kill us.
-            if self._plan.restart or isinstance(error, RestartEnv):
-                raise
-            raise RunFailed(str(fault)) from error
+            await self._take_failure(unit, error, monotonic() - began)
+            raise
         finally:
             self.exchange.stopped(unit)
             inherited = actor.incarnation == 0 and self._vitals.had_stepped[slot]
@@ -176,21 +201,55 @@ class _Worker:
                 actor.progressed()
             await self._close(unit)
 
+    async def _start(self, unit: Unit) -> None:
+        try:
+            await self._group.start(unit)
+            self.exchange.started(unit)
+            self._has_worked.set()
+        finally:
+            self._vitals.is_lent[unit.span] = False
+            self._tell_of_envs()
+
+    def _tell_of_envs(self) -> None:
+        self._started_env = True
+        self._news.ring()
+
+    async def _take_failure(self, unit: Unit, error: Exception, seconds: float) -> None:
+        """Record the end of a life that lasted `seconds`. Raise if it is to have no other."""
+        if isinstance(error, BadValue):
+            self._refuse_if_incurable(unit, error)
+        is_waiting = isinstance(error, RestartEnv) and error.delay > 0
+        failures = 0 if is_waiting else self._vitals.note_failure(unit.span)
+        self._faults.append(fault := self._describe(unit.name, error))
+        await self._report_now()  # Closing or rebuilding a broken env may well kill us.
+        if not (self._plan.restart or isinstance(error, RestartEnv)):
+            raise RunFailed(str(fault)) from error
+        if not (self._plan.never_gives_up and self._vitals.is_down(unit.slots.start)):
+            return
+        if failures == USUAL_RESTARTS + 1 and self._vitals.steps[unit.slots.start]:
+            raise EnvWornOut(
+                f"{unit.name} failed {failures} times in a row, and last {fault.what}"
+            ) from error
+        if not (self._group.overlaps or is_waiting):
+            self._vitals.hold_back(unit.span, PATIENCE_FACTOR * seconds)
+        await self._group.set_down(unit)
+
     def _refuse_if_incurable(self, unit: Unit, error: BadValue) -> None:
         """Raise `UsageError` if the env is written wrongly, so that no restart will help.
 
         That shows when it has never completed a step, or never an episode's last one.
         """
         vitals, recipe = self._vitals, self._plan.group.recipe
-        has_stepped = vitals.steps.any() or vitals.had_stepped.any()
+        has_stepped = vitals.has_stepped or self._plan.budget.proven
         never_ends = error.ended_episode and not self._group.columns.has_finished_episode
         if not isinstance(error, NotFinite) and (never_ends or not has_stepped):
             self._mistakes[unit.name] += 1
         if isinstance(error, LossyCast) or self._mistakes[unit.name] >= _PROOF_OF_A_MISTAKE:
             when = " at the end of each episode" if never_ends and has_stepped else ""
-            raise UsageError(
-                f"{recipe.name}{when} {error}. `asyncrl check` may say more."
-            ) from error
+            self._mistake = f"{recipe.name}{when} {error}. `asyncrl check` may say more."
+            may_work_elsewhere = self._plan.never_gives_up and not has_stepped
+            if isinstance(error, LossyCast) or not may_work_elsewhere:
+                raise UsageError(self._mistake) from error
 
     async def _close(self, unit: Unit) -> None:
         try:
@@ -202,6 +261,9 @@ class _Worker:
         self._counts["env_restarts"] += exit.delay is not None
         if exit.delay:
             self.exchange.delayed(self._units[exit.name])
+            if not self._has_worked.is_set() and self._vitals.down().all():
+                for unit in self._group.units[SCOUTS:]:
+                    self.exchange.delayed(unit)
         self._news.ring()
 
     def _describe(self, name: str, error: Exception | None) -> Fault:
@@ -242,6 +304,7 @@ class _Worker:
             agent_returns=columns.agent_returns,
             statistics=None if group.watch.declared is None else findings.inbox.take(),
             loads=self._group.loads.take(),
+            mistake=self._mistake,
         )
         columns.agent_returns = []
         columns.finished, columns.logs, columns.interrupted, columns.silent = [], [], 0, 0

@@ -74,16 +74,21 @@ class Acting:
 
 
 def cast_roles(
-    plan: TrainingPlan, reporter: Reporter, folder: Path, loan: Loan | None
+    plan: TrainingPlan, reporter: Reporter, folder: Path, loan: Loan | None, *, has_worked: bool
 ) -> tuple[Purpose, list[Role], list[Post]]:
     """Return what a `Team` needs, to go on from where `reporter` stands."""
     settings, acting = plan.settings, Acting.of(plan)
     # A resumed run must not replay the episodes that the run began with.
     age = reporter.ledger.counts["env_steps" if acting.is_off_policy else "iterations"]
-    purpose = Purpose(derive_seed(plan.seed, "acting", age), keeps_pace=acting.keeps_pace)
+    purpose = Purpose(
+        derive_seed(plan.seed, "acting", age),
+        keeps_pace=acting.keeps_pace,
+        outlasts_outages=True,
+        has_worked=has_worked,
+    )
     place = partial(place_inference, plan, unroll=acting.unroll, keeps_states=acting.keeps_states)
     servers, posts = place(purpose, place_envs(plan), digests=acting.digests)
-    if settings.eval_envs:
+    if settings.constant_eval_envs:
         watching = replace(purpose, evaluation=True)
         beside = place_eval_envs(plan, plan.eval_recipe)
         eval_servers, eval_posts = place(watching, beside, explore=settings.eval.explore)
@@ -111,7 +116,7 @@ def cast_replay(plan: TrainingPlan, shelf: Callable[[Switchboard], Shelf]) -> Ro
             if isinstance(learn, DigestSettings)
             else partial(UnrollQueue, settings.envs, learn.max_lag)
         )
-        run = partial(run_queue, queue, settings.envs, settings.eval_envs)
+        run = partial(run_queue, queue, settings.envs, settings.constant_eval_envs)
     else:
         run = partial(run_replay, _plan_replay(plan, learn, shelf))
     return Role("replay", run, (UNROLLS, EVAL_UNROLLS, BATCHES), settings.replay.place)
@@ -164,7 +169,7 @@ def _plan_replay(
         """With fewer rows, a sample's first might be gone before its last had come."""
         return envs * (frames + length + 2 * learn.unroll) + 2 * learn.batch
 
-    eval_least = least(settings.eval_envs, shape.get("context", 0) + report_length)
+    eval_least = least(settings.constant_eval_envs, shape.get("context", 0) + report_length)
     eval_capacity = replay.eval_capacity or max(replay.capacity // 10, eval_least)
     for name, capacity, needed in (
         ("capacity", replay.capacity, least(settings.envs, span)),
@@ -182,7 +187,7 @@ def _plan_replay(
             spec, capacity=replay.capacity, selector=replay.selector, alpha=replay.alpha
         )
     }
-    if settings.eval_envs:
+    if settings.constant_eval_envs:
         specs["evaluation"] = partial(spec, capacity=eval_capacity, evaluation=True)
     return ReplayPlan(
         plan.replay.value if plan.replay else Buffer,
@@ -190,7 +195,7 @@ def _plan_replay(
         learn.model_dump(include=set(OffPolicySettings.model_fields)),
         _batch_rows(learn),
         settings.envs,
-        settings.eval_envs,
+        settings.constant_eval_envs,
         replay.beta,
         settings.report.batches,
         report_length,

@@ -4,9 +4,7 @@ import hashlib
 import json
 import logging
 import os
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -17,7 +15,7 @@ import safetensors.numpy
 
 from asyncrl.data.spaces import Spaces
 from asyncrl.errors import UsageError
-from asyncrl.files import sync_folder, write_durably
+from asyncrl.files import create_file, open_draft, replace_file, sync_folder
 from asyncrl.replay import archive
 from asyncrl.roles.messages import Snapshot
 from asyncrl.run import migrations
@@ -27,6 +25,7 @@ from asyncrl.wire import decode, encode
 log = logging.getLogger("asyncrl")
 
 FORMAT = 2
+FOLDER = "checkpoints"
 REPLAY = "replay"
 """The folder of replay's rows, which a run's checkpoints share."""
 _MANIFEST, _REPLAY_STATE = "manifest.json", "replay.msgpack"
@@ -48,6 +47,8 @@ class Checkpoint:
     """All of replay but its rows, and which files hold those."""
     wrapper_statistics: dict[str, Any] = field(default_factory=dict)
     """Those of wrappers such as `NormalizeObservation`, pooled over the envs."""
+    env_changes: int = 0
+    """How often the run was resumed with another `env_config`. Returns compare only within one."""
 
 
 class Damaged(UsageError):
@@ -76,23 +77,24 @@ def save(run: Path, checkpoint: Checkpoint, metrics: Row) -> Path:
         "packages": {package: version(package) for package in _PACKAGES},
         "sha256": {name: hashlib.sha256(data).hexdigest() for name, data in files.items()},
         "metrics": metrics,
+        "env_changes": checkpoint.env_changes,
         "replay_files": [file["number"] for buffer in buffers for file in buffer["files"]],
     }
     files[_MANIFEST] = json.dumps(manifest, indent=2).encode() + b"\n"
+    return _add(run, files)
 
-    folder = run / "checkpoints"
+
+def _add(run: Path, files: dict[str, bytes]) -> Path:
+    folder = run / FOLDER
     folder.mkdir(exist_ok=True)
     taken = [path.stem for path in folder.iterdir() if path.stem.isdecimal()]
-    path, draft = folder / f"{max(map(int, taken), default=0) + 1:06d}", folder / ".draft"
-    shutil.rmtree(draft, ignore_errors=True)
-    try:
+    path = folder / f"{max(map(int, taken), default=0) + 1:06d}"
+    with open_draft(folder) as draft:
         draft.mkdir()
         for name, data in files.items():
-            write_durably(draft / name, data)
+            create_file(draft / name, data)
         sync_folder(draft)
         draft.rename(path)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
     sync_folder(folder)
     return path
 
@@ -113,6 +115,8 @@ def load(path: Path) -> Checkpoint:
                 raise ValueError(f"{name} does not match its checksum")
         weights, state, about = (files[name] for name in _FILES)
         run, learner = decode(about), decode(state)
+        if any("." in key for key in run["settings"]):
+            raise ValueError("a key of its settings has a dot")
         if manifest["format"] == 1:
             run = migrations.upgrade_run(run)
             learner = migrations.upgrade_learner(learner, run["policy"])
@@ -125,6 +129,7 @@ def load(path: Path) -> Checkpoint:
             assigned=run["assigned"],
             replay=decode(files[_REPLAY_STATE]) if _REPLAY_STATE in files else None,
             wrapper_statistics=run["wrapper_statistics"],
+            env_changes=int(manifest.get("env_changes", 0)),
         )
     except UsageError:
         raise
@@ -173,44 +178,51 @@ def locate(run_or_checkpoint: str | os.PathLike[str]) -> tuple[Path, Checkpoint]
     raise UsageError(f"{path} {problem}. Give a run's folder, or one of its checkpoints/NNNNNN.")
 
 
-@contextmanager
-def restored(run: Path, source: Path | None) -> Iterator[None]:
-    """Copy in another run's checkpoint, or its newest; and out again if the run is refused."""
-    is_copied = source is not None and _copy_in(run, source)
-    try:
-        yield
-    except UsageError as error:
-        if not (is_copied and len(numbered(run)) == 1):
-            raise
-        for name in ("checkpoints", REPLAY):
-            shutil.rmtree(run / name, ignore_errors=True)
-        raise UsageError(f"with the checkpoint from {source}, {error}") from error
+def run_of(path: Path) -> Path:
+    """Return the folder of the run that a checkpoint is in, or its own if it stands alone."""
+    path = path.resolve()
+    return path.parents[1] if path.parent.name == FOLDER else path
 
 
-def _copy_in(run: Path, source: Path) -> bool:
-    path = locate(source)[0]
-    manifest = (path / _MANIFEST).read_bytes()
-    if own := load_newest(run):
-        if (own[0] / _MANIFEST).read_bytes() == manifest:
-            return False
-        raise UsageError(
-            f"{run} holds a run whose newest checkpoint is not {path}. Leave out --restore to "
-            "resume it, or choose another folder."
-        )
-    draft = run / "checkpoints" / ".draft"
+def is_copy(first: Path, second: Path) -> bool:
+    """Say whether two whole checkpoints are the same."""
+    return (first / _MANIFEST).read_bytes() == (second / _MANIFEST).read_bytes()
+
+
+def copy_into(run: Path, source: Path) -> list[Path]:
+    """Give `run` a copy of a whole checkpoint, with its replay files. Return all that was made."""
+    manifest, made = _read_manifest(source), []
     try:
-        if json.loads(manifest)["replay_files"]:
-            shutil.copytree(path.resolve().parents[1] / REPLAY, run / REPLAY, dirs_exist_ok=True)
-        shutil.copytree(path, draft, dirs_exist_ok=True)
-        draft.rename(draft.with_name(f"{1:06d}"))
+        for file in archive.own_files(run_of(source) / REPLAY):
+            if int(file.stem) in manifest["replay_files"]:
+                (run / REPLAY).mkdir(exist_ok=True)
+                if os.path.lexists(copy := run / REPLAY / file.name):
+                    raise FileExistsError(f"{copy} is in the way")
+                replace_file(copy, file.read_bytes())
+                made.append(copy)
+        names = [_MANIFEST, *_FILES, *manifest["sha256"].keys() & {_REPLAY_STATE}]
+        made.append(_add(run, {name: (source / name).read_bytes() for name in names}))
     except OSError as error:
-        raise UsageError(f"can't copy {path} and its run's replay to {run}: {error}.") from None
-    return True
+        discard_copy(made)
+        raise UsageError(f"can't copy {source} and its run's replay to {run}: {error}.") from None
+    return made
+
+
+def discard_copy(made: list[Path]) -> None:
+    """Undo `copy_into`."""
+    for path in reversed(made):
+        with suppress(OSError):
+            _remove(path) if path.is_dir() else path.unlink()
+            path.parent.rmdir()  # Once it is empty.
 
 
 def numbered(run: Path) -> list[Path]:
-    """List the run's checkpoints, oldest first."""
-    paths = [path for path in (run / "checkpoints").glob("*") if path.name.isdecimal()]
+    """List the run's checkpoints, oldest first. Another tool's numbered folders are none."""
+    paths = [
+        path
+        for path in (run / FOLDER).glob("*")
+        if path.name.isdecimal() and any(os.path.lexists(path / name) for name in _FILES[1:])
+    ]
     return sorted(paths, key=lambda path: int(path.name))
 
 
@@ -220,25 +232,54 @@ def metrics_of(path: Path) -> Row:
 
 
 def best(run: Path) -> Path | None:
-    """Return the checkpoint that was saved with the highest `episode_return`."""
-    returns = {}
-    for path in reversed(numbered(run)):
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            returns[path] = float(metrics_of(path)["episode_return"])
-    return max(returns, key=returns.__getitem__, default=None)
+    """Return the checkpoint with the highest `episode_return`, of the newest `env_config`."""
+    bests = _best_of_each_env(run)
+    return bests[max(bests)] if bests else None
 
 
 def prune(run: Path, keep: int, *, keeps_best: bool = True) -> None:
-    """Remove all but the last `keep` checkpoints and the best, and what only they needed."""
-    trash = run / "checkpoints" / ".trash"
-    for path in set(numbered(run)[:-keep]) - {best(run) if keeps_best else None}:
-        shutil.rmtree(trash, ignore_errors=True)
-        shutil.rmtree(path.rename(trash))  # Renamed first, so that a kill leaves no half of it.
+    """Remove all but the last `keep` checkpoints and the best, and what only they needed.
+
+    One that can't be removed doesn't keep the others. Its `OSError` is raised at the end.
+    """
+    bests, errors = _best_of_each_env(run).values() if keeps_best else (), []
+    for path in numbered(run)[:-keep]:
+        if path not in bests and _is_all_ours(path):
+            try:
+                _remove(path)
+            except OSError as error:
+                errors.append(error)
     needed = []
     for path in numbered(run):
         with suppress(OSError, ValueError, LookupError, TypeError):
             needed += _read_manifest(path)["replay_files"]
     archive.prune(run / REPLAY, needed)
+    if errors:
+        raise errors[0]
+
+
+def _best_of_each_env(run: Path) -> dict[int, Path]:
+    """Return the best by `env_changes`."""
+    returns: dict[int, dict[Path, float]] = {}
+    for path in reversed(numbered(run)):
+        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+            manifest = _read_manifest(path)
+            score = float(manifest["metrics"]["episode_return"])
+            returns.setdefault(int(manifest.get("env_changes", 0)), {})[path] = score
+    return {changes: max(own, key=own.__getitem__) for changes, own in returns.items()}
+
+
+def _is_all_ours(path: Path) -> bool:
+    """Say whether a checkpoint's folder holds nothing but what its manifest lists."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        listed = {_MANIFEST, *_read_manifest(path)["sha256"]}
+        return not path.is_symlink() and {file.name for file in path.iterdir()} <= listed
+    return False
+
+
+def _remove(path: Path) -> None:
+    with open_draft(path.parent) as trash:
+        path.rename(trash)  # First, so that a kill leaves no half of it.
 
 
 def set_aside_after(run: Path, whole: Path) -> None:
@@ -246,6 +287,16 @@ def set_aside_after(run: Path, whole: Path) -> None:
     paths = numbered(run)
     for path in paths[paths.index(whole) + 1 :]:
         path.rename(path.with_suffix(".damaged"))
+
+
+def move_all(run: Path, to: Path) -> None:
+    """Move a run's checkpoints into another folder. Anything else stays where it is."""
+    for path in numbered(run):
+        (to / FOLDER).mkdir(parents=True, exist_ok=True)
+        path.rename(to / FOLDER / path.name)
+    with suppress(OSError):
+        (run / FOLDER).rmdir()
+        run.rmdir()
 
 
 def _read_manifest(path: Path) -> Any:

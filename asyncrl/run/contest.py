@@ -21,7 +21,8 @@ from asyncrl.roles.desk import Assignments
 from asyncrl.run import checkpoints
 from asyncrl.run.checkpoints import Checkpoint
 from asyncrl.run.parts import Part
-from asyncrl.run.policy import policy_class, stored_agent
+from asyncrl.run.policy import check_checkpoint, policy_class, stored_agent
+from asyncrl.run.trust import TO_ACT
 
 Maker = Callable[[AgentSpec], Policy]
 _THEIRS = "against:"  # No policy of a run has a colon in its name.
@@ -60,7 +61,9 @@ class Lineup:
         return score._replace(episode_return=own), outcome
 
 
-def contest(checkpoint: Checkpoint, policy: Part, against: str | os.PathLike[str]) -> list[Lineup]:
+def contest(
+    checkpoint: Checkpoint, policy: Part, against: str | os.PathLike[str], *, trust: bool
+) -> list[Lineup]:
     """Return a lineup for each seat that we can take. The opponent takes all the others."""
     spaces, ours, weights = checkpoint.spaces, checkpoint.spaces.roster, checkpoint.snapshot.weights
     # The sub-steps of one agent in a structured env share a seat.
@@ -72,7 +75,8 @@ def contest(checkpoint: Checkpoint, policy: Part, against: str | os.PathLike[str
         )
     theirs = replace(ours, random=ours.policies)
     if against != "random":
-        other = checkpoints.find(against)
+        path, other = checkpoints.locate(against)
+        check_checkpoint(path, other, TO_ACT, {}, trust=trust)
         if other.spaces != spaces or other.spaces.roster is None:
             raise UsageError(f"{against} has other agents or spaces. Give a run of the same env.")
         theirs = other.spaces.roster

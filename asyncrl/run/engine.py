@@ -11,6 +11,7 @@ from typing import Any
 import anyio
 
 from asyncrl.actors import ForkServer
+from asyncrl.actors.output import guard_output
 from asyncrl.algorithms.settings import OffPolicySettings, OnPolicySettings
 from asyncrl.cluster.door import Door
 from asyncrl.concurrency import open_tasks
@@ -19,24 +20,27 @@ from asyncrl.envs import wrapper_statistics
 from asyncrl.errors import RunFailed, UsageError
 from asyncrl.roles.confirmation import Confirmation
 from asyncrl.roles.desk import repeat_for
-from asyncrl.roles.messages import ROUNDS
+from asyncrl.roles.messages import ROUNDS, Tally
 from asyncrl.roles.replay_reporter import ReplayReporter
 from asyncrl.roles.reporter import Reporter
 from asyncrl.run import checkpoints, sizes
+from asyncrl.run.best import BestFolder
 from asyncrl.run.bottleneck import find_bottleneck
 from asyncrl.run.cast import cast_roles, find_loan
 from asyncrl.run.checkpoints import Checkpoint
 from asyncrl.run.folder import Folder
 from asyncrl.run.hosting import Hosting
-from asyncrl.run.placement import sharing_cores
+from asyncrl.run.outages import OutageWatch
+from asyncrl.run.placement import count_selection_envs, sharing_cores
 from asyncrl.run.plan import TrainingPlan
 from asyncrl.run.records import Records
 from asyncrl.run.roster import add_roster
-from asyncrl.run.selection import BEST, Selection
+from asyncrl.run.selection import Selection
 from asyncrl.run.settings import PolicySettings
 from asyncrl.run.statistics_sync import StatisticsSync
 from asyncrl.run.team import HURRY, Role, Team
-from asyncrl.secret_values import hide_secrets
+from asyncrl.run.turns import Turns
+from asyncrl.safe_text import safe_text
 from asyncrl.stats.faults import Fault
 from asyncrl.stats.ledger import Ledger, Row
 from asyncrl.stats.stop import StopRule
@@ -80,15 +84,18 @@ class Engine:
         forks: ForkServer,
         deadline: float,
         door: Door | None,
+        *,
+        has_worked: bool,
     ) -> None:
+        """`has_worked` says whether this env has been trained on in the folder before."""
         settings, learn, saved = plan.settings, plan.learn, resumed[1] if resumed else None
         self.ledger = Ledger(
             plan.window,
             saved.ledger if saved else None,
-            evaluates=settings.eval_envs > 0,
+            evaluates=settings.constant_eval_envs > 0,
             declared=plan.watch.declared,
         )
-        self.records = Records(self.ledger, folder, plan.sinks)
+        self.records = Records(self.ledger, folder, plan.sinks, settings.faults.timeouts["call"])
         whole = isinstance(learn, OnPolicySettings)
         self.rule = StopRule(settings.limits, reproducible=settings.deterministic, in_batches=whole)
         duties = self.ledger, self.rule, self.records.add_fault, self.records.add_report
@@ -107,16 +114,16 @@ class Engine:
         self._newest = resumed[0] if resumed else None
         self._resumed_at = {"seconds": self.ledger.seconds if resumed else -1, **self.ledger.counts}
         self._has_taken_over = False
+        self._env_changes = saved.env_changes if saved else 0
+        self._best = BestFolder(folder.path, plan.stored)
         if saved:
             self.reporter.listener.spaces = saved.spaces
             self.reporter.snapshot = saved.snapshot
             self.reporter.replay = saved.replay if settings.replay.save else None
-        self._selection, self._last_evaluation = None, anyio.CancelScope(deadline=deadline)
-        if settings.eval.every_steps:
-            needs = self.reporter, folder.path, self._take_checkpoint, self.records.add_fault
-            self._selection = Selection(plan, *needs)
         loan = None if saved else find_loan(plan)
-        purpose, roles, posts = cast_roles(plan, self.reporter, folder.path, loan)
+        purpose, roles, posts = cast_roles(
+            plan, self.reporter, folder.path, loan, has_worked=has_worked
+        )
         self._confirmation = Confirmation(
             self.reporter,
             episodes=plan.window,
@@ -135,15 +142,26 @@ class Engine:
         roles += hosting.roles() if hosting else []
         rest = forks, self.reporter.take_tally, assigned, hosting.lending if hosting else None
         self.team = Team(plan, purpose, roles, posts, *rest)
+        self._outages = OutageWatch(self.team.keepers, settings, has_worked=has_worked)
+        self.ledger.count_down = self._outages.count_down
+        self.reporter.on_tally = self._hear
         if hosting:
-            hosting.desk = self.team.desk
-        evaluation = range(settings.envs, settings.envs + settings.eval_envs)
+            hosting.desk, hosting.outages = self.team.desk, self._outages
+        self._turns: Turns | None = None
+        if settings.eval.every_steps and not settings.eval_envs:
+            count, longest = count_selection_envs(settings), settings.eval.max_steps
+            self._turns = Turns(self.team.keepers, self.reporter, count, longest)
+        self._selection, self._last_evaluation = None, anyio.CancelScope(deadline=deadline)
+        if settings.eval.every_steps:
+            needs = self._best, self._turns, self._take_checkpoint, self.records.add_fault
+            self._selection = Selection(plan, self.reporter, *needs)
+        evaluation = range(settings.envs, settings.envs + settings.constant_eval_envs)
         self._sync = StatisticsSync(self.team.desk, evaluation, reproducible=settings.deterministic)
         self._sync.pooled = saved.wrapper_statistics if saved else {}
 
     async def run(self) -> None:
         """Return once the run has stopped and saved. Only `reporter.stop` can end it sooner."""
-        with anyio.CancelScope(shield=True):
+        with anyio.CancelScope(shield=True), guard_output():
             if self._newest and (met := self.rule.met(self.ledger, between_iterations=True)):
                 log.warning(
                     "%s has met this stop rule already, so nothing was trained. Raise stop, or "
@@ -158,8 +176,8 @@ class Engine:
                 for sink in self.records.sinks:
                     tasks.start_soon(sink.run)
                 error = await self._work_and_finish()
-                for sink in self.records.sinks:
-                    sink.close()
+                await self._close_sinks()
+            self.records.flush_faults()
             if error:
                 raise error
             self._conclude()
@@ -181,7 +199,34 @@ class Engine:
                 )
                 self.records.add_fault(fault)
                 raise RunFailed(f"the {fault}") from error
+            await self._prune()
             return self._newest or self.folder.path
+
+    async def _prune(self) -> None:
+        keep = self._plan.settings.keep_checkpoints
+        try:
+            await anyio.to_thread.run_sync(checkpoints.prune, self.folder.path, keep)
+        except OSError as error:
+            self.records.add_fault(Fault("an old checkpoint", f"could not be removed: {error}"))
+
+    def _hear(self, tally: Tally) -> None:
+        self._outages.hear(tally)
+        if self._turns:
+            self._turns.changed.ring()
+
+    async def _close_sinks(self) -> None:
+        async def hurry_when_asked() -> None:
+            if self.reporter.reason != "time_limit":
+                await self.hurry.wait()
+            for sink in self.records.sinks:
+                sink.hurry()
+
+        async with open_tasks() as helpers:
+            helpers.start_soon(hurry_when_asked)
+            async with open_tasks() as tasks:
+                for sink in self.records.sinks:
+                    tasks.start_soon(sink.close)
+            helpers.cancel_scope.cancel()
 
     def _take_checkpoint(self) -> Checkpoint:
         reporter, policy = self.reporter, self._plan.policy.name
@@ -201,6 +246,7 @@ class Engine:
             assigned=assigned,
             replay=reporter.replay,
             wrapper_statistics=self._sync.pooled,
+            env_changes=self._env_changes,
         )
 
     def _is_worth_saving(self) -> bool:
@@ -237,6 +283,7 @@ class Engine:
             async with open_tasks() as tasks:
                 tasks.start_soon(self.team.run)
                 tasks.start_soon(self._keep_records)
+                tasks.start_soon(self._outages.run, self._try_to_save)
                 if self._selection:
                     tasks.start_soon(self._selection.keep_evaluating)
                 with anyio.CancelScope(deadline=self._deadline):
@@ -277,7 +324,7 @@ class Engine:
     def _conclude(self) -> None:
         assert self.reporter.reason is not None
         checkpoint = self._newest or self.folder.path
-        best = max(checkpoints.numbered(self.folder.path / BEST), default=None)
+        best = self._best.newest()
         bottleneck, row = None, self.ledger.row()
         if row["seconds"] >= max(self._resumed_at["seconds"], 0) + _TELLING and row["cpu_percent"]:
             loads = self.ledger.loads.ratios()
@@ -349,10 +396,14 @@ class Engine:
         """Rewrite the folder's past. This waits until the settings have been seen to work."""
         if not self._has_taken_over:
             self._has_taken_over = True
+            try:
+                self._best.set_aside_if_stale()
+                if self._newest:
+                    checkpoints.set_aside_after(self.folder.path, self._newest)
+            except OSError as error:
+                self.records.add_fault(Fault("a checkpoint", f"could not be set aside: {error}"))
             self.folder.write_config(self._stored())
             self.folder.drop_rows_after(self._resumed_at)
-            if self._newest:
-                checkpoints.set_aside_after(self.folder.path, self._newest)
 
     def _stored(self) -> dict[str, Any]:
         """Return the settings, with what the run has found out in place of what was given."""
@@ -367,7 +418,6 @@ class Engine:
 
     def _write(self, checkpoint: Checkpoint, metrics: Row) -> None:
         self._newest = checkpoints.save(self.folder.path, checkpoint, metrics)
-        checkpoints.prune(self.folder.path, self._plan.settings.keep_checkpoints)
 
     def _add_row(self) -> None:
         self._take_over()
@@ -383,7 +433,7 @@ class Engine:
                 "algo": self._plan.algorithm.name,
                 "rule": str(self.rule),
                 "reason": ("failed" if error else self.reporter.reason) if ended else None,
-                "error": hide_secrets(str(error)) if error else None,
+                "error": safe_text(str(error)) if error else None,
                 "metrics": self.ledger.row(),
                 "tree": None if ended else str(self.team.tree()),
             }

@@ -5,7 +5,7 @@ import math
 import numbers
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import ExitStack, asynccontextmanager, closing
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,16 +17,19 @@ from asyncrl.data.scores import Score, step_limit
 from asyncrl.data.seeds import seed_or_random
 from asyncrl.errors import UsageError, import_extra
 from asyncrl.run import checkpoints, parts
+from asyncrl.run.config import read_config
 from asyncrl.run.contest import Lineup, contest
 from asyncrl.run.evaluator import Arena, Audience, Evaluator, Scores
 from asyncrl.run.given import Borrowed, assignments_for, check_policy, settings_for
-from asyncrl.run.layers import Layer, check, merge
+from asyncrl.run.layers import Layer, check, merge, overriding
+from asyncrl.run.layout import CONFIG
 from asyncrl.run.placement import modules_to_preload, sharing_cores
 from asyncrl.run.plan import Plan, choose, count_workers
-from asyncrl.run.policy import algorithm_finder, policy_class
+from asyncrl.run.policy import algorithm_finder, check_checkpoint, policy_class
 from asyncrl.run.presets import env_preset
 from asyncrl.run.resume import differences
 from asyncrl.run.settings import USUAL_ENVS, EvalSettings, Settings
+from asyncrl.run.trust import TO_PLAY
 from asyncrl.run.watching import plan_watch
 
 log = logging.getLogger("asyncrl")
@@ -84,19 +87,23 @@ async def play(
     """`evaluate`, for settings in layers. `on_score` hears of each episode, in order."""
     steps = request.steps or math.inf
     episodes = request.episodes or (math.inf if request.steps else DEFAULT_EPISODES)
-    checkpoint, audience = checkpoints.find(source), Audience(on_score, on_progress=on_progress)
+    checkpoint, audience = (
+        _open_checkpoint(source, given),
+        Audience(on_score, on_progress=on_progress),
+    )
     if request.out is not None:
         audience = replace(audience, folder=EpisodeFolder(request.out))
     with ExitStack() as stack:
         if request.video is not None:
-            film = import_extra("asyncrl.run.film", "video").Film(Path(request.video).expanduser())
-            audience = replace(audience, on_frame=stack.enter_context(closing(film)).add)
+            open_film = import_extra("asyncrl.run.film", "video").open_film
+            film = stack.enter_context(open_film(Path(request.video).expanduser()))
+            audience = replace(audience, on_frame=film.add)
             given = [Layer("--video", {"env_config.render_mode": "rgb_array"}), *given]
         is_alone = request.steps or request.video
         env, plan = _plan(checkpoint, given, most_envs=1 if is_alone else math.ceil(episodes))
         lineups = [own := _lineup(checkpoint, plan, given)]
         if request.against is not None:
-            seated = contest(checkpoint, plan.policy, request.against)
+            seated = contest(checkpoint, plan.policy, request.against, trust=_trusts(given))
             lineups = [replace(lineup, assigned=own.assigned) for lineup in seated]
         stack.enter_context(sharing_cores())
         async with _open_arena(env, plan, request) as arena:
@@ -118,7 +125,7 @@ async def open_evaluator(
     """
     given, request = [Layer("the arguments", settings)], Request(episodes, explore=explore)
     if isinstance(policy, str | os.PathLike):
-        checkpoint = checkpoints.find(policy)
+        checkpoint = _open_checkpoint(policy, given)
         env, plan = _plan(checkpoint, given, most_envs=int(episodes))
         lineup = _lineup(checkpoint, plan, given)
     else:
@@ -134,6 +141,22 @@ async def _open_arena(env: parts.Part, plan: Plan, request: Request) -> AsyncIte
     async with open_fork_server(modules_to_preload(env)) as forks:
         longest = math.inf if request.steps else plan.settings.eval.max_steps
         yield Arena(plan, forks, explore, longest=longest)
+
+
+def _open_checkpoint(
+    source: str | os.PathLike[str], given: Sequence[Layer]
+) -> checkpoints.Checkpoint:
+    """Read one that may be played. A run's folder means the `env_config` of its `config.yaml`."""
+    path, checkpoint = checkpoints.locate(source)
+    if (config := Path(source).expanduser() / CONFIG).is_file():
+        shown = {"env_config": read_config(config).nested().get("env_config") or {}}
+        checkpoint = replace(checkpoint, settings=checkpoint.settings | shown)
+    check_checkpoint(path, checkpoint, TO_PLAY, overriding(given), trust=_trusts(given))
+    return checkpoint
+
+
+def _trusts(given: Sequence[Layer]) -> bool:
+    return check(Settings, {"trust": merge(given).get("trust", False)}, given).trust
 
 
 def _lineup(checkpoint: checkpoints.Checkpoint, plan: Plan, given: Sequence[Layer]) -> Lineup:

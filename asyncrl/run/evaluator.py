@@ -80,6 +80,7 @@ class Arena:
     first_env: int = 0
     first_worker: int = 0
     longest: float = math.inf
+    first_seeded: int = 0
 
     async def play(
         self, lineups: Sequence[Lineup], episodes: float, steps: float, audience: Audience
@@ -97,7 +98,7 @@ class Arena:
         self, lineup: Lineup, episodes: float, steps: float, seed: int, card: "_Card"
     ) -> None:
         plan, first = replace(self.plan, policy=lineup.policy), self.first_env
-        purpose = Purpose(seed, evaluation=True)
+        purpose = Purpose(seed, evaluation=True, first_seeded=self.first_seeded)
         posts = place_envs(plan, first, self.first_worker + 1)
         streams = range(first, first + plan.settings.envs)
         coupled = plan.settings.is_vector

@@ -1,5 +1,7 @@
 """Encode frames into a video file, of the kind that its name says."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -8,19 +10,32 @@ import av
 
 from asyncrl.data.trees import Array
 from asyncrl.errors import UsageError
+from asyncrl.files import open_draft
 
 _CODECS = {".mp4": ("libx264", "yuv420p"), ".webm": ("libvpx", "yuv420p"), ".gif": ("gif", "rgb8")}
 
 
-class Film:
-    """The file appears under its name, whole, at `close`, if it has a frame."""
+@contextmanager
+def open_film(path: Path) -> Iterator["Film"]:
+    """Yield a film that appears at `path`, whole, only if the block succeeds."""
+    if path.suffix.lower() not in _CODECS or path.is_dir():
+        raise UsageError(f"can't make a film of {path}. End its name with {', '.join(_CODECS)}.")
+    with open_draft(path.parent, path.suffix) as draft:
+        film = Film(path, draft)
+        try:
+            yield film
+        except BaseException:
+            film.abandon()
+            raise
+        film.finish()
 
-    def __init__(self, path: Path) -> None:
-        if path.suffix.lower() not in _CODECS or path.is_dir():
-            raise UsageError(
-                f"can't make a film of {path}. End its name with {', '.join(_CODECS)}."
-            )
-        self._path, self._draft = path, path.with_name(f".draft.{path.name}")
+
+class Film:
+    """A video that is being written to `draft`, in the place of `path`."""
+
+    def __init__(self, path: Path, draft: Path) -> None:
+        self._path = path
+        self._draft = draft
         self._file: Any = None
 
     def add(self, frame: Array, rate: float) -> None:
@@ -32,11 +47,20 @@ class Film:
         except OSError as error:
             raise UsageError(f"can't write {self._path}: {error.strerror}.") from None
 
-    def close(self) -> None:
+    def finish(self) -> None:
+        """Give the file its name, if it has a frame."""
         if self._file is not None:
-            with self._file:
-                self._file.mux(self._stream.encode())
-            self._draft.replace(self._path)
+            try:
+                with self._file:
+                    self._file.mux(self._stream.encode())
+                self._draft.replace(self._path)
+            except OSError as error:
+                raise UsageError(f"can't write {self._path}: {error.strerror}.") from None
+
+    def abandon(self) -> None:
+        if self._file is not None:
+            with suppress(OSError):
+                self._file.close()
 
     def _open(self, frame: Array, rate: float) -> None:
         codec, pixels = _CODECS[self._path.suffix.lower()]

@@ -1,4 +1,4 @@
-"""A run's folder: who may use it, and the files in it. Checkpoints have their own module."""
+"""A run's folder, locked, and the files in it. Checkpoints have their own module."""
 
 import fcntl
 import json
@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
@@ -20,23 +21,33 @@ from asyncrl.actors.descriptors import keep_from_forks
 from asyncrl.cluster.door import DOOR_FILES
 from asyncrl.data.trees import Array
 from asyncrl.errors import UsageError
-from asyncrl.files import JsonLines, replace_file
+from asyncrl.files import open_to_append, remove_drafts, replace_file, unused_name
+from asyncrl.locks import Locked, hold_lock, is_locked, try_flock
+from asyncrl.replay import archive
 from asyncrl.run import checkpoints
 from asyncrl.run.config import read_config, write_config
 from asyncrl.run.layers import Layer
+from asyncrl.run.layout import (
+    BEST,
+    CONFIG,
+    FAULTS,
+    LOCK,
+    METRICS,
+    PREVIOUS,
+    REPORT,
+    STATUS,
+    SUBFOLDERS,
+    WORKERS_LOCK,
+    fault_lines,
+    foreign_files,
+    metric_lines,
+    refuse_if_foreign,
+)
 from asyncrl.stats.faults import Fault
 from asyncrl.stats.ledger import Row
 
 log = logging.getLogger("asyncrl")
 
-CONFIG, METRICS, FAULTS, STATUS, LOCK = FILES = (
-    "config.yaml",
-    "metrics.jsonl",
-    "faults.jsonl",
-    "status.json",
-    ".lock",
-)
-REPORT = "report.safetensors"
 STATUS_FORMAT = REPORT_FORMAT = 1
 _PATIENCE = 5.0  # A killed run's fork server takes a little over two seconds to end its workers.
 
@@ -46,14 +57,13 @@ class Folder:
 
     def __init__(self, path: Path, files: ExitStack) -> None:
         self.path = path
-        self._metrics, self._faults = JsonLines(path / METRICS), JsonLines(path / FAULTS)
-        for lines in (self._metrics, self._faults):
-            keep_from_forks(files.enter_context(lines.file))
-        # This lock tells `is_live` that we are here. Probing the other might turn a new run away.
-        fcntl.flock(self._metrics.file, fcntl.LOCK_EX)
-        self._faults.cut_at(lambda row: False)
+        self._metrics, self._faults = metric_lines(path), fault_lines(path)
+        files.callback(self._metrics.close)
+        files.callback(self._faults.close)
+        self._workers_lock = files.enter_context(open_to_append(path / WORKERS_LOCK))
+        keep_from_forks(self._workers_lock)
         self._failing: set[str] = set()
-        self._found_status = (path / STATUS).read_bytes() if (path / STATUS).exists() else None
+        self._found_status: bytes | None = None
 
     async def outlast_old_workers(self) -> int:
         """Wait for the simulators of a run that was just killed here to free their ports.
@@ -61,12 +71,54 @@ class Folder:
         Return the descriptor whose lock our own fork server is to hold, for our successor.
         """
         with anyio.move_on_after(_PATIENCE):
-            while True:
-                with suppress(BlockingIOError):
-                    fcntl.flock(self._faults.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
+            while try_flock(self._workers_lock, fcntl.LOCK_EX) is False:
                 await anyio.sleep(_PATIENCE / 100)  # A blocking `flock` can't be cancelled.
-        return self._faults.file.fileno()
+        return self._workers_lock.fileno()
+
+    def has_history(self) -> bool:
+        """Say whether a run has trained here, whether or not it left a checkpoint."""
+        return any(self._metrics.rows()) or bool(checkpoints.numbered(self.path / BEST))
+
+    def last_row(self) -> Row:
+        """Return the last row of metrics, or an empty one."""
+        return next(iter(deque(self._metrics.rows(), maxlen=1)), {})
+
+    def set_aside_unsaved_run(self) -> None:
+        """Move what a run with no checkpoint left into a subfolder, so that a new one can begin."""
+        replay = archive.own_files(self.path / checkpoints.REPLAY)
+        if not (self.has_history() or replay):
+            return
+        aside = unused_name(self.path / PREVIOUS)
+        log.warning(
+            "%s holds a run that has no checkpoint to go on from. Its files are now in %s, and "
+            "this run begins anew.",
+            *(self.path, aside.name),
+        )
+        try:
+            aside.mkdir()
+            checkpoints.move_all(self.path / BEST, aside / BEST)
+            for path in replay:
+                (aside / checkpoints.REPLAY).mkdir(exist_ok=True)
+                path.rename(aside / checkpoints.REPLAY / path.name)
+            for name in (REPORT, STATUS, FAULTS, METRICS, CONFIG):  # The last marks it as a run's.
+                with suppress(FileNotFoundError):
+                    (self.path / name).rename(aside / name)
+        except OSError as error:
+            raise UsageError(f"can't move them: {error}. Choose another --dir.") from None
+
+    def begin(self) -> None:
+        """Make the folder ready to be written to."""
+        for name in foreign_files(self.path, (STATUS, REPORT)):
+            aside = unused_name(self.path / name)
+            log.warning("%s is not one that asyncrl wrote, and is now %s", name, aside.name)
+            (self.path / name).rename(aside)
+        for name in (".", *SUBFOLDERS):
+            remove_drafts(self.path / name)
+        with suppress(FileNotFoundError):
+            self._found_status = (self.path / STATUS).read_bytes()
+        for name, lines in ((METRICS, self._metrics), (FAULTS, self._faults)):
+            with self._warning_of_errors(name):
+                lines.open()
 
     def read_config(self) -> Layer | None:
         return read_config(self.path / CONFIG) if (self.path / CONFIG).exists() else None
@@ -77,15 +129,20 @@ class Folder:
 
     def drop_rows_after(self, totals: Mapping[str, float]) -> None:
         """The clock alone won't do: a row may follow a checkpoint within one of its ticks."""
-        self._metrics.cut_at(lambda row: any(row.get(key, 0) > totals[key] for key in totals))
+        with self._warning_of_errors(METRICS):
+            self._metrics.drop_from(
+                lambda row: any((row.get(key) or 0) > totals[key] for key in totals)
+            )
 
     def add_row(self, row: Row) -> None:
         with self._warning_of_errors(METRICS):
             self._metrics.append(row)
 
-    def add_fault(self, fault: Fault, seconds: float) -> None:
+    def add_fault(self, fault: Fault, seconds: float, count: int) -> None:
+        """`count` is how many faults of its kind the line stands for."""
+        when = {"time": round(time.time(), 3), "seconds": seconds}
         with self._warning_of_errors(FAULTS):
-            self._faults.append({"time": round(time.time(), 3), "seconds": seconds, **vars(fault)})
+            self._faults.append({**when, **vars(fault), "count": count})
 
     def write_status(self, status: Mapping[str, Any]) -> None:
         # With `indent`, each call would leave cycles of garbage, which pin the heap for long.
@@ -127,44 +184,41 @@ def open_folder(path: Path | None, label: str) -> Iterator[Folder]:
     with ExitStack() as files:
         try:
             path, made = _make(path, label)
-            _refuse_if_foreign(path)
-            _lock(path, files)
-            is_new = not ((path / CONFIG).exists() or checkpoints.numbered(path))
+            files.callback(_remove_if_empty, made)
+            if not is_live(path):  # Its files may be half made, and it is refused anyway.
+                refuse_if_foreign(path)
+            names = CONFIG, METRICS, FAULTS, STATUS, *DOOR_FILES, WORKERS_LOCK, LOCK
+            new = [path / name for name in names if not os.path.lexists(path / name)]
+            keep_from_forks(lock := files.enter_context(hold_lock(path / LOCK)))
+            with suppress(PermissionError):
+                os.utime(lock.fileno())  # A status older than this is an earlier invocation's.
             folder = Folder(path, files)
+        except Locked:
+            raise UsageError(
+                f"{path} is in use by another run. Stop that one, or choose another --dir."
+            ) from None
         except OSError as error:
             raise UsageError(
                 f"can't use {path or 'runs'} as the run's folder: {error.strerror}. "
                 "Choose another with --dir."
             ) from None
-        misused = False
+        is_misused = False
         try:
             yield folder
         except UsageError:
-            misused = True
+            is_misused = True
             raise
         finally:
-            if (
-                is_new
-                and (misused or not (path / CONFIG).exists())
-                and not checkpoints.numbered(path)
-            ):
-                with suppress(OSError):
-                    for name in (*FILES, *DOOR_FILES):
-                        (path / name).unlink(missing_ok=True)
-                    for parent in made:
-                        parent.rmdir()
+            has_work = checkpoints.numbered(path) or folder.has_history()
+            if (is_misused or not (path / CONFIG).exists()) and not has_work:
+                for file in new:
+                    with suppress(OSError):
+                        file.unlink()
 
 
 def is_live(path: Path) -> bool:
     """Say whether a run is using the folder now."""
-    try:
-        with (path / METRICS).open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except OSError:
-        pass
-    return False
+    return is_locked(path / LOCK)
 
 
 def _make(path: Path | None, label: str) -> tuple[Path, list[Path]]:
@@ -185,31 +239,7 @@ def _make(path: Path | None, label: str) -> tuple[Path, list[Path]]:
     return chosen, made
 
 
-def _refuse_if_foreign(path: Path) -> None:
-    ours = (path / LOCK).exists() or any(
-        (c / "run.msgpack").exists() for c in checkpoints.numbered(path)
-    )
-    for name in (
-        *FILES,
-        *DOOR_FILES,
-        REPORT,
-        "checkpoints",
-        checkpoints.REPLAY,
-        "best/checkpoints",
-    ):
-        if not ours and (path / name).exists():
-            raise UsageError(
-                f"{path} is not a run's folder, and a run would overwrite its {name}. "
-                "Choose another with --dir."
-            )
-
-
-def _lock(path: Path, files: ExitStack) -> None:
-    keep_from_forks(lock := files.enter_context((path / LOCK).open("ab")))
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        os.utime(lock.fileno())  # A status older than this is an earlier invocation's.
-    except BlockingIOError:
-        raise UsageError(
-            f"{path} is in use by another run. Stop that one, or choose another --dir."
-        ) from None
+def _remove_if_empty(folders: list[Path]) -> None:
+    with suppress(OSError):
+        for folder in folders:
+            folder.rmdir()

@@ -43,10 +43,12 @@ from asyncrl.roles.reporter import Reporter
 from asyncrl.roles.shelf import attend_shelf
 from asyncrl.run import checkpoints
 from asyncrl.run.cast import Acting, count_frames
-from asyncrl.run.placement import acts_in_workers, count_selection_envs, share_out
+from asyncrl.run.outages import OutageWatch
+from asyncrl.run.placement import acts_in_workers, share_out
 from asyncrl.run.plan import TrainingPlan
 from asyncrl.run.settings import USUAL_ENVS
-from asyncrl.run.team import Role, budget_of, tell_exit
+from asyncrl.run.team import Purpose, Role, env_budget, tell_exit
+from asyncrl.secret_values import variables_in
 
 CALLED_BY = {
     "replay": (ARCHIVE, SHELF),
@@ -65,10 +67,11 @@ _HANDOVER = 30.0  # Seconds that a role gets to save, before a guest takes it ov
 
 
 class Hosting:
-    """`seed` is that of this invocation's acting. `desk` is to be set before the roles run."""
+    """`seed` is that of this invocation's acting. `desk` and `outages` are to be set next."""
 
     kind: Literal["run", "pool"] = "run"
     desk: Desk
+    outages: OutageWatch
 
     def __init__(
         self, plan: TrainingPlan, door: Door, reporter: Reporter, seed: int, loan: Loan | None
@@ -89,7 +92,7 @@ class Hosting:
             "algorithm": plan.algorithm.value,
             "replay": plan.replay and plan.replay.value,
         }
-        evaluation = settings.eval_envs + count_selection_envs(settings)
+        evaluation = settings.eval_envs
         per_worker = -(-settings.envs // max(plan.workers, 1)) or USUAL_ENVS
         self.shares = Shares(
             settings.envs + evaluation,
@@ -147,6 +150,7 @@ class Hosting:
             check_guests_spaces(listener.spaces, spaces)
             listener.hear(spaces)
             self.desk.add_seat(share.indices)
+            self.outages.guests[share.number] = share.envs, 0
             acting = {ACTIONS: (Described, Rows, Away, Reset)} if self._is_central else {}
             services = _FROM_ENVS | acting
         self._count(share, 1)
@@ -158,6 +162,7 @@ class Hosting:
             self.lending.take_back(role)
         if share.envs:
             self.desk.remove_seat(share.indices)
+            self.outages.guests.pop(share.number, None)
         self._reporter.missing |= self._awaited.intersection(visit.roles)
         self._reporter.changed.ring()
         if self._reporter.reason is None:  # The last row shows who was there at the end.
@@ -184,5 +189,9 @@ class Hosting:
             return []
         shares = [len(share) for share in share_out(envs, workers)]
         on_exit = partial(tell_exit, self.take_tally, "worker_restarts")
-        launch = partial(launch_on_ray, self._door, shares, budget_of(self._plan), on_exit)
-        return [Role("launcher", lambda _, actor: launch(self.farewell, actor), ())]
+        budget = env_budget(self._plan, Purpose(self._seed, outlasts_outages=True))
+        variables = variables_in(self._plan.stored)
+        launch = partial(
+            launch_on_ray, self._door, variables, shares, budget, on_exit, self.farewell
+        )
+        return [Role("launcher", lambda _, actor: launch(self.outages.has_worked, actor), ())]

@@ -12,14 +12,16 @@ import numpy as np
 
 from asyncrl.actors import Actor, ForkServer, Inherited, Node, Process, ProcessDied
 from asyncrl.actors.platform import scratch_file
+from asyncrl.actors.specs import USUAL_RESTARTS
 from asyncrl.concurrency import open_tasks
-from asyncrl.envs.vitals import Call, Vitals
+from asyncrl.envs.vitals import LONGEST_HOLD, SCOUTS, Call, Vitals
 from asyncrl.errors import RunFailed, UsageError
-from asyncrl.roles.messages import Tally
-from asyncrl.roles.worker import WorkerPlan, run_worker
+from asyncrl.roles.messages import UNROLLS, Away, Tally
+from asyncrl.roles.worker import PATIENCE_FACTOR, WorkerPlan, run_worker
 from asyncrl.run.hosts import PULSE, Lodger, host_worker
+from asyncrl.stats.clock import awake_clock
 from asyncrl.stats.faults import Fault
-from asyncrl.wire import Switchboard
+from asyncrl.wire import LinkBroken, Switchboard
 
 _ENVS_SHOWN = 8
 _MIN_SILENCE = 5 * PULSE
@@ -34,38 +36,59 @@ class Keeper:
         self, plan: WorkerPlan, lodger: Lodger | None, on_tally: Callable[[Tally], None]
     ) -> None:
         self.number = plan.group.worker
+        self.indices = plan.group.indices
+        self.evaluates = plan.group.evaluation
         self._plan = plan
         self._lodger = lodger
         self._on_tally = on_tally
         self._timeouts = plan.group.timeouts
-        self._short_lives = 0
+        self._short_lives = self._deaths = 0
         count = len(plan.group.indices)
         self._page = scratch_file()
         self._page.write(bytes(Vitals.size(count)))
-        self._vitals = Vitals(count, self._page.fileno())
+        self.vitals = Vitals(count, self._page.fileno())
         self._launch = Call("start", 0, 0.0), 0.0
 
     def close(self) -> None:
         self._page.close()
 
+    def is_hopeless(self) -> bool:
+        """Say whether all of its envs have had the usual number of tries, and none has worked."""
+        failures = self.vitals.failures(slice(SCOUTS))
+        is_spent = failures.all() and failures.max() > USUAL_RESTARTS
+        return not self.vitals.has_stepped and bool(is_spent or self._deaths > 2 * USUAL_RESTARTS)
+
     async def run(self, forks: ForkServer, board: Switchboard, actor: Actor) -> None:
         """Run one incarnation of the worker."""
-        self._vitals.begin_incarnation()
+        self.vitals.begin_incarnation()
         actor.below = self._nodes
         interrupted = 0
         try:
             if self.number:
+                await self._excuse_down_envs(board)
                 await self._run_process(forks, actor)
             else:
-                await run_worker(self._plan, self._vitals, board)
+                await run_worker(self._plan, self.vitals, board)
         except Exception:
-            interrupted = int(np.count_nonzero(self._vitals.episode_length))
+            interrupted = int(np.count_nonzero(self.vitals.episode_length))
             self._judge(actor)
+            self._blame(actor)
             raise
         finally:
             counts = {"interrupted_episodes": interrupted}
-            calls, evaluation = self._vitals.step_calls, self._plan.group.evaluation
+            calls, evaluation = self.vitals.step_calls, self._plan.group.evaluation
             self._on_tally(Tally(self.number, calls, counts=counts, evaluation=evaluation))
+
+    async def _excuse_down_envs(self, board: Switchboard) -> None:
+        """Tell replay not to wait for them. Their worker may never live long enough to."""
+        down = np.flatnonzero(self.vitals.down()) + self.indices.start
+        if len(down) and self._plan.never_gives_up and not self.evaluates:
+            with (
+                anyio.move_on_after(PULSE),
+                suppress(LinkBroken),
+                await board.connect(UNROLLS) as link,
+            ):
+                await link.send(Away(down.tolist()))
 
     async def _run_process(self, forks: ForkServer, actor: Actor) -> None:
         group = self._plan.group
@@ -73,7 +96,7 @@ class Keeper:
         plan = replace(self._plan, in_halves=distant and len(group.indices) >= _HALVES_FROM)
         page = Inherited(self._page.fileno())
         work = partial(host_worker, plan, self._lodger, page, forks.folder)
-        builds = self._vitals.builds.sum()
+        builds = self.vitals.builds.sum()
         async with forks.open_process(work, actor) as process:
             self._launch = Call("start", 0, monotonic()), builds
             try:
@@ -87,6 +110,8 @@ class Keeper:
         """Wait for the process to end, and end it if a call into an env takes too long."""
         while True:
             due, offence = min(self._deadlines(timeouts), default=(math.inf, ""))
+            # A worker that was suspended with us gets its time again.
+            due = max(due, awake_clock().woke_at() + min(*timeouts.values(), _MIN_SILENCE))
             if due <= monotonic():
                 raise ProcessDied(f"was killed because {offence}", await process.abort())
             try:
@@ -110,16 +135,16 @@ class Keeper:
         elif not may_block:
             silence = max(timeouts["step"], _MIN_SILENCE)
             offence = f"it hung between calls for over {silence:g} s{self._during()}"
-            yield self._vitals.last_seen + silence, offence
-        for name, slot, due in self._vitals.awaited_calls():
-            if may_block and self._vitals.last_seen < due + PULSE:  # It may be just unattended.
+            yield self.vitals.last_seen + silence, offence
+        for name, slot, due in self.vitals.awaited_calls():
+            if may_block and self.vitals.last_seen < due + PULSE:  # It may be just unattended.
                 due = max(due, monotonic()) + PULSE
             yield due, hung(slot, name, self._timeouts[name])
 
     def _during(self) -> str:
-        if call := self._vitals.call():
+        if call := self.vitals.call():
             return f" while {self._name(call.slot)} was in {call.name}"
-        calls = [f"{self._name(slot)} was in {n}" for n, slot, _ in self._vitals.awaited_calls()]
+        calls = [f"{self._name(slot)} was in {n}" for n, slot, _ in self.vitals.awaited_calls()]
         return f" while {' and '.join(calls)}" if calls else ""
 
     async def _stop(self, process: Process, name: str) -> None:
@@ -138,11 +163,13 @@ class Keeper:
     def _call(self) -> Call | None:
         """Until the first env is built, the worker's own start counts as that env's."""
         launch, builds = self._launch
-        return self._vitals.call() or (launch if self._vitals.builds.sum() == builds else None)
+        is_held_back = (self.vitals.retry_at[:SCOUTS] > launch.since).all()
+        is_launching = self.vitals.builds.sum() == builds and not is_held_back
+        return self.vitals.call() or (launch if is_launching else None)
 
     def _judge(self, actor: Actor) -> None:
         """Decide if a life that has ended counts as progress. Other envs can't excuse a culprit."""
-        call, steps = self._vitals.call(), self._vitals.steps
+        call, steps = self.vitals.call(), self.vitals.steps
         needed = self._lodger.unroll if self._lodger else 1
         if (steps[call.slot] if call else steps.max()) >= needed:
             actor.progressed()
@@ -151,15 +178,37 @@ class Keeper:
             if self._short_lives == _SHORT_LIVES:
                 self._lodger = None
 
+    def _blame(self, actor: Actor) -> None:
+        """Count a death against the env that was in a call, or if none was, against them all.
+
+        A culprit that is down does the waiting, so that the worker's other envs can go on.
+        """
+        vitals, plan = self.vitals, self._plan
+        self._deaths += 1
+        call = vitals.call()
+        is_known = call is not None and not plan.group.recipe.is_vector
+        slots = slice(call.slot, call.slot + 1) if call and is_known else slice(0, None)
+        failures = vitals.note_failure(slots)
+        if call and plan.never_gives_up:
+            delay = plan.budget.delay(failures, proven=vitals.has_stepped)
+            vitals.retry_at[slots] = monotonic() + delay
+            growing = replace(plan.budget, max_backoff=LONGEST_HOLD).delay(failures, proven=True)
+            vitals.hold_back(slots, max(growing, PATIENCE_FACTOR * (monotonic() - call.since)))
+            actor.progressed()
+
     def _name(self, slot: int) -> str:
         return self._plan.group.name_at(slot)
 
     def _nodes(self) -> tuple[Node, ...]:
         """Describe the envs, or of many the most often restarted."""
-        indices, builds, call = self._plan.group.indices, self._vitals.builds, self._vitals.call()
+        indices, builds, call = self._plan.group.indices, self.vitals.builds, self.vitals.call()
         nodes = []
         for slot in sorted(np.argsort(-builds, kind="stable")[:_ENVS_SHOWN].tolist()):
-            state, detail = f"{self._vitals.steps[slot]:,.0f} steps", ""
+            state, detail = f"{self.vitals.steps[slot]:,.0f} steps", ""
+            if self.vitals.is_down(slot):
+                state = "down"
+            elif self.vitals.is_lent[slot]:
+                state = "lent to an evaluation"
             if call and call.slot == slot and (seconds := monotonic() - call.since) >= 1:
                 detail = f"in {call.name} for {seconds:.0f} s"
             nodes.append(Node(f"env {indices[slot]}", state, max(int(builds[slot]) - 1, 0), detail))

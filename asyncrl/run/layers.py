@@ -33,15 +33,26 @@ class Layer:
     def nested(self) -> dict[str, Any]:
         """Return the values with dotted keys, such as `learn.lr`, moved into their sections."""
         nested: dict[str, Any] = {}
+        made: dict[int, dict[str, Any]] = {}
         for key, value in self.values.items():
             if value is None and key in _SECTIONS:  # A heading with nothing under it.
                 continue
             if key == "env_config" and value is None:
                 nested[key] = None
                 continue
-            for part in reversed(str(key).split(".")):
-                value = {part: value}
-            nested = _overlay(nested, value)
+            *sections, name = str(key).split(".")
+            if len(sections) + _depth(value) >= MAX_DEPTH:
+                raise UsageError(
+                    f"'{key!s:.80}' in {self.source} is nested over {MAX_DEPTH} deep. Flatten it."
+                )
+            section = nested
+            for part in sections:
+                inner = section.get(part)
+                if id(inner) not in made:  # The caller's own dict is not to be changed.
+                    inner = section[part] = dict(inner) if isinstance(inner, Mapping) else {}
+                    made[id(inner)] = inner
+                section = made[id(inner)]
+            section[name] = _overlay(section.get(name), value)
         return nested
 
 
@@ -60,6 +71,12 @@ def merge(layers: Sequence[Layer]) -> dict[str, Any]:
     if merged.get("env_config", {}) is None:
         del merged["env_config"]
     return merged
+
+
+def overriding(layers: Sequence[Layer]) -> dict[str, Any]:
+    """`merge`, but with a null `env_config` if the layers clear that of a stored run."""
+    is_cleared = any(layer.values.get("env_config", ()) is None for layer in layers)
+    return merge(layers) | ({"env_config": None} if is_cleared else {})
 
 
 def check(
@@ -103,12 +120,21 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{key}", value
 
 
-def _overlay(under: Any, over: Any, depth: int = 0) -> Any:
-    if depth > MAX_DEPTH:
-        raise UsageError(f"settings are nested over {MAX_DEPTH} deep. Flatten them.")
+def _depth(value: Any) -> int:
+    """Count the levels of mappings within `value`, up to `MAX_DEPTH`."""
+    level = [value]
+    for depth in range(MAX_DEPTH):
+        mappings = {id(part): part for part in level if isinstance(part, Mapping)}
+        if not mappings:
+            return depth
+        level = [inner for part in mappings.values() for inner in part.values()]
+    return MAX_DEPTH
+
+
+def _overlay(under: Any, over: Any) -> Any:
     if not (isinstance(under, Mapping) and isinstance(over, Mapping)):
         return over
-    return {**under, **{k: _overlay(under.get(k), v, depth + 1) for k, v in over.items()}}
+    return {**under, **{k: _overlay(under.get(k), v) for k, v in over.items()}}
 
 
 def source_of(path: tuple[Any, ...], layers: Sequence[Layer]) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from asyncrl.algorithms.settings import ModelSettings
+from asyncrl.run.settings import USUAL_ENVS, EvalSettings, FaultSettings
 from asyncrl.stats.stop import return_target
 
 _VERSION_1 = {"raw_returns": False, "check_env": False}
@@ -30,6 +31,7 @@ _LEARN_1 = {
     "huber": 1.0,
     "ranks": True,
 }
+_BUDGET_1 = 10
 _EPSILON_1 = 1e-8  # What format 1 added to every variance as it used it.
 
 
@@ -42,9 +44,15 @@ def upgrade_settings(
     """
     if settings.get("version", 1) != 1:
         return dict(settings)
-    upgraded = _VERSION_1 | dict(settings)
+    upgraded: dict[str, Any] = _VERSION_1 | dict(settings)
     upgraded["model"] = ModelSettings(**_MODEL_1).model_dump() | (settings.get("model") or {})
     upgraded["eval"] = _EVAL_1 | (settings.get("eval") or {})
+    faults = {"outage_timeout": FaultSettings().outage_timeout} | (settings.get("faults") or {})
+    # That release stored its default as if it had been given.
+    upgraded["faults"] = faults | ({"budget": None} if faults.get("budget") == _BUDGET_1 else {})
+    if upgraded["eval"].get("every_steps") and not settings.get("eval_envs"):
+        episodes = upgraded["eval"].get("episodes", EvalSettings().episodes)
+        upgraded["eval_envs"] = min(settings.get("envs") or USUAL_ENVS, episodes)
     if learn is not None:
         added = {key: value for key, value in _LEARN_1.items() if key in learn.model_fields}
         upgraded |= {"learn": added | (settings.get("learn") or {}), "version": 2}

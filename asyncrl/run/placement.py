@@ -1,5 +1,6 @@
 """Decide where the envs and the inference servers live."""
 
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,6 +11,7 @@ from itertools import pairwise
 from gymnasium.envs.registration import EnvSpec
 from threadpoolctl import threadpool_limits
 
+from asyncrl.actors.platform import LINUX
 from asyncrl.data.seeds import derive_seed
 from asyncrl.envs.recipe import EnvRecipe
 from asyncrl.errors import UsageError
@@ -18,9 +20,14 @@ from asyncrl.roles.messages import ACTIONS, EVAL_ACTIONS, EVAL_UNROLLS, UNROLLS
 from asyncrl.run.hosts import Lodger, RoleFunction
 from asyncrl.run.parts import Part
 from asyncrl.run.plan import Plan
-from asyncrl.run.settings import USUAL_ENVS, Settings
+from asyncrl.run.settings import Settings
 from asyncrl.run.team import Post, Purpose, Role
 from asyncrl.stats.stop import return_target
+
+# Gymnasium's other envs load GLFW or SDL as they are imported. On macOS, a fork may then abort.
+_SAFE_ANYWHERE = ("gymnasium.envs.classic_control", "gymnasium.envs.toy_text")
+_SAFE_ON_LINUX = ("gymnasium.envs.",)
+_LENT = 0.25  # The share of the training envs that makes way for an evaluation.
 
 
 def share_out(envs: int, count: int, first: int = 0) -> list[range]:
@@ -47,10 +54,10 @@ def place_eval_envs(plan: Plan, recipe: EnvRecipe) -> list[Post]:
 
 
 def count_selection_envs(settings: Settings) -> int:
-    """Return how many envs play for `eval.every_steps`. Their indices follow the run's own."""
+    """Return how many envs play for `eval.every_steps`: `eval_envs`, or a share of the others."""
     if not settings.eval.every_steps:
         return 0
-    return min(settings.envs or USUAL_ENVS, settings.eval.episodes)
+    return min(settings.eval_envs or math.ceil(settings.envs * _LENT), settings.eval.episodes)
 
 
 def place_inference(
@@ -129,7 +136,7 @@ def modules_to_preload(env: Part) -> list[str]:
     """List what the fork server imports. A user's module might start threads, so not that."""
     modules = ["asyncrl.run.hosts", "asyncrl.roles.inference", "asyncrl.nets.value_policies"]
     entry = env.value.entry_point if isinstance(env.value, EnvSpec) else None
-    if isinstance(entry, str) and entry.startswith("gymnasium.envs."):
+    if isinstance(entry, str) and entry.startswith(_SAFE_ON_LINUX if LINUX else _SAFE_ANYWHERE):
         modules.append(entry.partition(":")[0])
     return [*modules, "uvloop", "anyio._backends._asyncio"]
 

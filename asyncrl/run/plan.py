@@ -150,11 +150,12 @@ def plan_training(
     seed = seed_or_random(settings.seed)
     workers, window = count_workers(settings), settings.window or max(20, settings.envs)
     resolved = {
-        **settings.model_dump(exclude={"dir", "restore", "time_limit", *_NAMING_CODE}),
+        **settings.model_dump(exclude={"dir", "restore", "trust", "time_limit", *_NAMING_CODE}),
         "version": CONFIG_VERSION,
         "sinks": [sink.name for sink in sinks],
         "eval": dict(settings.eval) | {"env": eval_env and eval_env.name},
-        "replay": dict(settings.replay) | {"factory": replay and replay.name},
+        "replay": settings.replay.model_dump(exclude={"keep", "factory"})
+        | {"factory": replay and replay.name},
         "model": settings.model.model_dump() | {"encoder": encoder},
         "record": dict(record)
         | {
@@ -235,9 +236,12 @@ def _lenders_inputs(stored: Layer, given: Sequence[Layer]) -> list[Layer]:
 
 
 def _check_evaluation(settings: Settings, is_stored: Callable[[str], bool]) -> None:
-    if settings.eval_envs and settings.eval.every_steps:
+    has_none_to_lend = settings.deterministic or settings.launcher or not settings.envs
+    if settings.eval.every_steps and not settings.eval_envs and has_none_to_lend:
+        why = "would make it unrepeatable" if settings.deterministic else "are on other hosts"
         raise UsageError(
-            "eval_envs and eval.every_steps would both give the metrics under eval/. Choose one."
+            f"eval.every_steps takes turns with the training envs, which here {why}. Give it "
+            "copies of its own, as with --set eval_envs=2."
         )
     usual = type(settings.eval)()
     for key in () if settings.eval.every_steps else ("episodes", "seed", "metric", "goal"):

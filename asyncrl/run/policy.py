@@ -2,9 +2,10 @@
 
 import inspect
 import os
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,13 @@ from asyncrl.envs.edge import Actions, BadValue, Copier
 from asyncrl.envs.masks import flatten_mask, with_mask
 from asyncrl.envs.wrapper_statistics import FROZEN, Statistics, load_statistics, of_observations
 from asyncrl.errors import UsageError, suggest
+from asyncrl.nets.policy import OWN_NETWORK
 from asyncrl.run import checkpoints, parts
 from asyncrl.run.checkpoints import Checkpoint
 from asyncrl.run.layers import check
 from asyncrl.run.parts import Part
 from asyncrl.run.settings import Settings
+from asyncrl.run.trust import POLICY, TO_ACT, check_trust
 
 
 class TrainedPolicy:
@@ -38,8 +41,10 @@ class TrainedPolicy:
         spaces: Spaces,
         settings: Mapping[str, Any],
         wrapper_statistics: Statistics,
+        source: Path,
     ) -> None:
-        """`settings` are the run's, as they were stored."""
+        """`settings` are the run's, as they were stored in the checkpoint at `source`."""
+        self.source = source
         self.observation_space = spaces.observation
         self.action_space = spaces.action
         self.kind, self.agent, self.spaces = kind, agent, spaces
@@ -95,7 +100,9 @@ class TrainedPolicy:
     def reseeded(self, seed: int) -> "TrainedPolicy":
         """Return a copy that explores in its own way."""
         agent = replace(self.agent, seed=seed)
-        copy = TrainedPolicy(self.kind, agent, self.spaces, self.settings, self.wrapper_statistics)
+        copy = TrainedPolicy(
+            self.kind, agent, self.spaces, self.settings, self.wrapper_statistics, self.source
+        )
         copy.set_weights(self.weights)
         return copy
 
@@ -114,7 +121,7 @@ class TrainedPolicy:
         spec = member_spec(self.agent, own, name)
         plan = replace(self.agent, model=spec.model, seed=spec.seed)
         kind = partial(_build_named, self.kind, name)
-        member = TrainedPolicy(kind, plan, own, self.settings, self.wrapper_statistics)
+        member = TrainedPolicy(kind, plan, own, self.settings, self.wrapper_statistics, self.source)
         member.set_weights(weights_of(name, self.weights))
         return member
 
@@ -181,17 +188,52 @@ def load_policy(
     seed: int | None = None,
     algo: Any = None,
     encoder: Any = None,
+    trust: bool = False,
 ) -> TrainedPolicy:
     """Load a checkpoint's policy, or a run's newest. `seed` is for exploring.
 
-    `algo` and `encoder` are needed only if those classes had no importable name.
+    `algo` and `encoder` are needed only if those classes had no importable name. `trust` accepts
+    any code and variables that another's run names.
     """
-    found = checkpoints.find(checkpoint)
+    given = {"algo": algo, "model": {"encoder": encoder}}
+    return open_policy(checkpoint, TO_ACT, given, seed=seed, trust=trust)
+
+
+def open_policy(
+    source: str | os.PathLike[str],
+    needed: Collection[str],
+    given: Mapping[str, Any],
+    *,
+    seed: int | None = None,
+    trust: bool,
+) -> TrainedPolicy:
+    """`load_policy`, for a caller that will use the `needed` settings, or else those `given`."""
+    path, found = checkpoints.locate(source)
+    check_checkpoint(path, found, needed, given, trust=trust)
+    algo, encoder = given.get("algo"), given.get("model", {}).get("encoder")
     agent = stored_agent(found, seed_or_random(seed), encoder, algo)
     kind = policy_class(found, algo).value
-    policy = TrainedPolicy(kind, agent, found.spaces, found.settings, found.wrapper_statistics)
+    policy = TrainedPolicy(
+        kind, agent, found.spaces, found.settings, found.wrapper_statistics, path
+    )
     policy.set_weights(found.snapshot.weights)
     return policy
+
+
+def check_checkpoint(
+    path: Path,
+    checkpoint: Checkpoint,
+    needed: Collection[str],
+    given: Mapping[str, Any],
+    *,
+    trust: bool,
+) -> None:
+    """`check_trust`, for a checkpoint whose policy is to act."""
+    keys = [key for key in needed if not (key == POLICY and given.get("algo"))]
+    if any(OWN_NETWORK in name for name in checkpoint.snapshot.weights):
+        keys.append("algo")  # Only a network of a subclass's own acts through the learner's class.
+    stored = checkpoint.settings | {POLICY: checkpoint.policy}
+    check_trust(checkpoints.run_of(path), stored, keys, given, trust=trust)
 
 
 def stored_agent(

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from asyncrl.safe_text import safe_text
+
 if TYPE_CHECKING:  # `asyncrl status` is to start quickly.
     from asyncrl.run.engine import Result
 
@@ -24,6 +26,8 @@ def describe_row(row: Mapping[str, Any], seconds_left: float | None = None) -> s
     ]
     if (evaluated := row.get("eval/episode_return")) is not None:
         fields.insert(4, f"evaluated {evaluated:,.{2 if abs(evaluated) < 100 else 1}f}")
+    if row.get("envs_down"):
+        fields.append(f"envs down {row['envs_down']:,}")
     if "guests" in row:
         fields.append(f"guests {row['guests']:,}")
     if seconds_left:
@@ -34,7 +38,7 @@ def describe_row(row: Mapping[str, Any], seconds_left: float | None = None) -> s
 def describe_statistics(row: Mapping[str, Any], most: int) -> str:
     """Show the first statistics of events that are numbers. Their names are an env's own text."""
     numbers = [
-        f"{repr(name.removeprefix('stats/'))[1:-1]} {value:,.6g}"
+        f"{safe_text(repr(name.removeprefix('stats/'))[1:-1])} {value:,.6g}"
         for name, value in row.items()
         if name.startswith(("stats/", "totals/")) and isinstance(value, int | float)
     ]

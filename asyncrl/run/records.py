@@ -1,7 +1,6 @@
 """Send a run's metrics, reports and faults wherever they go: its folder, sinks, log and caller."""
 
 from collections import deque
-from typing import Any
 
 import anyio
 
@@ -9,22 +8,27 @@ from asyncrl.data.trees import Array
 from asyncrl.run.folder import Folder
 from asyncrl.run.parts import Part
 from asyncrl.run.sinks import Sink
-from asyncrl.stats.faults import Fault, FaultLog
+from asyncrl.stats.faults import Fault, FaultLog, kind_of
 from asyncrl.stats.ledger import EVAL, Ledger
 from asyncrl.stats.rollup import STATS
 from asyncrl.stats.usage import Usage
+from asyncrl.wire import encode
 
 _MAX_UNREAD_ROWS = 1000
+_LINES_OF_A_KIND = 32  # After these, a kind of fault gets a line only as its count doubles.
+_MAX_KINDS_UNWRITTEN = 256
 
 
 class Records:
-    def __init__(self, ledger: Ledger, folder: Folder, sinks: list[Part]) -> None:
-        self.unread: deque[tuple[tuple[str, Any], ...]] = deque(maxlen=_MAX_UNREAD_ROWS)
-        """The items of each row. Dicts this large and long-lived would fragment the C heap."""
-        self.sinks = [Sink(factory, folder.path, self.add_fault) for factory in sinks]
+    def __init__(self, ledger: Ledger, folder: Folder, sinks: list[Part], patience: float) -> None:
+        """`patience` is the seconds that one call of a sink may take, once the run has ended."""
+        self.unread: deque[bytes] = deque(maxlen=_MAX_UNREAD_ROWS)
+        """Each row, encoded. As objects they would take five times the memory."""
+        self.sinks = [Sink(factory, folder.path, self.add_fault, patience) for factory in sinks]
         self._ledger = ledger
         self._folder = folder
         self._faults = FaultLog()
+        self._unwritten: dict[str, tuple[Fault, int]] = {}  # By kind: the last, and how many.
 
     def add_row(self, reason: str | None) -> None:
         """`reason` is why the run has stopped, if it has."""
@@ -33,7 +37,7 @@ class Records:
             self._ledger.close_epoch()
         self._ledger.close_loads()
         row = self._ledger.row()
-        self.unread.append(tuple(row.items()))
+        self.unread.append(encode(row))
         self._folder.add_row(row)
         for sink in self.sinks:
             sink.write(row)
@@ -42,11 +46,27 @@ class Records:
         env_steps = self._ledger.counts["env_steps"]
         self._folder.write_report(arrays, env_steps)
         for sink in self.sinks:
-            sink.write({"seconds": self._ledger.seconds, "env_steps": env_steps, **arrays})
+            sink.write(
+                {"seconds": self._ledger.seconds, "env_steps": env_steps, **arrays}, is_report=True
+            )
 
     def add_fault(self, fault: Fault) -> None:
         self._faults.add(fault)
-        self._folder.add_fault(fault, self._ledger.seconds)
+        kind = kind_of(fault)
+        total = self._faults.count(kind)
+        _, count = self._unwritten.pop(kind, (fault, 0))
+        if total <= _LINES_OF_A_KIND or total.bit_count() == 1:
+            self._folder.add_fault(fault, self._ledger.seconds, count + 1)
+        else:
+            self._unwritten[kind] = fault, count + 1
+            if len(self._unwritten) > _MAX_KINDS_UNWRITTEN:
+                self.flush_faults()
+
+    def flush_faults(self) -> None:
+        """Write a line for each kind of fault that has repeats which no line counts yet."""
+        for fault, count in self._unwritten.values():
+            self._folder.add_fault(fault, self._ledger.seconds, count)
+        self._unwritten.clear()
 
     async def measure_usage(self, interval: float) -> None:
         usage = Usage()

@@ -1,12 +1,18 @@
 """What may and may not change between a checkpoint and the run that goes on from it."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from asyncrl.errors import UsageError
+from asyncrl.replay import archive
+from asyncrl.run import checkpoints
+from asyncrl.run.checkpoints import Checkpoint
 from asyncrl.run.layers import flatten
 from asyncrl.run.names import is_unnamed
+from asyncrl.run.settings import ReplaySettings
+from asyncrl.stats.ledger import EVAL
 
 _FIXED = ("env", "wrappers", "algo", "seed", "model")
 
@@ -29,6 +35,49 @@ def refuse_another_run(folder: Path, old: Mapping[str, Any], new: Mapping[str, A
             f"{folder} holds a run with {name}={before}, so it can't go on with {name}={after}. "
             f"Leave {name} as it was, or choose another --dir."
         )
+
+
+def is_same_env(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    """Say whether two sets of settings describe envs that give the same rewards."""
+    is_same_code = old["env"] == new["env"] or _is_same_code(old["env"], new["env"])
+    return is_same_code and _rewards_terms(old) == _rewards_terms(new)
+
+
+def carry_over(
+    path: Path, checkpoint: Checkpoint, settings: Mapping[str, Any], replay: ReplaySettings
+) -> Checkpoint:
+    """Return what of the checkpoint at `path` still holds under `settings`.
+
+    Another `env_config` may be just another port, or may pay other rewards. Old returns are
+    dropped, as new ones soon come. Old replay rows are costly, so the user must say.
+    """
+    old = checkpoint.settings
+    is_same = is_same_env(old, settings)
+    if is_same and old["raw_returns"] == settings["raw_returns"]:
+        if all(old["eval"].get(key) == settings["eval"][key] for key in ("env", "env_config")):
+            return checkpoint
+        recent = {k: v for k, v in checkpoint.ledger["recent"].items() if not k.startswith(EVAL)}
+        return replace(checkpoint, ledger=checkpoint.ledger | {"recent": recent})
+    has_rows = checkpoint.replay and archive.own_files(
+        checkpoints.run_of(path) / checkpoints.REPLAY
+    )
+    if not is_same and has_rows and replay.save and replay.keep is None:
+        raise UsageError(
+            "env_config or faults.crash_reward has changed, and the saved replay has the old "
+            "env's rewards. If those still hold, as with a new port, add --set replay.keep=true. "
+            "To refill the buffer from the new env, add --set replay.keep=false."
+        )
+    return replace(
+        checkpoint,
+        ledger=checkpoint.ledger | {"recent": {}, "confirmed_return": None},
+        replay=checkpoint.replay if is_same or replay.keep else None,
+        env_changes=checkpoint.env_changes + 1,
+    )
+
+
+def _rewards_terms(settings: Mapping[str, Any]) -> tuple[Any, Any]:
+    crash_reward = (settings.get("faults") or {}).get("crash_reward")
+    return settings.get("env_config") or {}, crash_reward
 
 
 def _is_same_code(before: Any, after: Any) -> bool:

@@ -2,10 +2,9 @@
 
 import logging
 import math
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -16,6 +15,7 @@ from asyncrl.errors import RunFailed, UsageError
 from asyncrl.roles.desk import Assignments
 from asyncrl.roles.reporter import Reporter
 from asyncrl.run import checkpoints
+from asyncrl.run.best import BestFolder
 from asyncrl.run.checkpoints import Checkpoint
 from asyncrl.run.contest import Lineup
 from asyncrl.run.evaluator import Arena, Audience, Scores
@@ -23,6 +23,7 @@ from asyncrl.run.parts import Part
 from asyncrl.run.placement import count_selection_envs, modules_to_preload
 from asyncrl.run.plan import Plan, TrainingPlan
 from asyncrl.run.settings import InferenceSettings
+from asyncrl.run.turns import Turns
 from asyncrl.stats.faults import Fault
 from asyncrl.stats.ledger import AVERAGES, EVAL, Row
 from asyncrl.stats.rollup import Epochs
@@ -31,24 +32,28 @@ from asyncrl.wire import encode
 
 log = logging.getLogger("asyncrl")
 
-BEST = "best"
 _RETURN, _CRASHED = f"{EVAL}episode_return", f"{EVAL}crashed_episodes"
 _UNFINISHED = ("failed", "interrupted", "time_limit")
 
 
 class Selection:
-    """Learning goes on meanwhile, so evaluations that fall due during another become one."""
+    """Learning goes on meanwhile, so evaluations that fall due during another become one.
+
+    With `turns`, each takes the place of some training envs. Otherwise it has envs of its own.
+    """
 
     def __init__(
         self,
         plan: TrainingPlan,
         reporter: Reporter,
-        run: Path,
+        folder: BestFolder,
+        turns: Turns | None,
         take_checkpoint: Callable[[], Checkpoint],
         on_fault: Callable[[Fault], None],
     ) -> None:
         self._plan, self._own, self._reporter = plan, plan.settings.eval, reporter
-        self._folder, self._take_checkpoint, self._on_fault = run / BEST, take_checkpoint, on_fault
+        self._folder, self._take_checkpoint, self._on_fault = folder, take_checkpoint, on_fault
+        self._turns = turns
         self._sign = 1 if self._own.goal == "max" else -1
         self._record = -math.inf
         self._record_crashes = 0
@@ -56,8 +61,7 @@ class Selection:
         self._judged: Any = None  # The snapshot that was last evaluated.
         self._best: Checkpoint | None = None
         self._record_attributes = b""  # Those with which the record was set, encoded.
-        found = checkpoints.load_newest(self._folder)
-        if found and _terms(found[1].settings) == _terms(plan.stored):
+        if found := folder.standing:
             self._record = self._worth(row := checkpoints.metrics_of(found[0]))
             self._record_crashes = row.get(_CRASHED) or 0
             self._best, self._record_attributes = found[1], encode(self._attributes(found[1]))
@@ -85,7 +89,12 @@ class Selection:
             while True:
                 await reporter.changed.until(is_due)
                 due = (ledger.counts["env_steps"] // every + 1) * every
-                await self._judge(arena)
+                weights = self._take_weights()
+                if self._turns is None:
+                    await self._judge(arena, *weights)
+                    continue
+                async with self._turns.borrow() as indices:
+                    await self._judge(_in_place_of(indices, arena), *weights)
 
     async def evaluate_last(self) -> None:
         """Give the last weights their chance, if the run met a rule that was not about this."""
@@ -93,7 +102,8 @@ class Selection:
         if reporter.has_begun and reason not in _UNFINISHED and not reason.startswith(EVAL):
             log.info("evaluating the last weights")
             async with self._open_arena() as arena:
-                await self._judge(arena)
+                own = _in_place_of(self._turns.choose(), arena) if self._turns else arena
+                await self._judge(own, *self._take_weights())
 
     @asynccontextmanager
     async def _open_arena(self) -> AsyncIterator[Arena]:
@@ -113,10 +123,16 @@ class Selection:
         async with open_fork_server(modules_to_preload(Part(plan.eval_recipe.source, ""))) as forks:
             yield Arena(evaluating, forks, own.explore, settings.envs, plan.workers, own.max_steps)
 
-    async def _judge(self, arena: Arena) -> None:
-        ledger, checkpoint = self._reporter.ledger, self._take_checkpoint()
-        self._judged, row = checkpoint.snapshot, ledger.row()
-        weights_age, attributes = self._reporter.steps_of_snapshot, self._attributes(checkpoint)
+    def _take_weights(self) -> tuple[Checkpoint, Row, int]:
+        """Return the run as it stands: a checkpoint, its metrics, and its weights' env steps."""
+        checkpoint, reporter = self._take_checkpoint(), self._reporter
+        self._judged = reporter.snapshot
+        return checkpoint, reporter.ledger.row(), reporter.steps_of_snapshot
+
+    async def _judge(
+        self, arena: Arena, checkpoint: Checkpoint, row: Row, weights_age: int
+    ) -> None:
+        ledger, attributes = self._reporter.ledger, self._attributes(checkpoint)
         try:
             if self._best and encode(attributes) != self._record_attributes:
                 await self._score_best_again(arena, self._best, attributes)
@@ -132,7 +148,7 @@ class Selection:
         if merit > -math.inf and merit >= self._record:
             try:
                 with anyio.CancelScope(shield=True):
-                    await anyio.to_thread.run_sync(self._keep, checkpoint, row)
+                    await anyio.to_thread.run_sync(self._folder.keep, checkpoint, row)
                 self._record, self._record_crashes = merit, scores.crashed
                 self._best, self._record_attributes = checkpoint, encode(attributes)
             except OSError as error:
@@ -189,16 +205,10 @@ class Selection:
             raise UsageError(f"eval.metric is {self._own.metric}, a histogram. Name one number.")
         return -math.inf if value is None else self._sign * float(value)
 
-    def _keep(self, checkpoint: Checkpoint, row: Row) -> None:
-        self._folder.mkdir(exist_ok=True)
-        checkpoints.save(self._folder, replace(checkpoint, replay=None), row)
-        checkpoints.prune(self._folder, 1, keeps_best=False)
 
-
-def _terms(settings: Mapping[str, Any]) -> list[Any]:
-    """Return what a score depends on, besides the weights."""
-    own = [settings["eval"].get(key) for key in ("env", "env_config", "explore", "metric", "goal")]
-    return [*own, settings["env_config"]]
+def _in_place_of(indices: range, arena: Arena) -> Arena:
+    """The starts stay the same, whichever indices are to be had."""
+    return replace(arena, first_env=indices.start, first_seeded=indices.start)
 
 
 def _metrics(scores: Scores) -> Row:

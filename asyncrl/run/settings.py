@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from asyncrl.actors.specs import USUAL_RESTARTS
 from asyncrl.algorithms.settings import Fraction, ModelSettings, Schedule, Section, free_or_positive
 from asyncrl.cluster.settings import MAX_ENVS, MAX_WORKERS, ClusterSettings
 from asyncrl.envs.vitals import CALLS
@@ -64,6 +65,9 @@ class ReplaySettings(Section):
     """How many frames an observation stacks. Unset, it is read from `wrappers`."""
     save: bool = True
     """If false, a resumed run begins with an empty buffer and a warm-up. Older files are left."""
+    keep: bool | None = None
+    """Whether the saved rows still hold, when a run is resumed with another `env_config`. It must
+    then be given, and is not stored."""
     factory: Any = None
     """A class or function that makes the buffer."""
 
@@ -187,9 +191,12 @@ class LearnerSettings(Section):
 class FaultSettings(Section):
     restart: bool = True
     """If false, the first fault fails the run, with its traceback. `RestartEnv` still works."""
-    budget: int = Field(10, ge=0)
-    """Restarts in a row that an env or a worker gets without completing a step. To outlast a long
-    outage, raise it."""
+    budget: int | None = Field(None, ge=0)
+    """Restarts in a row that an env or a worker gets without completing a step, after which the run
+    fails. Unset, training has no such limit, and evaluations and samplers allow 10."""
+    outage_timeout: PositiveFloat | None = 3600.0
+    """With no `budget`, seconds for which training waits while all envs are down. Null is for
+    ever."""
     backoff: NonNegativeFloat = 0.05
     """Seconds before the second restart in a row. The first is immediate."""
     max_backoff: NonNegativeFloat = 30.0
@@ -207,6 +214,16 @@ class FaultSettings(Section):
     crash_reward: float | None = None
     """A `step` that raises or returns a bad value ends its episode as terminal, with this
     reward."""
+
+    @property
+    def restarts(self) -> int:
+        """`budget`, where there must be a limit."""
+        return USUAL_RESTARTS if self.budget is None else self.budget
+
+    @property
+    def outlasts_outages(self) -> bool:
+        """Whether training retries its envs without a limit."""
+        return self.restart and self.budget is None
 
     @property
     def timeouts(self) -> dict[str, float]:
@@ -244,6 +261,8 @@ class Settings(Section):
     """The run's folder. Unset, it is a new one under `runs/`."""
     restore: Path | None = None
     """Another run or checkpoint, which is copied into an empty `dir` to go on from."""
+    trust: bool = False
+    """Accept the code and the variables that another's run names. It is not stored."""
     time_limit: PositiveFloat | None = None
     """Seconds from this invocation's start, after which it saves and exits 75."""
     stop: dict[str, float | None] = Field(default_factory=dict)
@@ -262,7 +281,8 @@ class Settings(Section):
     envs: int = Field(USUAL_ENVS, ge=0, le=MAX_ENVS)
     """Copies of the env, not counting guests'. With 0, a head waits for guests."""
     eval_envs: int = Field(0, ge=0, le=MAX_ENVS)
-    """Further copies, which play all the time with the newest weights."""
+    """Further copies, for evaluation. They play for `eval.every_steps`, or without that all the
+    time."""
     workers: int | None = Field(None, ge=0, le=MAX_WORKERS)
     """Env processes, at most `envs`; 0 keeps the envs in this one. Unset, it is the CPUs, less one
     if there are over two. For an env as cheap as CartPole, one is enough."""
@@ -317,6 +337,11 @@ class Settings(Section):
     def is_vector(self) -> bool:
         """Whether `env` makes a native vector env."""
         return self.vectorize == "vector_entry_point"
+
+    @property
+    def constant_eval_envs(self) -> int:
+        """How many envs play beside training all the time."""
+        return 0 if self.eval.every_steps else self.eval_envs
 
     @property
     def limits(self) -> dict[str, float]:

@@ -2,6 +2,9 @@
 
 from itertools import pairwise
 
+import psutil
+
+from asyncrl.actors.descriptors import allow_descriptors
 from asyncrl.actors.platform import free_memory
 from asyncrl.data.spaces import Spaces, empty_column, leaves
 from asyncrl.errors import UsageError
@@ -11,12 +14,19 @@ from asyncrl.run.settings import Settings
 # The least that each takes, in bytes. A weight has a gradient, Adam's moments, and a snapshot.
 _ENV, _WORKER, _WEIGHT, _ROW = 20_000, 8_000_000, 32, 32
 _COPIES_OF_A_BATCH = 3
+_DESCRIPTORS_OF_A_WORKER, _DESCRIPTORS_OF_A_RUN = 11, 48
 
 
 def check_envs(settings: Settings, workers: int) -> None:
     envs = 0 if settings.is_vector else settings.envs + settings.eval_envs
     _check(envs * _ENV, f"{envs:,} envs", "Lower envs, or share them among hosts with --listen.")
     _check(workers * _WORKER, f"{workers:,} workers", "Lower workers.")
+    needed = psutil.Process().num_fds() + _DESCRIPTORS_OF_A_RUN + workers * _DESCRIPTORS_OF_A_WORKER
+    if needed > (limit := allow_descriptors(needed)):
+        raise UsageError(
+            f"{workers:,} workers need about {needed:,} open files, and the hard limit is "
+            f"{limit:,}. Lower workers, or have the limit raised (`ulimit -Hn`)."
+        )
 
 
 def check_network(settings: Settings, inputs: int = 0) -> None:

@@ -42,7 +42,7 @@ class StatisticsSync:
         copies = []
         for span in await self._desk.spans(self._evaluation):
             copies += await self._desk.ask(Query("get", ATTRIBUTE, span.start, span.stop, [], {}))
-        self.pooled = pool(copies) or self.pooled
+        self.pooled = pool([copy for copy in copies if copy]) or self.pooled
 
     async def _scatter(self) -> None:
         training = [] if self._reproducible else await self._desk.spans(self._evaluation)

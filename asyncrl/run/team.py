@@ -21,6 +21,7 @@ from asyncrl.actors import (
     Node,
     Supervisor,
 )
+from asyncrl.actors.output import guard_output
 from asyncrl.cluster.lending import Lending
 from asyncrl.cluster.relay import Route, forward
 from asyncrl.concurrency import open_tasks
@@ -79,12 +80,18 @@ class Post:
 
 @dataclass(frozen=True)
 class Purpose:
-    """What the envs are stepped for. The flags are `GroupPlan`'s."""
+    """What the envs are stepped for. All but the last two are as in `GroupPlan`."""
 
     seed: int
     evaluation: bool = False
     infos: bool = False
     keeps_pace: bool = False
+    first_seeded: int = 0
+    outlasts_outages: bool = False
+    """Whether envs are retried without end, unless `faults.budget` says otherwise. Whoever asks
+    for that must run an `OutageWatch`."""
+    has_worked: bool = False
+    """Whether the env is known to have worked before, as in a run that is resumed."""
 
 
 class Team:
@@ -102,6 +109,8 @@ class Team:
         lending: Lending | None = None,
     ) -> None:
         self.desk = Desk([post.indices for post in posts], assigned or {})
+        self.keepers: list[Keeper] = []
+        """One for each worker, once the team runs."""
         self._lending = lending
         self._plan = plan
         self._purpose = purpose
@@ -118,7 +127,7 @@ class Team:
 
     async def run(self) -> NoReturn:
         """Run until cancelled, or until a fault is beyond cure."""
-        with ExitStack() as stack:
+        with guard_output(), ExitStack() as stack:
             stack.callback(self.desk.close)
             here = [role for role in self._roles if not role.has_process]
             alone = here == self._roles and not any(post.number for post in self._posts)
@@ -201,9 +210,10 @@ class Team:
     def _workers_child(self, board: Switchboard, stack: ExitStack) -> Child:
         on_exit = partial(tell_exit, self._on_tally, "worker_restarts")
         workers = Supervisor(fatal=_FATAL, on_exit=on_exit, independent=True)
-        budget = budget_of(self._plan)
+        budget = env_budget(self._plan, self._purpose)
         for post in self._posts:
             keeper = Keeper(self._worker_plan(post), post.lodger, self._on_tally)
+            self.keepers.append(keeper)
             stack.callback(keeper.close)
             run = partial(keeper.run, self._forks, board)
             kind = "evaluation worker" if post.evaluates else "worker"
@@ -224,19 +234,32 @@ class Team:
             deterministic=settings.deterministic,
             crash_reward=faults.crash_reward if faults.restart else None,
             episode_timeout=settings.episode_timeout,
-            **vars(purpose),
+            seed=purpose.seed,
+            evaluation=purpose.evaluation,
+            infos=purpose.infos,
+            keeps_pace=purpose.keeps_pace,
+            first_seeded=purpose.first_seeded,
         )
-        budget = Budget(faults.budget, faults.backoff, faults.max_backoff)
+        budget = env_budget(self._plan, self._purpose)
+        if not faults.restart:  # Then only `RestartEnv` spends it.
+            budget = replace(budget, restarts=faults.restarts)
         return WorkerPlan(
             group, budget, faults.restart, actions=post.actions, tally_interval=post.tally_interval
         )
 
 
 def budget_of(plan: Plan, most: float = math.inf) -> Budget:
-    """Return that of a role or a worker."""
+    """Return that of a role."""
     faults = plan.settings.faults
-    restarts = int(min(faults.budget, most)) if faults.restart else 0
+    restarts = min(faults.restarts, most) if faults.restart else 0
     return Budget(restarts, faults.backoff, faults.max_backoff)
+
+
+def env_budget(plan: Plan, purpose: Purpose) -> Budget:
+    """Return that of an env, or of its worker."""
+    budget = replace(budget_of(plan), proven=purpose.has_worked)
+    is_endless = purpose.outlasts_outages and plan.settings.faults.outlasts_outages
+    return replace(budget, restarts=math.inf) if is_endless else budget
 
 
 def tell_exit(on_tally: Callable[[Tally], None], counter: str, exit: Exit) -> None:

@@ -3,10 +3,10 @@
 import inspect
 import logging
 import math
+import signal
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -19,20 +19,22 @@ from asyncrl.cluster.ray_launcher import connect_to_ray
 from asyncrl.concurrency import open_tasks
 from asyncrl.errors import SharedCopies
 from asyncrl.roles.access import EnvAccess
-from asyncrl.run import checkpoints, parts
+from asyncrl.run import parts
 from asyncrl.run.checkpoints import Checkpoint
 from asyncrl.run.config import read_config
 from asyncrl.run.engine import Engine, Result
-from asyncrl.run.folder import CONFIG, Folder, open_folder
-from asyncrl.run.layers import Layer, check, merge
-from asyncrl.run.migrations import upgrade_settings
+from asyncrl.run.folder import open_folder
+from asyncrl.run.layers import Layer, check, merge, overriding
 from asyncrl.run.names import has_unnamed
+from asyncrl.run.origin import Origin
 from asyncrl.run.placement import modules_to_preload
-from asyncrl.run.plan import TrainingPlan, choose, learn_schema, plan_training
+from asyncrl.run.plan import TrainingPlan, choose, plan_training
 from asyncrl.run.progress import describe_end, describe_row
-from asyncrl.run.resume import differences, refuse_another_run
+from asyncrl.run.resume import differences
 from asyncrl.run.settings import Settings
+from asyncrl.run.signals import saving_on_signals
 from asyncrl.stats.ledger import Row
+from asyncrl.wire import decode
 from asyncrl.wire.addresses import Address
 
 __all__ = ["Result", "Run", "open_run", "start_run", "train"]
@@ -48,7 +50,7 @@ class Run(EnvAccess):
     def __init__(self, engine: Engine, settings: Settings, door: Door | None) -> None:
         desk, evaluation = (
             engine.team.desk,
-            range(settings.envs, settings.envs + settings.eval_envs),
+            range(settings.envs, settings.envs + settings.constant_eval_envs),
         )
         super().__init__(partial(desk.spans, evaluation), desk.ask)
         self._engine = engine
@@ -100,7 +102,7 @@ class Run(EnvAccess):
         await engine.reporter.changed.until(lambda: engine.records.unread or engine.result)
         if not engine.records.unread:
             raise StopAsyncIteration
-        return dict(engine.records.unread.popleft())
+        return dict(decode(engine.records.unread.popleft()))
 
 
 async def train(*, config: str | Path | None = None, **settings: Any) -> Result:
@@ -163,75 +165,64 @@ async def start_run(given: Sequence[Layer]) -> AsyncIterator[Run]:
     began, values = anyio.current_time(), merge(given)
     if all(values.get(key) is None for key in ("env", "dir", "restore")):
         parts.find_env(None, stored=False)
-    early = check(Settings, {key: values.get(key) for key in ("dir", "restore")}, given)
+    asked = {key: values[key] for key in ("dir", "restore", "trust") if key in values}
+    early = check(Settings, asked, given)
     named = values.get("env", "restored")
     label = getattr(named, "__name__", str(named)).rpartition(":")[2]
-    with open_folder(early.dir, label) as folder, checkpoints.restored(folder.path, early.restore):
-        resumed = checkpoints.load_newest(folder.path)
-        stored = _stored_settings(folder, resumed, gives_env=values.get("env") is not None)
-        name, is_stored = choose("env", stored, given)
+    async with AsyncExitStack() as stack:
+        folder = stack.enter_context(open_folder(early.dir, label))
+        origin = Origin(folder, early.restore, gives_env=values.get("env") is not None)
+        origin.check_trust(overriding(given), trust=early.trust)
+        stack.enter_context(origin.undoing_restore())
+        name, is_stored = choose("env", origin.stored, given)
         env = parts.find_env(name, stored=is_stored)
         lock = await folder.outlast_old_workers()
-        async with (
-            open_fork_server(modules_to_preload(env), hold=[lock]) as forks,
-            AsyncExitStack() as stack,
-        ):
-            if choose("workers", stored, given)[0] != 0:
-                forks.warm_up()
-            algorithm = await parts.load_algorithm(*choose("algo", stored, given))
-            if resumed:
-                names = {"env": env.name, "algo": algorithm.name}
-                refuse_another_run(folder.path, resumed[1].settings, names)
-                resumed, stored = _upgraded(resumed, stored, algorithm)
-            plan = plan_training(env, algorithm, stored, given)
-            if resumed:
-                refuse_another_run(folder.path, resumed[1].settings, plan.stored)
-            deadline = began + (plan.settings.time_limit or math.inf)
-            door = None
-            if listen := await _listening_address(plan.settings):
-                door = stack.enter_context(open_door(listen, plan.settings.cluster, folder.path))
-            engine = Engine(plan, folder, resumed, forks, deadline, door)
-            if (metrics := _declared_metrics(algorithm.value)) is not None:
-                engine.reporter.check_names(metrics)
-            if not (folder.path / CONFIG).exists():
-                folder.write_config(plan.stored)
-            _announce(plan, engine, resumed)
-            if door:
-                log.info("to join: %s", door.invitation)
-            async with open_tasks() as tasks:
-                tasks.start_soon(engine.run)
-                try:
-                    yield Run(engine, plan.settings, door)
-                except BaseException:
-                    engine.hurry.set()
-                    raise
-                finally:
-                    engine.reporter.stop("interrupted")
+        forks = await stack.enter_async_context(open_fork_server(modules_to_preload(env), [lock]))
+        if choose("workers", origin.stored, given)[0] != 0:
+            forks.warm_up()
+        algorithm = await parts.load_algorithm(*choose("algo", origin.stored, given))
+        origin.upgrade(env, algorithm)
+        plan = plan_training(env, algorithm, origin.stored, given)
+        origin.prepare(plan)
+        deadline = began + (plan.settings.time_limit or math.inf)
+        door = None
+        if listen := await _listening_address(plan.settings):
+            door = stack.enter_context(open_door(listen, plan.settings.cluster, folder.path))
+        engine = Engine(
+            plan, folder, origin.resumed, forks, deadline, door, has_worked=origin.has_worked
+        )
+        origin.is_in_use = lambda: engine.reporter.has_begun
+        if (metrics := _declared_metrics(algorithm.value)) is not None:
+            engine.reporter.check_names(metrics)
+        _announce(plan, engine, origin.resumed)
+        if door:
+            log.info("to join: %s", door.invitation)
+        run = Run(engine, plan.settings, door)
+        async with open_tasks() as tasks:
+            tasks.start_soon(_drive, engine, run)
+            try:
+                yield run
+            except BaseException:
+                engine.hurry.set()
+                raise
+            finally:
+                engine.reporter.stop("interrupted")
+
+
+async def _drive(engine: Engine, run: Run) -> None:
+    def on_signal(number: int) -> None:
+        if number == signal.SIGTERM:  # As from a scheduler, which will start the script again.
+            run.hold_guests()
+        engine.hurry.set()
+        engine.reporter.stop("interrupted")
+
+    with saving_on_signals(on_signal):
+        await engine.run()
 
 
 async def _listening_address(settings: Settings) -> str | None:
     node = await connect_to_ray(settings.cluster.ray) if settings.launcher else None
     return settings.listen or (node and str(Address(node, 0)))
-
-
-def _stored_settings(
-    folder: Folder, resumed: tuple[Path, Checkpoint] | None, *, gives_env: bool
-) -> Layer:
-    """A run that never saved has nothing to go on from, so a full command starts it afresh."""
-    config = folder.read_config() if resumed or not gives_env else None
-    return config or Layer("the checkpoint", resumed[1].settings if resumed else {})
-
-
-def _upgraded(
-    resumed: tuple[Path, Checkpoint], stored: Layer, algorithm: parts.Part
-) -> tuple[tuple[Path, Checkpoint], Layer]:
-    """Give a run of an earlier release the settings that its algorithm has gained since."""
-    path, checkpoint = resumed
-    learn = learn_schema(algorithm, checkpoint.settings["learn"])
-    if checkpoint.settings["version"] == 1:
-        stored = replace(stored, values=upgrade_settings(stored.nested(), learn))
-    checkpoint = replace(checkpoint, settings=upgrade_settings(checkpoint.settings, learn))
-    return (path, checkpoint), stored
 
 
 def _declared_metrics(algorithm: Any) -> Sequence[str] | None:

@@ -2,11 +2,11 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping
-from time import monotonic
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from asyncrl.stats import loads, usage
+from asyncrl.stats.clock import awake_clock
 from asyncrl.stats.rollup import STATS, TOTALS, Declared, Epochs
 
 Row: TypeAlias = dict[str, Any]
@@ -61,6 +61,8 @@ class Ledger:
         """Of this invocation."""
         self._new_loads = loads.Loads()
         self._last_loads: dict[str, float] = dict(saved.get("loads", {}))
+        self.count_down: Callable[[], int] = lambda: 0
+        """Gives the metric `envs_down`."""
         self.window = window
         self.holds_window = False
         """While true, episodes are counted, but stay out of the means."""
@@ -76,13 +78,13 @@ class Ledger:
 
     @property
     def seconds(self) -> float:
-        running = 0.0 if self._started is None else monotonic() - self._started
+        running = 0.0 if self._started is None else awake_clock().now() - self._started
         return round(self._seconds + running, 3)
 
     @property
     def names(self) -> list[str]:
         rates = "steps_per_second", *usage.NAMES, *loads.NAMES
-        return ["seconds", *self.counts, *self._recent, *rates]
+        return ["seconds", *self.counts, "envs_down", *self._recent, *rates]
 
     @property
     def later_names(self) -> list[str]:
@@ -97,7 +99,7 @@ class Ledger:
     def start_clock(self) -> None:
         """Start counting seconds, unless that was done before."""
         if self._started is None and not self._frozen:
-            self._started = monotonic()
+            self._started = awake_clock().now()
             self._marks.append((self._seconds, self.counts["env_steps"]))
 
     def freeze(self) -> None:
@@ -135,6 +137,8 @@ class Ledger:
             return sum(values) / len(values) if values else None
         if name == "seconds":
             return self.seconds
+        if name == "envs_down":
+            return self.count_down()
         if name == "steps_per_second":
             return self._rate()
         if name in loads.NAMES:

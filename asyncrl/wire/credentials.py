@@ -27,6 +27,8 @@ class Credentials:
     token: str = field(repr=False)
     context: ssl.SSLContext | None = None
     fingerprint: bytes = b""
+    takes_plain_token: bool = False
+    """Whether a caller may just send the token, which is safe only on loopback."""
 
 
 def given_token() -> str | None:

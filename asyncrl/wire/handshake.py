@@ -124,6 +124,8 @@ async def _challenge(caller: "_Peer", protocol: Protocol, credentials: Credentia
         hello = await caller.receive()
         if credentials.context and not is_tls:
             raise Refused(f"the server uses TLS, and the caller does not. {_BOTH_ENDS}")
+        if credentials.takes_plain_token and "protocol" not in hello:
+            return _check_plain_token(hello.get("token"), credentials.token)
         if hello.get("protocol") != protocol.name:
             raise Refused(f"the server speaks '{protocol.name}', and the caller does not")
         if (version := hello.get("version")) != protocol.version:
@@ -144,6 +146,13 @@ async def _challenge(caller: "_Peer", protocol: Protocol, credentials: Credentia
         with suppress(OSError):
             await caller.send({"error": str(refusal)})
         raise
+
+
+def _check_plain_token(given: Any, token: str) -> None:
+    if not isinstance(given, str):
+        raise Refused("the first message must be {'token': ...}, with the server's token as text")
+    if not hmac.compare_digest(given.strip().encode(), token.encode(errors="surrogateescape")):
+        raise Refused("the token is wrong. Send the contents of the server's token file")
 
 
 async def _respond(

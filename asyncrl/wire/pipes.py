@@ -15,6 +15,7 @@ NOT_READY = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _READ_SIZE = 1 << 16
 _RECORD = 1 << 14  # TLS gives no more at a time, so a read this large may have more behind it.
 _READS_IN_A_ROW = 16
+_LEAST_BUFFER = 1 << 17  # macOS gives a Unix socket 8 KiB, which one message can fill many times.
 
 
 class Pipe:
@@ -22,6 +23,8 @@ class Pipe:
 
     def __init__(self, sock: socket.socket, max_frame: int) -> None:
         sock.setblocking(False)
+        if sock.family == socket.AF_UNIX:
+            _widen_buffers(sock)
         self.max_frame = max_frame
         self.unsent = bytearray()
         self.received = 0
@@ -78,3 +81,10 @@ class Pipe:
             await self._backlog.until(lambda: self.unsent)
             await anyio.wait_writable(self._socket)
             self.write(b"")
+
+
+def _widen_buffers(sock: socket.socket) -> None:
+    for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+        with suppress(OSError):  # The peer has gone already.
+            if sock.getsockopt(socket.SOL_SOCKET, option) < _LEAST_BUFFER:
+                sock.setsockopt(socket.SOL_SOCKET, option, _LEAST_BUFFER)

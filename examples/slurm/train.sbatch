@@ -38,9 +38,11 @@ head_has_listened() { [[ $(address_written) != "$stale" ]]; }
 # for one task fewer won't do: it might leave out some other node.
 (
     until head_has_listened; do sleep 0.5; done
+    # These guests are this job's own, so they may expand the variables that its settings name.
+    mapfile -t allowed < <(grep -oP '\$\{env:\K\w+' "$dir/config.yaml" | sed 's/^/--allow-env=/')
     ASYNCRL_TOKEN=$(<"$dir/token") exec srun --export=ALL --cpus-per-task="$cpus" --wait=0 \
         --kill-on-bad-exit=0 bash -c '((SLURM_PROCID == 0 && SLURM_NTASKS > 1)) || exec "$@"' - \
-        asyncrl join "$(<"$dir/address")" --workers "$cpus"
+        asyncrl join "$(<"$dir/address")" --workers "$cpus" "${allowed[@]}"
 ) &
 guests=$!
 

@@ -132,14 +132,29 @@ def test_the_portable_ways_agree_with_linux(monkeypatch, linux):
     [
         ({"cpu.max": "250000 100000\n"}, 3),
         ({"cpu.max": "max 100000\n"}, 64),
+        ({"job/cpu.max": "200000 100000\n", "job/step/cpu.max": "max 100000\n"}, 2),
+        ({"other/cpu.max": "100000 100000\n"}, 64),
         ({"cpu/cpu.cfs_quota_us": "100000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
         ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
     ],
 )
 def test_a_containers_quota_limits_the_cpus(monkeypatch, tmp_path, files, cpus):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(platform, "_CGROUP", tmp_path)
+    fake_cgroups(monkeypatch, tmp_path, files)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
     assert platform.granted_cpus() == cpus
+
+
+@pytest.mark.parametrize("file", ["job/memory.max", "memory/job/step/memory.limit_in_bytes"])
+def test_a_limit_on_a_cgroup_around_ours_bounds_the_free_memory(monkeypatch, tmp_path, file):
+    limit = psutil.Process().memory_info().rss + (64 << 20)
+    fake_cgroups(monkeypatch, tmp_path, {file: f"{limit}\n", "memory.max": "max\n"})
+    assert platform.free_memory() == pytest.approx(64 << 20, abs=16 << 20)
+
+
+def fake_cgroups(monkeypatch, root, files):
+    own = "0::/job/step\n4:cpu,cpuacct:/job/step\n3:memory:/job/step\n"
+    for name, text in (files | {"own": own}).items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    monkeypatch.setattr(platform, "_CGROUPS", root)
+    monkeypatch.setattr(platform, "_OWN_CGROUPS", root / "own")

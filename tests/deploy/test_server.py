@@ -88,6 +88,8 @@ class Client:
 async def connect(server):
     async with await anyio.connect_tcp(*server.address) as stream:
         client = Client(stream)
+        if server.token:
+            await stream.send(msgpack.packb({"token": server.token}))
         client.greeting = await client.receive()
         yield client
 
@@ -116,6 +118,7 @@ async def test_newer_checkpoints_are_taken_up_without_dropping_a_client(abacus, 
         assert (await client.ask())["action"][:2] == [1, 1]
         old = checkpoints.find(run := tmp_path / "run")
         (run / "checkpoints/000050").mkdir()
+        (run / "checkpoints/000050/run.msgpack").touch()
         await until(lambda: "passed over" in caplog.text)
         checkpoints.save(run, replace(old, settings=old.settings | {"wrappers": ["A"]}), {})
         await until(lambda: "other spaces, wrappers" in caplog.text)
@@ -215,14 +218,14 @@ async def test_clients_get_the_wrappers_of_training_and_are_recorded(wrapped, tm
 
 
 @pytest.mark.slow
-def test_the_command_answers_the_example_client():
-    with launch(
-        "serve", run := ROOT / "tests/fixtures/run-format-1", "--listen", "127.0.0.1:0"
-    ) as server:
+def test_the_command_answers_the_example_client(tmp_path):
+    run = shutil.copytree(ROOT / "tests/fixtures/run-format-1", tmp_path / "run")
+    with launch("serve", run, "--listen", "127.0.0.1:0") as server:
+        assert str(run / "serve/token") in server.stdout.readline()
         port = re.search(r"on 127.0.0.1:(\d+)", server.stdout.readline())[1]
         assert re.search(
             r"balanced for [45]\d\d steps",
-            call(port, python=[ROOT / "examples/serve_client.py"])[0],
+            call(run, port, python=[ROOT / "examples/serve_client.py"])[0],
         )
         assert "already in use" in call("serve", run, "--listen", port, status=2)[1]
         server.send_signal(signal.SIGTERM)
@@ -258,3 +261,28 @@ async def test_with_a_token_only_those_who_prove_it_are_served(abacus, monkeypat
             assert (await client.receive())["protocol"] == 1
             assert (await client.ask(info={"long": "x" * 100_000}))["action"][:2] == [1, 1]
     assert "token is wrong" in caplog.text and token not in caplog.text
+
+
+async def test_loopback_needs_the_token_too(abacus):
+    async with abacus() as server:
+        for first in ({"token": "a guess"}, {"observation": 1}):
+            async with await anyio.connect_tcp(*server.address) as stream:
+                await stream.send(msgpack.packb(first))
+                assert "token" in (await (client := Client(stream)).receive())["error"]
+                assert await client.is_dropped()
+
+
+async def test_with_token_false_it_greets_anyone_but_never_with_tls(abacus, trained):
+    async with abacus(token=False) as server, connect(server) as client:
+        assert server.token is None and client.greeting["protocol"] == 1
+    with pytest.raises(asyncrl.UsageError, match="only for loopback"):
+        await asyncrl.open_server(trained, listen="0", token=False, tls=True).__aenter__()
+
+
+async def test_under_tls_the_token_is_never_taken_as_it_is(abacus):
+    options = {"ssl_context": client_credentials("", tls=True).context}
+    async with abacus(tls=True) as server:
+        stream = await anyio.connect_tcp(*server.address, **options, tls_standard_compatible=False)
+        async with stream:
+            await stream.send(msgpack.packb({"token": server.token}))
+            assert "error" in await Client(stream).receive()

@@ -10,6 +10,9 @@ from asyncrl.run.layers import Layer, merge
 
 MEANT = {"env": "Café-v1", "learn": {"lr": 1e-4}}
 YAML = "env: Café-v1\nlearn:\n  lr: 1e-4\n"
+MERGE_BOMB = "m0: &m0 {a: 1}\n" + "".join(
+    f"m{i}: &m{i} {{<<: [{f'*m{i - 1},' * 9}], k{i}: 1}}\n" for i in range(1, 20)
+)
 WORDS = st.sampled_from(["no", "1e3", "null", "2024-01-01", "a: b", "~", "0o7", "1_000", "é #"])
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | WORDS,
@@ -32,6 +35,18 @@ VALUES = st.recursive(
 def test_a_file_as_people_save_it_reads_as_meant(tmp_path, data):
     (tmp_path / "settings").write_bytes(data)
     assert merge([read_config(tmp_path / "settings")]) == MEANT
+
+
+@given(st.dictionaries(st.text(), st.text() | st.floats(allow_nan=False)), st.booleans())
+def test_json_is_read_as_json(tmp_path_factory, config, escapes):
+    path = tmp_path_factory.getbasetemp() / "settings.json"
+    path.write_text(json.dumps({"env_config": config}, ensure_ascii=escapes), "utf-8")
+    assert read_config(path).values == {"env_config": config}
+
+
+def test_yaml_takes_jsons_escapes_and_merge_keys(tmp_path):
+    (tmp_path / "settings").write_text('a: &a {b: "\\ud83d\\ude80"}\nc: {<<: *a, d: 1}')
+    assert read_config(tmp_path / "settings").values["c"] == {"b": "\U0001f680", "d": 1}
 
 
 @given(VALUES)
@@ -73,6 +88,13 @@ def test_the_later_layer_wins_key_by_key():
         (b"- env", "should map settings to values"),
         (b"a: &a [*a]", "nested over 32 deep"),
         (b"a: " + b"[" * 600, "not valid YAML|nested"),
+        (MERGE_BOMB.encode(), "aliases written out"),
+        (b"a: &a " + b"x" * 9999 + b"\nb: [" + b"*a," * 200 + b"]", "aliases written out"),
+        (b"a." * 400 + b"a: 1", "nested over 32 deep"),
+        (b'{"' + b"a." * 400_000 + b'a": 1}', "nested over 32 deep"),
+        (b'{"a":' * 40 + b"1" + b"}" * 40, "nested over 32 deep"),
+        (b"[" * 500_000, "nested over 32 deep"),
+        (b'{"env": "a", "env": "b"}', "duplicate key"),
         (b"env: !!python/object/apply:os.getpid []", "not valid YAML"),
         (b"#" * (2 << 20), "over 1 MiB"),
         (b"version: 3", "Upgrade asyncrl"),

@@ -80,7 +80,7 @@ async def test_a_failing_env_is_rebuilt_alone(tmp_path, diary, workers, how, whe
 async def test_repeats_are_logged_as_a_count_and_never_use_up_the_budget(tmp_path, caplog):
     config = {"lives": 40, "culprit": 1}
     row, faults = await train_past("env_restarts", 40, dir=tmp_path, env_config=config)
-    assert row["env_restarts"] == len(faults) == 40
+    assert row["env_restarts"] == 40 and [fault["count"] for fault in faults] == [1] * 32 + [8]
     assert caplog.text.count("Traceback") == 1 and "(32 times so far)" in caplog.text
 
 

@@ -11,6 +11,7 @@ import asyncrl
 from asyncrl.replay import Buffer
 from asyncrl.run import checkpoints
 from asyncrl.run.config import read_config
+from asyncrl.run.migrations import upgrade_settings
 from asyncrl.wire import encode
 from tests.cues import Everything
 from tests.runs import ROOT, call, read_lines
@@ -37,7 +38,7 @@ def test_an_old_run_is_shown_played_and_resumed(folder):
 def test_a_run_from_before_the_defaults_changed_plays_exactly_as_it_did(tmp_path):
     """The figures are what the release that stored it gave."""
     folder = shutil.copytree(ROOT / "tests/fixtures/defaults-format-1", tmp_path / "run")
-    returns = anyio.run(lambda: asyncrl.evaluate(folder, episodes=4)).returns
+    returns = anyio.run(lambda: asyncrl.evaluate(folder, episodes=4, trust=True)).returns
     assert returns == pytest.approx([78.834576, 99.432804, 3.9894975, 4.7630888], rel=1e-5)
     action, _ = asyncrl.load_policy(folder).predict(Everything().reset(seed=0)[0])
     assert action["move"] == 2 and action["spend"] == pytest.approx([0.18545368], rel=1e-4)
@@ -54,10 +55,11 @@ def test_it_resumes_with_the_old_values_written_in(tmp_path, fixture, learn, cap
     folder = shutil.copytree(ROOT / "tests/fixtures" / fixture, tmp_path / "run")
     for _ in range(2):  # From format 1, and then from what that became.
         stop = {"updates": checkpoints.find(folder).ledger["counts"]["updates"] + 1}
-        anyio.run(partial(asyncrl.train, dir=folder, stop=stop))
+        anyio.run(partial(asyncrl.train, dir=folder, stop=stop, trust=True))
         stored = read_config(folder / "config.yaml").values
         assert stored["version"] == 2 and stored["learn"].items() >= learn.items()
         assert stored["model"].items() >= {"cnn_padding": False, "max_bound": 1e6}.items()
+        assert stored["faults"]["budget"] is None  # Its 10 was only that release's default.
     changed = {line.partition(" was ")[0].rpartition(".")[2] for line in caplog.messages}
     assert changed.isdisjoint([*learn, "cnn_padding"])
 
@@ -93,3 +95,9 @@ def test_an_old_runs_weights_are_lent_with_its_treatment_of_inputs(tmp_path):
     own |= {"init.run": ROOT / "tests/fixtures/defaults-format-1", "learn.unroll": 4}
     anyio.run(partial(asyncrl.train, dir=tmp_path, **own))
     assert read_config(tmp_path / "config.yaml").values["model"]["max_bound"] == 1e6
+
+
+def test_an_old_run_keeps_a_budget_that_it_was_given_and_the_copies_that_it_evaluated_on():
+    old = {"version": 1, "envs": 8, "faults": {"budget": 1000}, "eval": {"every_steps": 9}}
+    upgraded = upgrade_settings(old)
+    assert (upgraded["faults"]["budget"], upgraded["eval_envs"]) == (1000, 8)

@@ -20,7 +20,7 @@ from asyncrl.stats import usage
 from tests.agents import Checker, Replaying
 from tests.runs import CHECKED, in_turn, on_asyncio, on_trio, read_lines
 from tests.simulators import Counting, Slow
-from tests.waiting import until
+from tests.waiting import until, wait_until
 
 pytestmark = pytest.mark.anyio
 
@@ -293,12 +293,26 @@ async def test_a_report_or_a_sink_that_fails_is_only_a_fault(tmp_path):
 
 
 @pytest.mark.slow
-async def test_a_stuck_sink_holds_up_nothing(tmp_path, caplog):
+async def test_a_sink_gets_every_row_and_its_close_however_late_it_starts(tmp_path, caplog):
+    def late(folder):
+        wait_until(lambda: "Waiting for the sink" in caplog.text)
+        return Recorder(folder)
+
+    own = {"sinks": [late], "every.log": 0.001, "faults.call_timeout": 1, "dir": tmp_path}
+    async with asyncrl.open_run(**STRICT, **own):
+        await until(lambda: len(read_lines(tmp_path / "metrics.jsonl")) > 300)
+    rows = [row for row in Recorder.written[tmp_path] if "iterations" in row or row == "closed"]
+    assert rows == [*read_lines(tmp_path / "metrics.jsonl"), "closed"]
+
+
+@pytest.mark.slow
+async def test_a_stuck_sink_holds_up_nothing(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("asyncrl.run.sinks.MAX_WAITING_ROWS", 256)
     free = threading.Event()
     sinks = [lambda folder: SimpleNamespace(write=lambda values: free.wait()), Recorder]
     try:
         async with asyncrl.open_run(
-            **STRICT, sinks=sinks, every={"log": 0.001}, dir=tmp_path
+            **STRICT, sinks=sinks, every={"log": 0.001}, faults={"call_timeout": 1}, dir=tmp_path
         ) as run:
             await until(lambda: "lambda> is too slow" in caplog.text)
     finally:

@@ -194,7 +194,7 @@ async def test_rows_that_found_no_room_on_disk_are_written_next_time(tmp_path, m
     async with asyncrl.open_run(**STRICT, dir=tmp_path) as run:
         await trains(run)
         with monkeypatch.context() as patch:
-            patch.setattr(archive, "write_durably", no_space)
+            patch.setattr(archive, "create_file", no_space)
             await run.save()
     assert "replay could not save its new rows" in caplog.text
     stop = assert_consistent(tmp_path).replay["buffers"]["training"]["stop"]

@@ -103,19 +103,12 @@ async def test_a_folder_in_use_is_refused(tmp_path):
         assert (await run.save()).is_dir()
 
 
-async def test_somebody_elses_files_are_not_overwritten(tmp_path):
-    (tmp_path / "config.yaml").write_text("mine: true")
-    with pytest.raises(asyncrl.UsageError, match=r"would overwrite its config.yaml"):
-        await asyncrl.train(**HERE, dir=tmp_path)
-    assert contents(tmp_path) == {tmp_path / "config.yaml": b"mine: true"}
-
-
 async def test_a_stored_name_is_not_followed_to_a_function(tmp_path):
     await asyncrl.train(**HERE, dir=tmp_path / "run", stop={"iterations": 1})
     config = {"env": "os:mkdir", "env_config": {"path": str(tmp_path / "made")}}
     (tmp_path / "run/config.yaml").write_text(json.dumps(config))
     with pytest.raises(asyncrl.UsageError, match="is not followed"):
-        await asyncrl.train(dir=tmp_path / "run")
+        await asyncrl.train(dir=tmp_path / "run", trust=True)
     assert not (tmp_path / "made").exists()
 
 

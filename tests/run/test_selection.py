@@ -102,6 +102,7 @@ async def test_training_keeps_the_best_checkpoint(tmp_path, monkeypatch, workers
     own = {"every_steps": 50, "episodes": 2, "env_config": {"odds": 10}, "goal": goal, "seed": 7}
     settings = {"env": Tipster, "algo": Peaking, "envs": 2, "workers": workers, "eval": own}
     settings |= {"dir": tmp_path, "every.log": 0.01, "statistics": {"seed": "sum", "index": "min"}}
+    settings["eval_envs"] = 2
     seeds = set()
     async with asyncrl.open_run(**settings) as run:
         async for row in run:
@@ -167,7 +168,7 @@ async def test_an_evaluation_that_gives_no_score_says_why(tmp_path, own, said):
         ({"eval.metric": "eval/episode_retrun"}, "Did you mean 'eval/episode_return'"),
         ({"eval.metric": "lesson"}, "Did you mean 'lessons'"),
         ({"eval.env_config.lenght": 3}, "Did you mean 'length'"),
-        ({"eval_envs": 1}, "Choose one"),
+        ({"deterministic": True}, "eval_envs=2"),
         ({"eval.every_steps": None, "eval.episodes": 2}, "nothing without eval.every_steps"),
     ],
 )
@@ -195,6 +196,11 @@ async def test_evaluate_writes_a_film(tmp_path, kind):
     with av.open(tmp_path / f"a.{kind}") as film:
         shades = [frame.to_ndarray(format="rgb24").mean() for frame in film.decode(video=0)]
     assert shades == pytest.approx([0, 20, 40, 60, 80] * 2, abs=9)
+    good = (tmp_path / f"a.{kind}").read_bytes()
+    with pytest.raises(asyncrl.RunFailed):
+        broken = {"env_config.breaks_at": 3, "faults.restart": False}
+        await asyncrl.evaluate(tmp_path / "run", video=tmp_path / f"a.{kind}", **broken)
+    assert (tmp_path / f"a.{kind}").read_bytes() == good
     with pytest.raises(asyncrl.UsageError, match="not an RGB array"):
         await asyncrl.evaluate(
             tmp_path / "run", video=tmp_path / "b.mp4", env_config={"render_mode": None}
@@ -213,6 +219,7 @@ class Gambler(Tipster):
 
 async def test_surviving_episodes_cannot_win_and_rows_say_which_weights_were_scored(tmp_path):
     own = {"eval": {"every_steps": 50, "episodes": 4}, "envs": 4, "workers": 0, "every.log": 0.01}
+    own["eval_envs"] = 4
     async with asyncrl.open_run(env=Gambler, algo=Peaking, dir=tmp_path, **own) as run:
         async for row in run:
             if row.get("eval/crashed_episodes"):

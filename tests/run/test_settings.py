@@ -48,7 +48,7 @@ def test_a_setting_as_typed_gives_the_same_run(tmp_path, typed, clean):
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
-        ("learn:\n  lr: 1\n  lr: 2", 'line 4, column 3: found duplicate key "lr". Keep one'),
+        ("learn:\n  lr: 1\n  lr: 2", "'learn.lr', at line 3 and line 4. Keep one"),
         ("learn.lr: 1\nlearn:\n  lr: 2", "'learn.lr', at line 2 and line 4"),
         ("learn:\n\tlr: 1", "line 3, column 1: found a tab. Use spaces"),
         ("learn:\n  epochs: many", "'learn.epochs' in .*yaml, line 3 can't be 'many'"),

@@ -30,3 +30,11 @@ async def test_whichever_write_ends_a_backlog_wakes_those_who_wait_for_it(peer_g
                 pipe.write(b"")
             with anyio.fail_after(5):
                 await woken.wait()
+
+
+def test_a_unix_socket_with_macoss_small_buffers_gets_larger_ones():
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8192)
+        (pipe := Pipe(ours, 1 << 20)).write(bytes(100_000))
+        assert not pipe.unsent

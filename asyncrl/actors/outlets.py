@@ -1,0 +1,103 @@
+"""Write to standard output or error in a way that no reader can block, and no error can fail.
+
+The reader may be a pipe that has closed, a full disk, or a terminal that is stopped or gone.
+"""
+
+import atexit
+import math
+import os
+import select
+import sys
+import threading
+from collections.abc import Callable
+from functools import cache
+from time import monotonic
+
+MAX_UNSENT = 1 << 24
+"""Bytes that may wait for a reader that has stopped. Further output is dropped."""
+_CHUNK = 1 << 12
+_BRIEFLY, _STALLED = 0.25, 1.0  # Seconds.
+
+
+class Outlet:
+    """A descriptor, and the thread that does all the writing to it."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self.error: OSError | None = None
+        """The last error that cost some output."""
+        self._unsent = bytearray()
+        self._dropped = 0
+        self._busy_since = self._progressed_at = 0.0
+        self._changed = threading.Condition()
+        threading.Thread(target=self._keep_writing, name="asyncrl output", daemon=True).start()
+
+    def write(self, data: bytes) -> None:
+        """Queue `data`. If the queue is full, wait only for a reader that is still reading."""
+        with self._changed:
+            self._wait(lambda: len(self._unsent) < MAX_UNSENT, self._stall_time)
+            if len(self._unsent) >= MAX_UNSENT:
+                self._dropped += len(data)
+                return
+            if not self._unsent:
+                self._busy_since = self._progressed_at = monotonic()
+            self._unsent += data
+            self._changed.notify_all()
+
+    def flush(self) -> None:
+        """Wait for a reader that keeps up, so that lines appear in the order they were written."""
+        with self._changed:
+            self._wait(lambda: not self._unsent, lambda: self._busy_since + _BRIEFLY)
+
+    def drain(self, *, patiently: bool = False) -> None:
+        """Wait until all is written; or, unless `patiently`, until the reader has stalled."""
+        with self._changed:
+            self._wait(
+                lambda: not self._unsent, lambda: math.inf if patiently else self._stall_time()
+            )
+
+    def _stall_time(self) -> float:
+        return self._progressed_at + _STALLED
+
+    def _wait(self, is_done: Callable[[], bool], deadline: Callable[[], float]) -> None:
+        while not is_done() and (left := deadline() - monotonic()) > 0:
+            self._changed.wait(min(left, _STALLED))
+
+    def _keep_writing(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._unsent)
+                chunk = bytes(self._unsent[:_CHUNK])
+            done = self._write_some(chunk)
+            with self._changed:
+                del self._unsent[:done]
+                self._progressed_at = monotonic()
+                if self._dropped:
+                    self._unsent += f"\n[{self._dropped:,} bytes of output were dropped]\n".encode()
+                    self._dropped = 0
+                self._changed.notify_all()
+
+    def _write_some(self, chunk: bytes) -> int:
+        """Return how many bytes are done with. After an error the next are tried all the same."""
+        try:
+            return os.write(self.descriptor, chunk)
+        except BlockingIOError:  # Another program has made the terminal non-blocking.
+            select.select([], [self.descriptor], [])
+            return 0
+        except OSError as error:
+            self.error = error
+            return len(chunk)
+
+
+@cache
+def standard_outlet(descriptor: int) -> Outlet:
+    """Return this process's outlet for standard output (1) or standard error (2)."""
+    if (sys.__stdout__ if descriptor == 1 else sys.__stderr__) is None:
+        # It was closed when the process began, so by now that number is some other file's.
+        descriptor = os.open(os.devnull, os.O_WRONLY)
+    outlet = Outlet(descriptor)
+    atexit.register(outlet.drain)
+    return outlet
+
+
+os.register_at_fork(after_in_child=standard_outlet.cache_clear)  # A fork has no threads.

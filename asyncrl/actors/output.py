@@ -1,0 +1,223 @@
+"""Guard what a run prints and logs: its text is made safe, and writing it can't hurt the run.
+
+Child processes print into a pipe, which `forward_output` reads. In this process, `guard_output`
+covers a run's own tasks and leaves the script's alone, and `guard_process` covers everything.
+"""
+
+import atexit
+import codecs
+import io
+import logging
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache
+from typing import Any, TextIO
+
+from asyncrl.actors.outlets import Outlet, standard_outlet
+from asyncrl.errors import RunFailed
+from asyncrl.safe_text import safe_text
+
+_MAX_LINE = 1 << 16
+_GATHER = 0.01  # Seconds between reads of a child's output, so that each has more to show.
+
+_in_run = ContextVar("asyncrl.guards_output", default=False)
+_covers_process = False
+_open_guards: list[object] = []
+_guards_lock = threading.Lock()
+
+
+class SafeLines:
+    """Holds text until its line is whole, since a secret may come in two writes."""
+
+    def __init__(self) -> None:
+        self._held = ""
+
+    def add(self, text: str) -> str:
+        """Return the lines that `text` completes, made safe."""
+        text = self._held + text
+        end = max(text.rfind("\n"), text.rfind("\r", 0, -1)) + 1
+        if len(text) - end > _MAX_LINE:
+            end = len(text)
+        self._held = text[end:]
+        return safe_text(text[:end])
+
+    def rest(self) -> str:
+        text, self._held = self._held, ""
+        return safe_text(text)
+
+
+class GuardedStream:
+    """Stands in for `sys.stdout` or `sys.stderr`."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+        self._lines = SafeLines()
+        self._descriptor = _standard_descriptor(stream)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        if not _is_guarded():
+            self._flush_outlet()
+            return self.stream.write(text)
+        self._send(self._lines.add(text))
+        return len(text)
+
+    def writelines(self, lines: Iterator[str]) -> None:
+        for line in lines:
+            self.write(line)
+
+    def flush(self) -> None:
+        if _is_guarded():
+            self.finish()
+        else:
+            self.stream.flush()
+
+    def finish(self) -> None:
+        """Send a line that has no end yet, such as a prompt."""
+        self._send(self._lines.rest())
+        self._flush_outlet()
+
+    def _send(self, text: str) -> None:
+        if text and self._descriptor:
+            data = text.encode(self.stream.encoding, "backslashreplace")
+            standard_outlet(self._descriptor).write(data)
+        elif text:  # It is a notebook's, or one that the script has put there.
+            with suppress(OSError, ValueError):
+                self.stream.write(text)
+                self.stream.flush()
+
+    def _flush_outlet(self) -> None:
+        if self._descriptor:
+            standard_outlet(self._descriptor).flush()
+
+
+def forward_output(pipe: int) -> threading.Thread:
+    """Start a thread that copies a pipe to standard error, safely, and closes it at its end."""
+    outlet = standard_outlet(2)
+    thread = threading.Thread(target=_copy, args=[pipe, outlet], name="asyncrl pipe", daemon=True)
+    thread.start()
+    return thread
+
+
+@contextmanager
+def guard_output() -> Iterator[None]:
+    """Guard what this task prints, logs and raises; and so the tasks and threads that it starts."""
+    _guard_records()
+    with _guards_lock:
+        if not _open_guards:
+            _wrap_streams()
+        _open_guards.append(guard := object())
+    token = _in_run.set(True)
+    try:
+        yield
+    except Exception as error:
+        safe = _without_secrets(error)
+        if safe is error:
+            raise
+        raise safe from None
+    finally:
+        _in_run.reset(token)
+        with _guards_lock:
+            _open_guards.remove(guard)
+            if not (_open_guards or _covers_process):
+                _unwrap_streams()
+
+
+def guard_process(*, streams: bool) -> None:
+    """From now on, guard all that this process logs; and with `streams`, all that it prints."""
+    global _covers_process
+    _covers_process = True
+    _guard_records()
+    if streams:
+        _wrap_streams()
+        atexit.register(_unwrap_streams)  # After that, no thread runs.
+
+
+def _is_guarded() -> bool:
+    return _covers_process or _in_run.get()
+
+
+def _copy(pipe: int, outlet: Outlet) -> None:
+    decoder, lines = codecs.getincrementaldecoder("utf-8")("backslashreplace"), SafeLines()
+    with io.FileIO(pipe) as file:
+        while data := file.read(_MAX_LINE):
+            outlet.write(lines.add(decoder.decode(data)).encode())
+            if len(data) < _MAX_LINE // 8:
+                time.sleep(_GATHER)
+    outlet.write((lines.add(decoder.decode(b"", True)) + lines.rest()).encode())
+
+
+def _standard_descriptor(stream: TextIO) -> int | None:
+    with suppress(OSError, ValueError):
+        if isinstance(stream, io.TextIOWrapper) and stream.fileno() in (1, 2):
+            return stream.fileno()
+    return None
+
+
+def _wrap_streams() -> None:
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is not None and not isinstance(stream, GuardedStream):
+            with suppress(OSError, ValueError):
+                stream.flush()
+            _replace_stream(stream, GuardedStream(stream))
+
+
+def _unwrap_streams() -> None:
+    for name in ("stdout", "stderr"):
+        if isinstance(guarded := getattr(sys, name), GuardedStream):
+            guarded.finish()
+            _replace_stream(guarded, guarded.stream)
+
+
+def _replace_stream(old: Any, new: Any) -> None:
+    """Replace it in `sys`, and in the `logging` handlers that hold it."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is old:
+            setattr(sys, name, new)
+    for logger in [logging.root, *logging.root.manager.loggerDict.values()]:
+        for handler in getattr(logger, "handlers", ()):
+            if vars(handler).get("stream") is old:
+                handler.stream = new
+
+
+@cache
+def _guard_records() -> None:
+    """Make records safe as they are made, and so for every handler that the script has."""
+    make_record = logging.getLogRecordFactory()
+
+    def make_safe_record(*arguments: Any, **keywords: Any) -> logging.LogRecord:
+        record = make_record(*arguments, **keywords)
+        if _is_guarded() or record.name == "asyncrl":
+            _make_record_safe(record)
+        return record
+
+    logging.setLogRecordFactory(make_safe_record)
+
+
+def _make_record_safe(record: logging.LogRecord) -> None:
+    with suppress(Exception):  # Its arguments don't fit, which the handler will report.
+        if (safe := safe_text(message := record.getMessage())) != message:
+            record.msg, record.args = safe, None
+    if record.exc_info and record.exc_info[1]:
+        text = "".join(traceback.format_exception(record.exc_info[1])).rstrip()
+        if (safe := safe_text(text)) != text:
+            record.exc_info, record.exc_text = None, safe
+
+
+def _without_secrets(error: Exception) -> Exception:
+    """Return an error whose traceback is safe to print, with its causes only if they are."""
+    text = "".join(traceback.format_exception(error))
+    if safe_text(text) == text:
+        return error
+    if safe_text(str(error)) != str(error):
+        return RunFailed(text)
+    error.__cause__ = error.__context__ = None
+    return error

@@ -1,0 +1,109 @@
+"""Find what a run goes on from, and make its folder ready, losing nothing that was there."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from asyncrl.errors import UsageError
+from asyncrl.run import checkpoints
+from asyncrl.run.checkpoints import Checkpoint
+from asyncrl.run.folder import Folder
+from asyncrl.run.layers import Layer
+from asyncrl.run.layout import CONFIG
+from asyncrl.run.migrations import upgrade_settings
+from asyncrl.run.parts import Part
+from asyncrl.run.plan import TrainingPlan, learn_schema
+from asyncrl.run.resume import carry_over, is_same_env, refuse_another_run
+from asyncrl.run.trust import TO_TRAIN, check_trust, record_own_run
+
+
+class Origin:
+    """The checkpoint and the settings that an invocation starts from, if there are any.
+
+    Nothing in the folder changes until `prepare`.
+    """
+
+    def __init__(self, folder: Folder, restore: Path | None, *, gives_env: bool) -> None:
+        self.resumed: tuple[Path, Checkpoint] | None = checkpoints.load_newest(folder.path)
+        self.has_worked = False
+        """Whether this env has been trained on before. It is known after `prepare`."""
+        self.is_in_use: Callable[[], bool] = lambda: False
+        """Whether the run has begun, after which a restored checkpoint is its own."""
+        self._folder = folder
+        self._restore: Path | None = None
+        self._copies: list[Path] = []
+        if restore is not None:
+            self._take_restored(restore)
+        # A run that never saved has nothing to go on from, so a full command starts it afresh.
+        reads_config = not self._restore and (self.resumed or not gives_env)
+        config = folder.read_config() if reads_config else None
+        self.stored = config or Layer(
+            "the checkpoint", self.resumed[1].settings if self.resumed else {}
+        )
+
+    def check_trust(self, given: Mapping[str, Any], *, trust: bool) -> None:
+        run = checkpoints.run_of(self.resumed[0]) if self.resumed else self._folder.path
+        check_trust(run, self.stored.nested(), TO_TRAIN, given, trust=trust)
+
+    def upgrade(self, env: Part, algorithm: Part) -> None:
+        """Give a run of an earlier release the settings that its algorithm has gained since."""
+        if self.resumed is None:
+            return
+        path, checkpoint = self.resumed
+        names = {"env": env.name, "algo": algorithm.name}
+        refuse_another_run(self._folder.path, checkpoint.settings, names)
+        learn = learn_schema(algorithm, checkpoint.settings["learn"])
+        if checkpoint.settings["version"] == 1:
+            self.stored = replace(self.stored, values=upgrade_settings(self.stored.nested(), learn))
+        settings = upgrade_settings(checkpoint.settings, learn)
+        self.resumed = path, replace(checkpoint, settings=settings)
+
+    def prepare(self, plan: TrainingPlan) -> None:
+        """Refuse a plan that can't go on from here. Otherwise, make the folder its own."""
+        folder = self._folder
+        self.has_worked = self._has_trained_on(plan.stored)
+        if self.resumed:
+            path, checkpoint = self.resumed
+            refuse_another_run(folder.path, checkpoint.settings, plan.stored)
+            self.resumed = path, carry_over(path, checkpoint, plan.stored, plan.settings.replay)
+        record_own_run(folder.path, plan.stored, plan.policy.name)
+        if self._restore or not self.resumed:
+            folder.set_aside_unsaved_run()
+        if self._restore or not (folder.path / CONFIG).exists():
+            folder.write_config(plan.stored)
+        if self._restore and self.resumed:
+            self._copies = checkpoints.copy_into(folder.path, self.resumed[0])
+            self.resumed = self._copies[-1], self.resumed[1]
+        folder.begin()
+
+    @contextmanager
+    def undoing_restore(self) -> Iterator[None]:
+        """Take a restored checkpoint out again, if the run is refused before it has begun."""
+        try:
+            yield
+        except UsageError as error:
+            if self._restore is None or self.is_in_use():
+                raise
+            checkpoints.discard_copy(self._copies)
+            raise UsageError(f"with the checkpoint from {self._restore}, {error}") from error
+
+    def _take_restored(self, restore: Path) -> None:
+        source = checkpoints.locate(restore)
+        if self.resumed is None:
+            self.resumed, self._restore = source, restore
+        elif not checkpoints.is_copy(self.resumed[0], source[0]):
+            raise UsageError(
+                f"{self._folder.path} holds a run whose newest checkpoint is not {source[0]}. "
+                "Leave out --restore to resume it, or choose another folder."
+            )
+
+    def _has_trained_on(self, settings: Mapping[str, Any]) -> bool:
+        if self.resumed:
+            before, counts = self.resumed[1].settings, self.resumed[1].ledger["counts"]
+        elif (counts := self._folder.last_row()) and (config := self._folder.read_config()):
+            before = {"env": None} | config.nested()
+        else:
+            return False
+        return is_same_env(before, settings) and bool(counts["episodes"] or counts["trained_steps"])
