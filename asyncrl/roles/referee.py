@@ -1,6 +1,7 @@
 """An evaluation's referee: stands in for learner, replay and reporter, granting by quota."""
 
-from collections.abc import Awaitable, Callable
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,7 +19,7 @@ from asyncrl.roles.listener import Listener
 from asyncrl.roles.messages import REPORTS, UNROLLS, WEIGHTS, Ask, Described, Grant, Tally, Weights
 from asyncrl.stats.faults import FaultLog
 from asyncrl.stats.ledger import Ledger
-from asyncrl.wire import Link, Switchboard
+from asyncrl.wire import Link, Outbox, Switchboard
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ class Referee:
     """Grants unrolls of one row. Scores go to `on_score`, and all other statistics to `ledger`.
 
     Episode n belongs to env n % `envs`. Taking the first to finish would favour short ones, and
-    playing a crashed one again would favour the survivors.
+    playing a crashed one again would favour the survivors. Only an env that is given up for
+    good hands its episodes on.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class Referee:
         self.steps = 0
         self.before_grant: Callable[[], Awaitable[None]] | None = None
         """Called while the envs that are to move next are at rest."""
+        self.on_tally: Callable[[Tally], None] = lambda tally: None
         envs = len(match.streams)
         self._listener = Listener(self.take_tally, match.spaces)
         self._match, self._ledger = match, ledger
@@ -65,6 +68,9 @@ class Referee:
         self._on_score = on_score
         self._scorekeeper = Scorekeeper(envs)
         self._next_episode = list(range(envs))
+        self._inherited: list[deque[int]] = [deque() for _ in range(envs)]
+        self._given_up: set[int] = set()
+        self._resting: dict[int, Outbox] = {}  # Streams that asked when they had nothing to play.
         self._early: dict[int, Score] = {}  # Finished before an episode with a lower number.
         self._faults = FaultLog()
         self._bell = Bell()
@@ -86,6 +92,22 @@ class Referee:
         for fault in tally.faults:
             self._faults.add(fault)
         self._listener.add_statistics(tally, self._ledger)
+        self.on_tally(tally)
+
+    def give_up(self, indices: Iterable[int]) -> bool:
+        """Deal out to the others what these envs had yet to play. Say if any others are left."""
+        first, envs = self._match.streams.start, len(self._match.streams)
+        lost = {index - first for index in indices} - self._given_up
+        self._given_up |= lost
+        if not (heirs := sorted(set(range(envs)) - self._given_up)):
+            return False
+        for stream in sorted(lost):
+            while self._has_share_left(stream) and self._match.episodes < np.inf:
+                heir = min(heirs, key=lambda heir: len(self._inherited[heir]))
+                self._inherited[heir].append(self._take_episode(stream))
+                if outbox := self._resting.pop(heir, None):
+                    outbox.post(Grant([first + heir], 0))
+        return True
 
     @property
     def _is_done(self) -> bool:
@@ -97,25 +119,48 @@ class Referee:
         await link.receive()
 
     async def _attend_inference(self, link: Link) -> None:
-        first, coupled = self._match.streams.start, self._match.coupled
-        while True:
-            match await link.receive():
-                case Ask(streams) if not self._is_done:
-                    if due := [s for s in streams if coupled or self._has_share_left(s - first)]:
-                        if self.before_grant:
-                            await self.before_grant()
-                        await link.send(Grant(due, 0))
-                case Unrolls() as unrolls:
-                    self._score(replace(unrolls, streams=unrolls.streams - first))
+        first, outbox = self._match.streams.start, Outbox()
+        async with open_tasks() as tasks:
+            tasks.start_soon(outbox.deliver, link)
+            while True:
+                match await link.receive():
+                    case Ask(streams) if not self._is_done:
+                        await self._grant(streams, outbox)
+                    case Unrolls() as unrolls:
+                        self._score(replace(unrolls, streams=unrolls.streams - first))
+
+    async def _grant(self, indices: list[int], outbox: Outbox) -> None:
+        due = []
+        for index in indices:
+            stream = index - self._match.streams.start
+            if self._match.coupled or self._has_share_left(stream):
+                due.append(index)
+            else:
+                self._resting[stream] = outbox
+        if due:
+            if self.before_grant:
+                await self.before_grant()
+            outbox.post(Grant(due, 0))
 
     def _has_share_left(self, stream: int) -> bool:
-        return self._next_episode[stream] < self._match.episodes
+        return self._current_episode(stream) < self._match.episodes
+
+    def _current_episode(self, stream: int) -> int:
+        own, inherited = self._next_episode[stream], self._inherited[stream]
+        return inherited[0] if inherited and own >= self._match.episodes else own
+
+    def _take_episode(self, stream: int) -> int:
+        """Return the number of a stream's current episode, and move on to its next."""
+        if (number := self._next_episode[stream]) >= self._match.episodes:
+            return self._inherited[stream].popleft()
+        self._next_episode[stream] += len(self._next_episode)
+        return number
 
     def _record(self, stream: int) -> None:
         if self._on_episode:
             spaces = self._listener.spaces
             assert spaces is not None
-            self._on_episode(self._recorder.take(stream, self._next_episode[stream], spaces))
+            self._on_episode(self._recorder.take(stream, self._current_episode(stream), spaces))
 
     def _score(self, unrolls: Unrolls) -> None:
         self.steps += int(unrolls.stepped.sum())
@@ -129,8 +174,7 @@ class Referee:
             if self._has_share_left(score.stream):
                 if not score.crashed:
                     self._record(score.stream)
-                self._early[self._next_episode[score.stream]] = score
-                self._next_episode[score.stream] += len(self._next_episode)
+                self._early[self._take_episode(score.stream)] = score
         while len(self.scores) in self._early:
             self.scores.append(self._early.pop(len(self.scores)))
             self._on_score(self.scores[-1])

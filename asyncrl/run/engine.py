@@ -150,7 +150,9 @@ class Engine:
         self._turns: Turns | None = None
         if settings.eval.every_steps and not settings.eval_envs:
             count, longest = count_selection_envs(settings), settings.eval.max_steps
-            self._turns = Turns(self.team.keepers, self.reporter, count, longest)
+            self._turns = Turns(
+                self.team.keepers, self.reporter, count, longest, self._outages.hear_of_evaluation
+            )
         self._selection, self._last_evaluation = None, anyio.CancelScope(deadline=deadline)
         if settings.eval.every_steps:
             needs = self._best, self._turns, self._take_checkpoint, self.records.add_fault

@@ -12,6 +12,7 @@ from typing import Any
 import anyio
 
 from asyncrl.actors import ForkServer
+from asyncrl.concurrency import Bell, open_tasks
 from asyncrl.data.episode_files import EpisodeFolder
 from asyncrl.data.episodes import Recording
 from asyncrl.data.scores import Score, counted_returns
@@ -21,12 +22,13 @@ from asyncrl.envs.attributes import Query
 from asyncrl.envs.recorder import as_frame
 from asyncrl.errors import CallFailed, RunFailed, UsageError
 from asyncrl.roles.desk import Desk, repeat_for
-from asyncrl.roles.messages import REPORTS, UNROLLS, WEIGHTS
+from asyncrl.roles.messages import REPORTS, UNROLLS, WEIGHTS, Tally
 from asyncrl.roles.referee import Match, Referee
 from asyncrl.run.contest import Lineup
 from asyncrl.run.placement import place_envs, place_inference
 from asyncrl.run.plan import Plan
 from asyncrl.run.team import Purpose, Role, Team
+from asyncrl.stats.faults import Fault
 from asyncrl.stats.ledger import Ledger
 
 log = logging.getLogger("asyncrl")
@@ -68,6 +70,8 @@ class Audience:
     folder: EpisodeFolder | None = None
     on_frame: Callable[[Array, float], None] | None = None
     on_progress: Callable[[str], None] = log.info
+    on_down: Callable[[int], None] = lambda count: None
+    """Told how many envs are down, whenever that may have changed."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +102,9 @@ class Arena:
         self, lineup: Lineup, episodes: float, steps: float, seed: int, card: "_Card"
     ) -> None:
         plan, first = replace(self.plan, policy=lineup.policy), self.first_env
-        purpose = Purpose(seed, evaluation=True, first_seeded=self.first_seeded)
+        purpose = Purpose(
+            seed, evaluation=True, first_seeded=self.first_seeded, outlasts_outages=True
+        )
         posts = place_envs(plan, first, self.first_worker + 1)
         streams = range(first, first + plan.settings.envs)
         coupled = plan.settings.is_vector
@@ -113,7 +119,11 @@ class Arena:
         team = Team(plan, purpose, roles, posts, self.forks, referee.take_tally, assigned)
         if on_frame := card.audience.on_frame:
             referee.before_grant = _Camera(team.desk, on_frame).shoot
-        async with team.running():
+        failures = _Failures(team, referee, card.audience)
+        referee.on_tally = failures.hear
+        async with team.running(), open_tasks() as tasks:
+            if plan.settings.faults.outlasts_outages:
+                tasks.start_soon(failures.run)
             while True:
                 with anyio.move_on_after(_PROGRESS_INTERVAL):
                     await referee.wait()
@@ -121,6 +131,7 @@ class Arena:
                 card.audience.on_progress(_describe_progress(referee, episodes))
             if referee.before_grant:
                 await referee.before_grant()
+            tasks.cancel_scope.cancel()
 
 
 class Evaluator:
@@ -193,6 +204,36 @@ class _Card:
         returns = counted_returns(self._scores)
         lengths = [score.length for score in self._scores]
         return Scores(returns, lengths, wins, draws, losses, statistics, crashed)
+
+
+class _Failures:
+    """Gives up each env that keeps failing, and the evaluation once there is none left."""
+
+    def __init__(self, team: Team, referee: Referee, audience: Audience) -> None:
+        self._team, self._referee, self._audience = team, referee, audience
+        self._last: Fault | None = None
+        self._mistake: str | None = None
+        self._down = 0
+        self._bell = Bell()
+
+    def hear(self, tally: Tally) -> None:
+        self._mistake = tally.mistake or self._mistake
+        if tally.faults or self._down:
+            self._down = sum(int(keeper.vitals.down().sum()) for keeper in self._team.keepers)
+            self._audience.on_down(self._down)
+        if tally.faults:
+            self._last = tally.faults[-1]
+            self._bell.ring()
+
+    async def run(self) -> None:
+        while True:
+            await self._bell.until(lambda: self._last)
+            last, self._last = self._last, None
+            spent = [index for keeper in self._team.keepers for index in keeper.spent_envs()]
+            if not self._referee.give_up(spent):
+                if self._mistake:
+                    raise UsageError(self._mistake)
+                raise RunFailed(f"every env keeps failing. The last time, {last}")
 
 
 class _Camera:

@@ -24,6 +24,7 @@ from asyncrl.stats.faults import Fault
 from asyncrl.wire import LinkBroken, Switchboard
 
 _ENVS_SHOWN = 8
+_TRIES_AFTER_WORKING = 2
 _MIN_SILENCE = 5 * PULSE
 _SHORT_LIFE, _SHORT_LIVES = 4, 2  # In unrolls; and how many such lives in a row are borne.
 _HALVES_FROM = 16  # With fewer envs, a second message costs more than the overlap saves.
@@ -57,6 +58,18 @@ class Keeper:
         failures = self.vitals.failures(slice(SCOUTS))
         is_spent = failures.all() and failures.max() > USUAL_RESTARTS
         return not self.vitals.has_stepped and bool(is_spent or self._deaths > 2 * USUAL_RESTARTS)
+
+    def spent_envs(self) -> list[int]:
+        """Return the indices of those that have had the usual number of tries.
+
+        One that has worked gets a few more, in a fresh worker.
+        """
+        vitals = self.vitals
+        has_worked = (vitals.steps > 0) | (vitals.had_stepped > 0)
+        is_spent = vitals.failures() > USUAL_RESTARTS + _TRIES_AFTER_WORKING * has_worked
+        if self.is_hopeless() or is_spent[:SCOUTS].all():
+            is_spent |= self.is_hopeless() | vitals.down()
+        return [self.indices[slot] for slot in np.flatnonzero(is_spent)]
 
     async def run(self, forks: ForkServer, board: Switchboard, actor: Actor) -> None:
         """Run one incarnation of the worker."""

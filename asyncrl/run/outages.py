@@ -32,6 +32,7 @@ class OutageWatch:
     def __init__(self, keepers: list[Keeper], settings: Settings, *, has_worked: bool) -> None:
         self.guests: dict[int, tuple[int, int]] = {}
         """By a guest's number: how many envs it has, and how many of them are down."""
+        self._lent_down = 0
         self._keepers = keepers
         self._faults = settings.faults
         self._needs_every_env = settings.deterministic
@@ -52,9 +53,17 @@ class OutageWatch:
         if tally.faults or tally.envs_down or self._is_waiting:
             self._bell.ring()
 
+    def hear_of_evaluation(self, down: int) -> None:
+        """Take the count of those that are down, of the envs that have training envs' places."""
+        self._lent_down = down
+        self._bell.ring()
+
     def count_down(self) -> int:
         """Return how many training envs are down."""
         own = sum(int(keeper.vitals.down().sum()) for keeper in self._training)
+        if self._lent_down:
+            lent = [keeper.vitals.is_lent * ~keeper.vitals.down() for keeper in self._training]
+            own += min(self._lent_down, int(sum(map(sum, lent))))
         return own + sum(down for _, down in self.guests.values())
 
     def has_worked(self) -> bool:

@@ -175,6 +175,8 @@ class Selection:
     async def _play(self, arena: Arena, checkpoint: Checkpoint, attributes: Assignments) -> Scores:
         lineup = Lineup.of(checkpoint, self._plan.policy, attributes)
         quiet = Audience(on_progress=log.debug)
+        if self._turns:
+            quiet = replace(quiet, on_down=self._turns.on_down)
         scores = await arena.play([lineup], self._own.episodes, math.inf, quiet)
         self._worst_return = min(self._worst_return, *scores.returns)
         return scores

@@ -193,7 +193,7 @@ class FaultSettings(Section):
     """If false, the first fault fails the run, with its traceback. `RestartEnv` still works."""
     budget: int | None = Field(None, ge=0)
     """Restarts in a row that an env or a worker gets without completing a step, after which the run
-    fails. Unset, training has no such limit, and evaluations and samplers allow 10."""
+    fails. Unset, a run goes on while any env works. Samplers and pools then allow 10."""
     outage_timeout: PositiveFloat | None = 3600.0
     """With no `budget`, seconds for which training waits while all envs are down. Null is for
     ever."""

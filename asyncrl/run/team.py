@@ -89,7 +89,7 @@ class Purpose:
     first_seeded: int = 0
     outlasts_outages: bool = False
     """Whether envs are retried without end, unless `faults.budget` says otherwise. Whoever asks
-    for that must run an `OutageWatch`."""
+    for that must decide when to give up."""
     has_worked: bool = False
     """Whether the env is known to have worked before, as in a run that is resumed."""
 

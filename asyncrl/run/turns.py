@@ -1,6 +1,6 @@
 """Have an evaluation take turns with training envs, so that it needs no further instances."""
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
 
 import numpy as np
@@ -14,10 +14,19 @@ from asyncrl.run.keeper import Keeper
 class Turns:
     """Closes `count` training envs for a while, each as its episode ends. The others train on."""
 
-    def __init__(self, keepers: list[Keeper], reporter: Reporter, count: int, longest: int) -> None:
+    def __init__(
+        self,
+        keepers: list[Keeper],
+        reporter: Reporter,
+        count: int,
+        longest: int,
+        on_down: Callable[[int], None],
+    ) -> None:
         """An episode is cut short only once it has had `longest` steps."""
         self.changed = Bell()
         """To be rung for each tally."""
+        self.on_down = on_down
+        """To be told how many of an evaluation's envs are down."""
         self._keepers = keepers
         self._reporter = reporter
         self._count = count
@@ -45,6 +54,7 @@ class Turns:
         finally:
             for vitals, slots in parts:
                 vitals.is_wanted[slots] = vitals.head[4] = False
+            self.on_down(0)
         await self.changed.until(lambda: not self._reporter.is_lending())
         self._reporter.loans += 1
         self._reporter.changed.ring()

@@ -169,3 +169,34 @@ async def test_guests_outlast_an_outage_and_the_head_counts_their_envs(unreliabl
         outage.unlink()
         await until(lambda: run.metrics()["envs_down"] == 0)
         await until_it_learns(run)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+async def test_an_evaluation_deals_out_the_episodes_of_an_env_that_cannot_be_built(
+    unreliable, outage, workers
+):
+    result = await asyncrl.train(**unreliable(where="start", workers=0), stop={"iterations": 1})
+    outage.write_text("1 3")
+    scores = await asyncrl.evaluate(result.dir, episodes=6, workers=workers)
+    assert len(scores.lengths) == 6 and set(scores.lengths) == {3, 5}  # Those of envs 0 and 2.
+    outage.write_text("all")
+    with pytest.raises(asyncrl.RunFailed, match=r"(?s)every env keeps failing.*physics blew up"):
+        await asyncrl.evaluate(result.dir, workers=workers)
+
+
+async def test_an_outage_is_seen_while_an_evaluation_has_the_only_envs_place(
+    unreliable, outage, caplog
+):
+    own = {
+        "eval.every_steps": 1,
+        "eval.env_config.length": -1,
+        "eval.episodes": 50,
+        "faults.max_backoff": 30,
+    }
+    async with asyncrl.open_run(
+        **unreliable(envs=1, workers=0, **own, **{"faults.backoff": 1})
+    ) as run:
+        await until(lambda: "lent to an evaluation" in str(run.tree()))
+        outage.write_text("all")
+        await until(lambda: "1 of 1 envs have been down" in caplog.text)
+        assert checkpoints.numbered(run.dir) and "lent to an evaluation" in str(run.tree())
