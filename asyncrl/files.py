@@ -58,6 +58,12 @@ def sync_folder(path: Path) -> None:
         os.close(descriptor)
 
 
+def state_folder() -> Path:
+    """Return where this user's state is kept, outside every run. It may not exist yet."""
+    home = os.path.expanduser("~/.local/state")  # noqa: PTH111  # `Path` raises with no home.
+    return Path(os.environ.get("XDG_STATE_HOME") or home, "asyncrl")
+
+
 def unused_name(path: Path) -> Path:
     """Return `path` with the first of -1, -2 and so on that nothing has."""
     number = 1

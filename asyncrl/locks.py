@@ -81,9 +81,11 @@ def try_flock(file: BinaryIO, kind: int) -> bool | None:
 @contextmanager
 def _hold_lease(folder: Path) -> Iterator[None]:
     """Leases are numbered, so that of two who find the last one lapsed, only one makes the next."""
-    older = _leases(folder)
-    if older and not _has_lapsed(older[-1]):
-        raise Locked
+    while older := _leases(folder):
+        with suppress(FileNotFoundError):  # It was released meanwhile, so numbers begin again.
+            if not _has_lapsed(older[-1]):
+                raise Locked
+            break
     lease = folder / f"{_LEASE}{_number(older[-1]) + 1 if older else 1}"
     holder = {"host": _host(), "pid": os.getpid(), "began": psutil.Process().create_time()}
     try:
@@ -111,12 +113,11 @@ def _has_lapsed(lease: Path) -> bool:
     """Hosts' clocks differ, so a lease from another is watched for a change."""
     if (is_running := _holder_is_running(lease)) is not None:
         return not is_running
-    with suppress(FileNotFoundError):
-        touched_at, deadline = _touched_at(lease), time.monotonic() + LEASE_SECONDS
-        while time.monotonic() < deadline:
-            time.sleep(LEASE_SECONDS / 30)
-            if _touched_at(lease) != touched_at:
-                return False
+    touched_at, deadline = _touched_at(lease), time.monotonic() + LEASE_SECONDS
+    while time.monotonic() < deadline:
+        time.sleep(LEASE_SECONDS / 30)
+        if _touched_at(lease) != touched_at:
+            return False
     return True
 
 

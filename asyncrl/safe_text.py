@@ -16,6 +16,8 @@ _SHORTEST_WORD = 4  # A shorter value, such as "1", would be found everywhere.
 _SHORTEST_START = 5
 _FRAGMENT = 8  # This many characters in a row give a secret away, wherever they stand.
 _HIDDEN = re.compile(r"(<part of \$\{env:\w+\}>|\$\{env:\w+\})")
+_URL = re.compile(r"[\w+.-]+://(?P<login>[^/?#]*@)?[^/?#]*(?P<rest>.*)", re.DOTALL)
+_ADDRESS = re.compile(r"(localhost|\d+(\.\d+){3})(:\d+)?")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _RETURN = re.compile(r"\r\n?")
 # All but tab and newline; the marks that reorder text; and lone surrogates, which don't encode.
@@ -29,10 +31,14 @@ def note_secret(name: str) -> None:
     _secret_names.add(name)
 
 
+def secret_names() -> list[str]:
+    return sorted(_secret_names)
+
+
 def safe_text(text: str) -> str:
     """Return `text` with secrets replaced by their names, and control characters spelled out."""
     text = _COLOUR.sub("", text)
-    for name in sorted(_secret_names):
+    for name in secret_names():
         if len(value := os.environ.get(name, "")) >= _SHORTEST_WORD:
             secret = _describe_secret(name, value)
             pieces = _HIDDEN.split(text)
@@ -80,15 +86,23 @@ def _describe_secret(name: str, value: str) -> _Secret:
     is_short = len(value) < _FRAGMENT
     words = set(spellings if is_short else ())
     fragments: set[str] = set()
-    if not (is_short or value.startswith("/")):  # Parts of a path are in every traceback.
-        _, is_url, rest = value.partition("://")
-        words.update(_url_words(value) if is_url else _starts(value))
-        for text in _spellings(rest if is_url else value):
+    if not (is_short or _is_place(value)):
+        url = _URL.fullmatch(value)
+        words.update(_url_words(value) if url else _starts(value))
+        pieces = [url["login"] or "", url["rest"]] if url else [value]
+        for text in {text for piece in pieces for text in _spellings(piece)}:
             fragments.update(text[i : i + _FRAGMENT] for i in range(len(text) - _FRAGMENT + 1))
     patterns = [] if is_short else list(map(re.escape, sorted(spellings, key=len, reverse=True)))
     for word in sorted(words, key=len, reverse=True):
         patterns.append(rf"(?<![^\W_]){re.escape(word)}(?![^\W_])")
     return _Secret(name, spellings, re.compile("|".join(patterns)), frozenset(fragments))
+
+
+def _is_place(value: str) -> bool:
+    """Say whether it is a path or a numeric address, parts of which are in our own lines too."""
+    if value.startswith("/"):
+        return len(parts := value.split("/")) > 2 and os.path.isdir(f"/{parts[1] or '?'}")  # noqa: PTH112
+    return _ADDRESS.fullmatch(value) is not None
 
 
 def _spellings(value: str) -> frozenset[str]:
@@ -104,9 +118,10 @@ def _starts(value: str) -> list[str]:
 
 
 def _url_words(url: str) -> Iterator[str]:
-    """Yield a URL's password and the values in its query, which may be short and stand alone."""
+    """Yield a URL's host name, password and query values, which may be short and stand alone."""
     with suppress(ValueError):
         parts = urlsplit(url)
-        for word in (unquote(parts.password or ""), *dict(parse_qsl(parts.query)).values()):
-            if len(word) >= _SHORTEST_WORD:
+        values = dict(parse_qsl(parts.query)).values()
+        for word in (parts.hostname or "", unquote(parts.password or ""), *values):
+            if len(word) >= _SHORTEST_WORD and not _is_place(word):
                 yield word

@@ -1,7 +1,10 @@
 import logging
+import os
 import re
+import threading
 import traceback
 
+import gymnasium
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,7 +13,7 @@ import asyncrl
 from asyncrl import safe_text as module
 from asyncrl.errors import how_to_install
 from asyncrl.safe_text import note_secret, safe_text
-from tests.runs import CHECKED, ROOT
+from tests.runs import CHECKED, ROOT, call, flags
 from tests.simulators import Counting
 
 KEY = "sk-" + "Zq81vLm3Tt07xYbN5r2K"
@@ -18,7 +21,9 @@ VALUES = {
     "KEY": KEY,
     "PIN": "hunter" + "2",
     "URL": "https://ann:" + "pa55@sim.example/step?key=" + "URLSECRET99&v=2",
-    "DATA": "/home/ann/data",
+    "DATA": "/usr/ann/data",
+    "SLASH": "/" + "q7Lw/0aZk93Hd1Pp",
+    "LOCAL": "http://127.0.0.1:9000/sim",
 }
 
 
@@ -42,7 +47,12 @@ def secrets(monkeypatch):
             "password pa55 for https://other.org",
             "password <part of ${env:URL}> for https://other.org",
         ),
-        ("/home/ann/data/x and /home/ann/sim.py", "${env:DATA}/x and /home/ann/sim.py"),
+        ("/usr/ann/data/x and /usr/ann/sim.py", "${env:DATA}/x and /usr/ann/sim.py"),
+        ("'/q7Lw/0aZk93...", "'<part of ${env:SLASH}>..."),
+        (
+            "join 127.0.0.1:7400, host='sim.example'",
+            "join 127.0.0.1:7400, host='<part of ${env:URL}>'",
+        ),
         ("a\x1b]0;title\x07\x1b[2J\x9b\u202e", r"a\x1b]0;title\x07\x1b[2J\x9b\u202e"),
         ("\x1b[33mwarned\x1b[0m\r\n\té 🚀\rover", "warned\n\té 🚀\nover"),
     ],
@@ -61,6 +71,8 @@ def test_no_long_piece_of_a_key_and_no_control_gets_out(before, start, length, a
 class Leaky(Counting):
     def __init__(self, key):
         print("printed", key, "\x1b[2J")
+        (thread := threading.Thread(target=print, args=[key])).start()
+        thread.join()
         try:
             raise ConnectionError(key)
         except ConnectionError:
@@ -86,6 +98,44 @@ async def test_no_way_out_of_a_run_shows_a_secret(tmp_path, capfd, caplog, own):
     assert "logged ${env:KEY}" in caplog.text
     print(KEY)
     assert KEY in capfd.readouterr().out  # The script's own lines are its own affair.
+
+
+class Native(Counting):
+    def __init__(self, key):
+        os.write(2, f"from C: {key} \x1b[2J\n".encode())
+        os.system(f"echo from a child: {key}")
+        os.abort()
+
+
+def test_the_command_guards_what_c_code_prints_in_its_own_process_up_to_a_crash(tmp_path):
+    own = {"env": f"{__file__}:Native", "env_config.key": "${env:KEY}", "workers": 0}
+    _, err = call("train", *flags(CHECKED | own), "--dir", tmp_path, status=-6, text=True)
+    assert err == "from C: ${env:KEY} \\x1b[2J\nfrom a child: ${env:KEY}\n"
+
+
+class LeakyWrapper(gymnasium.Wrapper):
+    def __init__(self, env, key, when):
+        super().__init__(env)
+        self.key = key
+        if when == "built":
+            self.reset()
+
+    def reset(self, **arguments):
+        print(self.key)
+        raise ConnectionError(self.key)
+
+
+@pytest.mark.parametrize("when", ["built", "asked"])
+def test_a_deployments_wrapper_shows_no_secret(capfd, when):
+    policy = asyncrl.RandomPolicy(Counting.observation_space, Counting.action_space)
+    wrappers = [{LeakyWrapper: {"key": "${env:KEY}", "when": when}}]
+    with (
+        pytest.raises((asyncrl.UsageError, asyncrl.RunFailed)) as failure,
+        asyncrl.open_blocking_deployment(policy, wrappers=wrappers) as agent,
+    ):
+        agent.act([0, 0, 0, 0])
+    for text in ("".join(traceback.format_exception(failure.value)), capfd.readouterr().out):
+        assert "${env:KEY}" in text and KEY[:8] not in text
 
 
 def test_nothing_says_to_install_a_name_that_is_not_ours():

@@ -14,9 +14,10 @@ from functools import cache
 from time import monotonic
 
 MAX_UNSENT = 1 << 24
-"""Bytes that may wait for a reader that has stopped. Further output is dropped."""
+"""Bytes that may wait for a reader that is slow, or has stopped. Further output is dropped."""
 _CHUNK = 1 << 12
-_BRIEFLY, _STALLED = 0.25, 1.0  # Seconds.
+_BRIEFLY, _STALLED, _HURRIED = 0.25, 1.0, 3.0  # Seconds.
+_hurried_until = math.inf
 
 
 class Outlet:
@@ -33,9 +34,8 @@ class Outlet:
         threading.Thread(target=self._keep_writing, name="asyncrl output", daemon=True).start()
 
     def write(self, data: bytes) -> None:
-        """Queue `data`. If the queue is full, wait only for a reader that is still reading."""
+        """Queue `data`, or drop it if the queue is full."""
         with self._changed:
-            self._wait(lambda: len(self._unsent) < MAX_UNSENT, self._stall_time)
             if len(self._unsent) >= MAX_UNSENT:
                 self._dropped += len(data)
                 return
@@ -57,7 +57,7 @@ class Outlet:
             )
 
     def _stall_time(self) -> float:
-        return self._progressed_at + _STALLED
+        return min(self._progressed_at + _STALLED, _hurried_until)
 
     def _wait(self, is_done: Callable[[], bool], deadline: Callable[[], float]) -> None:
         while not is_done() and (left := deadline() - monotonic()) > 0:
@@ -87,6 +87,12 @@ class Outlet:
         except OSError as error:
             self.error = error
             return len(chunk)
+
+
+def hurry_outlets() -> None:
+    """Give readers only a few seconds more, however steadily they read."""
+    global _hurried_until
+    _hurried_until = monotonic() + _HURRIED
 
 
 @cache

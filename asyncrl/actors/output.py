@@ -8,6 +8,9 @@ import atexit
 import codecs
 import io
 import logging
+import os
+import select
+import subprocess
 import sys
 import threading
 import time
@@ -16,18 +19,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
+from pathlib import Path
 from typing import Any, TextIO
 
 from asyncrl.actors.outlets import Outlet, standard_outlet
 from asyncrl.errors import RunFailed
-from asyncrl.safe_text import safe_text
+from asyncrl.safe_text import note_secret, safe_text, secret_names
 
 _MAX_LINE = 1 << 16
 _GATHER = 0.01  # Seconds between reads of a child's output, so that each has more to show.
+_SILENCE = 0.2  # Seconds after which a line that has no end is shown as it is.
+_FORWARDERS_PATIENCE = 2.0
+_FORWARD = "from asyncrl.actors.output import forward_input; forward_input()"
 
 _in_run = ContextVar("asyncrl.guards_output", default=False)
 _covers_process = False
 _open_guards: list[object] = []
+_scripts_threads: set[threading.Thread] = set()  # Those that are older than the open guards.
 _guards_lock = threading.Lock()
 
 
@@ -108,10 +116,12 @@ def forward_output(pipe: int) -> threading.Thread:
 
 @contextmanager
 def guard_output() -> Iterator[None]:
-    """Guard what this task prints, logs and raises; and so the tasks and threads that it starts."""
+    """Guard what this task prints, logs and raises; and so the tasks that it starts, and new threads."""
     _guard_records()
     with _guards_lock:
         if not _open_guards:
+            _scripts_threads.clear()
+            _scripts_threads.update(threading.enumerate())
             _wrap_streams()
         _open_guards.append(guard := object())
     token = _in_run.set(True)
@@ -140,17 +150,64 @@ def guard_process(*, streams: bool) -> None:
         atexit.register(_unwrap_streams)  # After that, no thread runs.
 
 
+@cache
+def guard_descriptors() -> None:
+    """Have all that is written to descriptors 1 and 2, as by C code, go through a forwarder.
+
+    That is for envs in this process, and only if the process is ours and not a script's. It is a
+    process, since such code may hold the GIL as it writes, or crash just after.
+    """
+    if not _covers_process:
+        return
+    outlet = standard_outlet(2)
+    outlet.flush()
+    outlet.descriptor = real = os.dup(outlet.descriptor)
+    command = [sys.executable, "-P", "-c", _FORWARD, *secret_names()]
+    variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    forwarder = subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=real,
+        stderr=real,
+        env=variables,
+        start_new_session=True,
+    )
+    assert forwarder.stdin is not None
+    with forwarder.stdin as pipe:
+        os.dup2(pipe.fileno(), 1)
+        os.dup2(pipe.fileno(), 2)
+
+    @atexit.register
+    def finish() -> None:
+        os.dup2(real, 1)
+        os.dup2(real, 2)
+        with suppress(subprocess.TimeoutExpired):
+            forwarder.wait(_FORWARDERS_PATIENCE)
+
+
+def forward_input() -> None:
+    """Be the forwarder of `guard_descriptors`. Its arguments are the names of the secrets."""
+    for name in sys.argv[1:]:
+        note_secret(name)
+    _copy(0, standard_outlet(2))
+
+
 def _is_guarded() -> bool:
-    return _covers_process or _in_run.get()
+    if _covers_process or _in_run.get():
+        return True
+    return bool(_open_guards) and threading.current_thread() not in _scripts_threads
 
 
 def _copy(pipe: int, outlet: Outlet) -> None:
     decoder, lines = codecs.getincrementaldecoder("utf-8")("backslashreplace"), SafeLines()
     with io.FileIO(pipe) as file:
+        (poller := select.poll()).register(file, select.POLLIN)
         while data := file.read(_MAX_LINE):
             outlet.write(lines.add(decoder.decode(data)).encode())
             if len(data) < _MAX_LINE // 8:
                 time.sleep(_GATHER)
+            if not poller.poll(_SILENCE * 1000):
+                outlet.write(lines.rest().encode())
     outlet.write((lines.add(decoder.decode(b"", True)) + lines.rest()).encode())
 
 

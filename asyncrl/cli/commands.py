@@ -105,7 +105,7 @@ def run_evaluate(source: Path, layers: Sequence[Layer], request: Request, *, as_
 def run_serve(source: Path, layers: Sequence[Layer]) -> int:
     async def serve() -> int:
         async with start_server(source, layers) as server:
-            console.print(f"serving {server.checkpoint} on {Address(*server.address)}")
+            console.print_figures(f"serving {server.checkpoint} on {Address(*server.address)}")
             await anyio.sleep_forever()
         return 0
 

@@ -12,7 +12,7 @@ from typing import Any, TextIO, cast
 import anyio
 from rich.console import Console
 
-from asyncrl.actors.outlets import Outlet
+from asyncrl.actors.outlets import Outlet, hurry_outlets
 from asyncrl.actors.output import guard_process
 from asyncrl.concurrency import loop_scheduler
 from asyncrl.errors import RunFailed
@@ -51,10 +51,11 @@ class _Handler(logging.Handler):
     def __init__(self, console: Console) -> None:
         super().__init__()
         self._console = console
+        self._shares_terminal = console.is_terminal and os.isatty(2)
 
     def emit(self, record: logging.LogRecord) -> None:
         # On a terminal, only the console can print without tearing the live display.
-        if record.levelno < logging.WARNING or (self._console.is_terminal and os.isatty(2)):
+        if record.levelno < logging.WARNING or self._shares_terminal:
             self._console.print(record.getMessage())
         else:
             print(record.getMessage(), file=sys.stderr, flush=True)
@@ -121,7 +122,9 @@ def run_interruptibly(
     try:
         return anyio.run(main, backend_options={"use_uvloop": True})
     finally:
-        if not _caught:  # All that is left is to wait for whoever reads the output.
+        if _caught:
+            hurry_outlets()
+        else:  # All that is left is to wait for whoever reads the output.
             for number in numbers:
                 signal.signal(number, signal.SIG_DFL)
 

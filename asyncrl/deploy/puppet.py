@@ -9,6 +9,7 @@ import copy
 import threading
 import traceback
 from collections.abc import Callable
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
@@ -89,7 +90,9 @@ class WrappedLoop:
         self.spaces = Spaces(split_logs(env.observation_space)[0], env.action_space)
         self._env = plan.watch.attach(_CallersEnd(env, self._world), journal, on_error=on_error)
         self._is_foretold = all(type(w) in _PURE or _only_reacts(type(w)) for w in self._wrappers)
-        self._thread = threading.Thread(target=self._run, name="deployment", daemon=True)
+        self._thread = threading.Thread(
+            target=copy_context().run, args=[self._run], name="deployment", daemon=True
+        )
         self._question: Question | None = None
         self._action: Any = None
         self._report: Report

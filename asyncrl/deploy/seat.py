@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
 
+from asyncrl.actors.output import guard_output
 from asyncrl.data.protocols import events_of_row
 from asyncrl.data.spaces import MASK, NUMERIC, leaves
 from asyncrl.data.trees import Array, tree_get
@@ -16,6 +17,7 @@ from asyncrl.deploy.turns import Order, Question, Report, Turn
 from asyncrl.envs.edge import BadValue, Copier, as_reward
 from asyncrl.envs.masks import count_options, flatten_mask, with_mask
 from asyncrl.errors import UsageError
+from asyncrl.secret_values import variables_in
 from asyncrl.stats.faults import Fault
 from asyncrl.stats.journal import Journal
 
@@ -28,6 +30,8 @@ class Seat:
 
     def __init__(self, plan: SeatPlan, on_fault: Callable[[Fault], None]) -> None:
         watch = plan.watch
+        has_secrets = variables_in([arguments for _, arguments in plan.wrappers])
+        self._guard = guard_output if has_secrets else nullcontext
         self.journal = None if watch.declared is None else Journal(watch.declared)
         self.is_playing = False
         self._loop = None
@@ -38,9 +42,10 @@ class Seat:
             or self.journal
             or watch.record
         ):
-            self._loop = WrappedLoop(
-                plan, self.journal, lambda error: on_fault(Fault.of("the recorder", error))
-            )
+            with self._guard():
+                self._loop = WrappedLoop(
+                    plan, self.journal, lambda error: on_fault(Fault.of("the recorder", error))
+                )
         self.spaces = self._loop.spaces if self._loop else plan.bare
         if plan.spaces and plan.spaces != self.spaces:
             raise UsageError(
@@ -100,11 +105,13 @@ class Seat:
             self._loop.check_preview()
 
     def preview(self, action: Any) -> Any:
-        return self._loop.preview(action) if self._loop else action
+        with self._guard():
+            return self._loop.preview(action) if self._loop else action
 
     def close(self) -> None:
         if self._loop:
-            self._loop.close()
+            with self._guard():
+                self._loop.close()
 
     def _check_mask(self, mask: Any) -> None:
         options = count_options(self.spaces.action)
@@ -118,7 +125,9 @@ class Seat:
 
     def _send(self, news: Any) -> Turn:
         assert self._loop is not None
-        if not isinstance(turn := self._loop.send(news), Question):
+        with self._guard():
+            turn = self._loop.send(news)
+        if not isinstance(turn, Question):
             return turn
         try:
             return turn._replace(observation=self._rows(turn.observation))

@@ -1,5 +1,6 @@
 """`open_server`: answer outside simulators over TCP. See docs/deployment.md."""
 
+import hashlib
 import logging
 import os
 import socket
@@ -15,6 +16,7 @@ from pydantic import Field
 
 from asyncrl.actors import Actor, Child, Escalation, Supervisor
 from asyncrl.actors.descriptors import allow_descriptors
+from asyncrl.actors.output import guard_output
 from asyncrl.cluster.door import TOKEN, keep_credentials
 from asyncrl.cluster.settings import TlsSettings
 from asyncrl.concurrency import open_tasks
@@ -24,6 +26,7 @@ from asyncrl.deploy.clients import Clients
 from asyncrl.deploy.plan import TO_DEPLOY, SeatSettings, plan_seat
 from asyncrl.deploy.seat import Seat
 from asyncrl.errors import RunFailed, UsageError
+from asyncrl.files import state_folder
 from asyncrl.roles.inference import Batching, InferencePlan
 from asyncrl.roles.messages import Weights
 from asyncrl.roles.publisher import Publisher
@@ -109,13 +112,26 @@ def _guard(listener: socket.socket, settings: ServerSettings, folder: Path) -> C
         return None
     if folder.is_symlink():
         raise UsageError(f"{folder} is a symbolic link. Remove it, and a new token is made.")
-    with suppress(OSError):  # It isn't needed if both the token and the certificate were given.
-        folder.mkdir(0o700, exist_ok=True)
+    folder = _own_folder(folder)
     credentials = keep_credentials(folder, settings, tls=tls)
     credentials = replace(credentials, takes_plain_token=is_private and not tls)
     where = TOKEN_VARIABLE if given_token() else folder / TOKEN
     log.info("clients need the token in %s, and %s", where, "TLS" if tls else "no TLS")
     return credentials
+
+
+def _own_folder(folder: Path) -> Path:
+    """Return where to keep the token: `folder`, unless that is read-only or another user's."""
+    with suppress(OSError):
+        folder.mkdir(0o700, exist_ok=True)
+        has_token = (folder / TOKEN).exists()
+        owner = (folder / TOKEN if has_token else folder).stat().st_uid
+        if owner == os.geteuid() and (has_token or os.access(folder, os.W_OK)):
+            return folder
+    own = state_folder() / SERVE / hashlib.sha256(bytes(folder.resolve())).hexdigest()[:16]
+    with suppress(OSError):  # It isn't needed if both the token and the certificate were given.
+        own.mkdir(0o700, parents=True, exist_ok=True)
+    return own
 
 
 def _nature(policy: TrainedPolicy) -> tuple[Any, ...]:
@@ -143,7 +159,8 @@ class _Host:
             on_exit=lambda exit: self._faults.add(Fault.of(exit.name, exit.error)),
         )
         try:
-            await supervisor.run()
+            with guard_output():
+                await supervisor.run()
         except Escalation as escalation:
             raise RunFailed(f"{escalation}. The faults are logged above.") from escalation
 

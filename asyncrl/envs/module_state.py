@@ -13,6 +13,7 @@ import pickle
 import sys
 import sysconfig
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from importlib import import_module
@@ -222,6 +223,8 @@ def restore_values(captured: Mapping[Place, bytes]) -> None:
             if name not in vars(holder) or _differs(vars(holder)[name], data):
                 setattr(holder, name, pickle.loads(data))
         except Exception as error:
+            if _is_reordered(vars(holder).get(name), data):
+                continue
             raise UsageError(
                 f"the env reads {'.'.join([module, *path, name])}, and a worker can't be given "
                 f"the value that it has here ({error!r}). Pass it in env_config, or set workers=0."
@@ -231,6 +234,13 @@ def restore_values(captured: Mapping[Place, bytes]) -> None:
 def _differs(value: Any, data: bytes) -> bool:
     is_comparable = isinstance(value, FunctionType) or _is_data(value)
     return not is_comparable or cloudpickle.dumps(value) != data
+
+
+def _is_reordered(value: Any, data: bytes) -> bool:
+    """Say whether two pickles differ only in order, as those of a set of strings may."""
+    with suppress(Exception):
+        return Counter(cloudpickle.dumps(value)) == Counter(data)
+    return False
 
 
 def _is_data(value: Any, depth: int = 0) -> bool:

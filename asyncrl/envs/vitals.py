@@ -88,9 +88,9 @@ class Vitals:
         """Return how many times each env has failed since it last completed a step."""
         return np.where(self.steps[slots] > self._steps_at_failure[slots], 0, self._failures[slots])
 
-    def note_failure(self, slots: slice) -> int:
+    def note_failure(self, slots: slice, at_least: int = 1) -> int:
         """Count a failure of these envs, and return how many the first has had in a row."""
-        self._failures[slots] = failures = self.failures(slots) + 1
+        self._failures[slots] = failures = np.maximum(self.failures(slots) + 1, at_least)
         self._steps_at_failure[slots] = self.steps[slots]
         return int(failures[0])
 

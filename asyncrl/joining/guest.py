@@ -82,6 +82,7 @@ class _Guest:
         self._wait = 0.0
         self._former: Share | None = None
         self._work: Work | None = None
+        self._has_worked = False
         self._working = anyio.CancelScope()
         self._stopped = anyio.Event()
         self._failure: Exception | None = None
@@ -176,6 +177,7 @@ class _Guest:
         fetch = partial(_fetch, link) if settings.allow_code else None
         planner = Planner(welcome, self._own, fetch, settings.allow_env)
         work = await Work.plan(welcome, planner, settings.role, allows_code=settings.allow_code)
+        work.had_worked = self._has_worked
         self._work, self._working, self._stopped = work, anyio.CancelScope(), anyio.Event()
         tasks.start_soon(self._run_work, work)
         return work
@@ -199,6 +201,7 @@ class _Guest:
 
     async def _stop_work(self) -> None:
         if self._work:
+            self._has_worked = self._work.has_worked()
             self._work = None
             self._working.cancel()
             await self._stopped.wait()

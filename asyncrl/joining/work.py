@@ -61,6 +61,8 @@ class Work:
     def __init__(self, welcome: Welcome) -> None:
         self.share = welcome.share
         self.tallies = Tallies()
+        self.had_worked = False
+        """Whether this guest's envs worked for an earlier share."""
         self._brief, self._slow_link = welcome.brief, welcome.cluster["slow_link"]
         self._listener = Listener(self._take_tally)
         self._outages: OutageWatch | None = None
@@ -86,6 +88,7 @@ class Work:
 
     async def run(self) -> NoReturn:
         purpose, roles, posts = self._cast
+        purpose = replace(purpose, has_worked=self.had_worked)
         roles = [Role.serving("reporter", REPORTS, self._listener.attend), *roles]
         posts = [replace(post, tally_interval=INTERVAL) for post in posts]
         on_tally, assigned = self._take_tally, self._brief.get("assigned")
@@ -96,11 +99,14 @@ class Work:
                 async with open_tasks() as tasks:
                     if purpose.outlasts_outages:
                         keepers, settings = self._team.keepers, self._plan.settings
-                        self._outages = OutageWatch(keepers, settings, has_worked=False)
+                        self._outages = OutageWatch(keepers, settings, has_worked=self.had_worked)
                         self.tallies.count_down = self._outages.count_down
                         tasks.start_soon(self._outages.run, anyio.lowlevel.checkpoint)
                     await self._team.run()
         raise AssertionError("unreachable")
+
+    def has_worked(self) -> bool:
+        return self._outages.has_worked() if self._outages else self.had_worked
 
     def _take_tally(self, tally: Tally) -> None:
         self.tallies.add(tally)

@@ -34,7 +34,8 @@ _GOODBYE = 1.0
 _PROOF_OF_A_MISTAKE = 5  # The same bad value from this many lives of one env.
 PATIENCE_FACTOR = 10
 """An attempt that held up working envs is repeated after this many times as long as it took."""
-_LOOK_EVERY = 0.02  # Seconds between a lent env's looks at the page, which can wake nobody.
+# Seconds between looks at the page, which can wake nobody: by a lent env, and by one held back.
+_LOOK_EVERY, _LOOK_WHILE_DOWN = 0.02, 1.0
 
 
 @dataclass(frozen=True)
@@ -166,16 +167,18 @@ class _Worker:
 
     async def _wait_for_turn(self, unit: Unit) -> None:
         vitals, slot = self._vitals, unit.slots.start
-        if (wait := vitals.retry_at[slot] - monotonic()) > 0:
+        while True:
+            is_wanted = bool(vitals.builds[slot] and vitals.is_wanted[unit.span].any())
+            wait = vitals.retry_at[slot] - monotonic()
+            if not is_wanted and wait <= 0:
+                break
             self.exchange.delayed(unit)
-            await self._group.set_down(unit)
-            await anyio.sleep(wait)
-        if vitals.builds[slot] and vitals.is_wanted[unit.span].any():
-            self.exchange.delayed(unit)
-            vitals.is_lent[unit.span] = True
-            self._tell_of_envs()
-            while vitals.is_wanted[unit.span].any():
-                await anyio.sleep(_LOOK_EVERY)
+            if wait > 0:
+                await self._group.set_down(unit)
+            if vitals.is_lent[slot] != is_wanted:
+                vitals.is_lent[unit.span] = is_wanted
+                self._tell_of_envs()
+            await anyio.sleep(_LOOK_EVERY if is_wanted else min(wait, _LOOK_WHILE_DOWN))
         if self._terminated:  # Cancellation is on its way, but a start might block it for minutes.
             await anyio.sleep_forever()
 

@@ -7,11 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from asyncrl.errors import UsageError
 from asyncrl.files import unused_name
 from asyncrl.run import checkpoints
 from asyncrl.run.checkpoints import Checkpoint
 from asyncrl.run.layout import BEST
-from asyncrl.run.resume import is_same_env
+from asyncrl.run.resume import are_equal, is_same_env
 
 log = logging.getLogger("asyncrl")
 
@@ -27,13 +28,15 @@ class BestFolder:
         for path in checkpoints.numbered(self.path)[-1:]:
             try:
                 checkpoint = checkpoints.load(path)
-            except checkpoints.Damaged:
+                score = checkpoints.metrics_of(path).get(checkpoint.settings["eval"]["metric"])
+                float(score or 0)
+            except (UsageError, LookupError, TypeError, ValueError):  # A manifest has no checksum.
                 self._problem = "is damaged"
                 continue
             own = checkpoint.settings
             if own["seed"] != settings["seed"] or not is_same_env(own, settings):
                 self._problem = "is of another env or env_config"
-            elif _terms(own) != _terms(settings):
+            elif not are_equal(_terms(own), _terms(settings)):
                 self._problem = "was chosen under other settings of eval"
             else:
                 self.standing = path, checkpoint

@@ -250,7 +250,9 @@ def prune(run: Path, keep: int, *, keeps_best: bool = True) -> None:
             except OSError as error:
                 errors.append(error)
     needed = []
-    for path in numbered(run):
+    # The best of an earlier `env_config` is kept for its policy. Its rows are another env's.
+    outdated = set(bests) - {best(run), *numbered(run)[-keep:]}
+    for path in set(numbered(run)) - outdated:
         with suppress(OSError, ValueError, LookupError, TypeError):
             needed += _read_manifest(path)["replay_files"]
     archive.prune(run / REPLAY, needed)

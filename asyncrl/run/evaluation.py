@@ -149,8 +149,8 @@ def _open_checkpoint(
     """Read one that may be played. A run's folder means the `env_config` of its `config.yaml`."""
     path, checkpoint = checkpoints.locate(source)
     if (config := Path(source).expanduser() / CONFIG).is_file():
-        shown = {"env_config": read_config(config).nested().get("env_config") or {}}
-        checkpoint = replace(checkpoint, settings=checkpoint.settings | shown)
+        shown = read_config(config).nested().get("env_config", checkpoint.settings["env_config"])
+        checkpoint = replace(checkpoint, settings=checkpoint.settings | {"env_config": shown or {}})
     check_checkpoint(path, checkpoint, TO_PLAY, overriding(given), trust=_trusts(given))
     return checkpoint
 

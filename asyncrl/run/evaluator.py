@@ -85,6 +85,8 @@ class Arena:
     first_worker: int = 0
     longest: float = math.inf
     first_seeded: int = 0
+    is_proven: bool = False
+    """Whether the env is known to work, so that its bad values are faults and no mistake."""
 
     async def play(
         self, lineups: Sequence[Lineup], episodes: float, steps: float, audience: Audience
@@ -119,7 +121,7 @@ class Arena:
         team = Team(plan, purpose, roles, posts, self.forks, referee.take_tally, assigned)
         if on_frame := card.audience.on_frame:
             referee.before_grant = _Camera(team.desk, on_frame).shoot
-        failures = _Failures(team, referee, card.audience)
+        failures = _Failures(team, referee, card.audience, is_proven=self.is_proven)
         referee.on_tally = failures.hear
         async with team.running(), open_tasks() as tasks:
             if plan.settings.faults.outlasts_outages:
@@ -209,7 +211,10 @@ class _Card:
 class _Failures:
     """Gives up each env that keeps failing, and the evaluation once there is none left."""
 
-    def __init__(self, team: Team, referee: Referee, audience: Audience) -> None:
+    def __init__(
+        self, team: Team, referee: Referee, audience: Audience, *, is_proven: bool
+    ) -> None:
+        self._is_proven = is_proven
         self._team, self._referee, self._audience = team, referee, audience
         self._last: Fault | None = None
         self._mistake: str | None = None
@@ -231,7 +236,7 @@ class _Failures:
             last, self._last = self._last, None
             spent = [index for keeper in self._team.keepers for index in keeper.spent_envs()]
             if not self._referee.give_up(spent):
-                if self._mistake:
+                if self._mistake and not self._is_proven:
                     raise UsageError(self._mistake)
                 raise RunFailed(f"every env keeps failing. The last time, {last}")
 

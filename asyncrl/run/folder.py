@@ -21,7 +21,7 @@ from asyncrl.actors.descriptors import keep_from_forks
 from asyncrl.cluster.door import DOOR_FILES
 from asyncrl.data.trees import Array
 from asyncrl.errors import UsageError
-from asyncrl.files import open_to_append, remove_drafts, replace_file, unused_name
+from asyncrl.files import create_file, open_to_append, remove_drafts, replace_file, unused_name
 from asyncrl.locks import Locked, hold_lock, is_locked, try_flock
 from asyncrl.replay import archive
 from asyncrl.run import checkpoints
@@ -37,9 +37,11 @@ from asyncrl.run.layout import (
     REPORT,
     STATUS,
     SUBFOLDERS,
+    TENSORBOARD,
     WORKERS_LOCK,
     fault_lines,
     foreign_files,
+    is_unedited_config,
     metric_lines,
     refuse_if_foreign,
 )
@@ -97,9 +99,11 @@ class Folder:
         try:
             aside.mkdir()
             checkpoints.move_all(self.path / BEST, aside / BEST)
-            for path in replay:
-                (aside / checkpoints.REPLAY).mkdir(exist_ok=True)
-                path.rename(aside / checkpoints.REPLAY / path.name)
+            is_linked = (self.path / TENSORBOARD).is_symlink()
+            events = () if is_linked else self.path.glob(f"{TENSORBOARD}/events.out.tfevents.*")
+            for path in (*replay, *events):
+                (aside / path.parent.name).mkdir(exist_ok=True)
+                path.rename(aside / path.parent.name / path.name)
             for name in (REPORT, STATUS, FAULTS, METRICS, CONFIG):  # The last marks it as a run's.
                 with suppress(FileNotFoundError):
                     (self.path / name).rename(aside / name)
@@ -124,7 +128,13 @@ class Folder:
         return read_config(self.path / CONFIG) if (self.path / CONFIG).exists() else None
 
     def write_config(self, settings: Mapping[str, Any]) -> None:
+        """One that holds more than its values, such as a user's comments, is kept beside it."""
         with self._warning_of_errors(CONFIG):
+            if (self.path / CONFIG).exists() and not is_unedited_config(self.path / CONFIG):
+                create_file(
+                    kept := unused_name(self.path / CONFIG), (self.path / CONFIG).read_bytes()
+                )
+                log.warning("%s was edited by hand, and that form is kept as %s", CONFIG, kept.name)
             replace_file(self.path / CONFIG, write_config(settings))
 
     def drop_rows_after(self, totals: Mapping[str, float]) -> None:

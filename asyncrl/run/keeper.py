@@ -11,6 +11,7 @@ import anyio
 import numpy as np
 
 from asyncrl.actors import Actor, ForkServer, Inherited, Node, Process, ProcessDied
+from asyncrl.actors.output import guard_descriptors
 from asyncrl.actors.platform import scratch_file
 from asyncrl.actors.specs import USUAL_RESTARTS
 from asyncrl.concurrency import open_tasks
@@ -25,6 +26,7 @@ from asyncrl.wire import LinkBroken, Switchboard
 
 _ENVS_SHOWN = 8
 _TRIES_AFTER_WORKING = 2
+_LONG_LIFE = 1000  # Steps, after which an env's earlier kills of its worker are forgiven.
 _MIN_SILENCE = 5 * PULSE
 _SHORT_LIFE, _SHORT_LIVES = 4, 2  # In unrolls; and how many such lives in a row are borne.
 _HALVES_FROM = 16  # With fewer envs, a second message costs more than the overlap saves.
@@ -44,6 +46,8 @@ class Keeper:
         self._on_tally = on_tally
         self._timeouts = plan.group.timeouts
         self._short_lives = self._deaths = 0
+        self._culprit, self._kills = -1, 0  # The slot that the last deaths were due to; how many.
+        self._has_hung = self._is_alive = False
         count = len(plan.group.indices)
         self._page = scratch_file()
         self._page.write(bytes(Vitals.size(count)))
@@ -52,6 +56,11 @@ class Keeper:
 
     def close(self) -> None:
         self._page.close()
+
+    def count_down(self) -> int:
+        """After a hang all are, until one steps: each might take a timeout to show it alone."""
+        is_stalled = self._has_hung and not (self._is_alive and self.vitals.steps.any())
+        return len(self.indices) if is_stalled else int(self.vitals.down().sum())
 
     def is_hopeless(self) -> bool:
         """Say whether all of its envs have had the usual number of tries, and none has worked."""
@@ -74,6 +83,7 @@ class Keeper:
     async def run(self, forks: ForkServer, board: Switchboard, actor: Actor) -> None:
         """Run one incarnation of the worker."""
         self.vitals.begin_incarnation()
+        self._is_alive = True
         actor.below = self._nodes
         interrupted = 0
         try:
@@ -81,6 +91,8 @@ class Keeper:
                 await self._excuse_down_envs(board)
                 await self._run_process(forks, actor)
             else:
+                guard_descriptors()
+                awake_clock().doubt_gaps()
                 await run_worker(self._plan, self.vitals, board)
         except Exception:
             interrupted = int(np.count_nonzero(self.vitals.episode_length))
@@ -126,6 +138,7 @@ class Keeper:
             # A worker that was suspended with us gets its time again.
             due = max(due, awake_clock().woke_at() + min(*timeouts.values(), _MIN_SILENCE))
             if due <= monotonic():
+                self._is_alive = False
                 raise ProcessDied(f"was killed because {offence}", await process.abort())
             try:
                 # No call that begins during a wait this short can run out before it is over.
@@ -198,16 +211,28 @@ class Keeper:
         """
         vitals, plan = self.vitals, self._plan
         self._deaths += 1
+        self._has_hung = not self._is_alive or (self._has_hung and not vitals.steps.any())
+        self._is_alive = False
         call = vitals.call()
         is_known = call is not None and not plan.group.recipe.is_vector
         slots = slice(call.slot, call.slot + 1) if call and is_known else slice(0, None)
-        failures = vitals.note_failure(slots)
+        failures = vitals.note_failure(slots, self._count_kills(slots.start) if is_known else 1)
+        vitals.is_lent[slots] *= vitals.is_wanted[slots]
         if call and plan.never_gives_up:
             delay = plan.budget.delay(failures, proven=vitals.has_stepped)
             vitals.retry_at[slots] = monotonic() + delay
             growing = replace(plan.budget, max_backoff=LONGEST_HOLD).delay(failures, proven=True)
             vitals.hold_back(slots, max(growing, PATIENCE_FACTOR * (monotonic() - call.since)))
             actor.progressed()
+
+    def _count_kills(self, slot: int) -> int:
+        """Return how many deaths in a row are due to one env, that shares its worker.
+
+        It may step a little each time, and yet leave the others no time to end an episode.
+        """
+        is_again = slot == self._culprit and self.vitals.steps[slot] < _LONG_LIFE
+        self._culprit, self._kills = slot, self._kills + 1 if is_again else 1
+        return self._kills if len(self.indices) > 1 else 1
 
     def _name(self, slot: int) -> str:
         return self._plan.group.name_at(slot)

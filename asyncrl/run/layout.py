@@ -15,7 +15,7 @@ from asyncrl.cluster.door import DOOR_FILES
 from asyncrl.errors import UsageError
 from asyncrl.files import JsonLines
 from asyncrl.run import checkpoints
-from asyncrl.run.config import read_config
+from asyncrl.run.config import read_config, write_config
 
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
@@ -24,6 +24,7 @@ STATUS = "status.json"
 REPORT = "report.safetensors"
 LOCK = ".lock"
 WORKERS_LOCK = ".workers.lock"
+TENSORBOARD = "tensorboard"
 BEST = "best"
 PREVIOUS = "previous"
 """With a number, the subfolder of a run that left no checkpoint, and was begun anew."""
@@ -41,11 +42,7 @@ def fault_lines(run: Path) -> JsonLines:
 def refuse_if_foreign(run: Path) -> None:
     """Raise `UsageError` if a run in this folder would write over, or through, another's file."""
     for name in (*_IS_OURS, LOCK, WORKERS_LOCK, *SUBFOLDERS):
-        if (run / name).is_symlink():
-            raise UsageError(
-                f"{run / name} is a symbolic link, and a run writes nothing outside its folder. "
-                "Put what it points to in its place, or link the whole folder."
-            )
+        refuse_link(run / name)
     if checkpoints.numbered(run):
         return
     foreign = foreign_files(run, _IS_OURS)
@@ -59,6 +56,21 @@ def refuse_if_foreign(run: Path) -> None:
             f"{run} is not a run's folder, and a run would overwrite its {foreign[0]}. "
             "Choose another with --dir."
         )
+
+
+def refuse_link(path: Path) -> None:
+    if path.is_symlink():
+        raise UsageError(
+            f"{path} is a symbolic link, and a run writes nothing outside its folder. Put what it "
+            "points to in its place, or link the whole folder."
+        )
+
+
+def is_unedited_config(path: Path) -> bool:
+    """Say whether a `config.yaml` is just as we would write its values."""
+    with suppress(UsageError):
+        return _is_config(path) and write_config(read_config(path).values) == path.read_bytes()
+    return False
 
 
 def foreign_files(run: Path, names: Iterable[str]) -> list[str]:

@@ -9,6 +9,7 @@ import traceback
 import zlib
 from collections.abc import Mapping
 from functools import reduce
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -22,11 +23,15 @@ _UNNAMED = re.compile(r"<unnamed .*>")
 
 
 def load_module(name: str) -> ModuleType:
-    """Import a module or a `.py` file. The current folder is importable."""
+    """Import a module or a `.py` file. The module may be in the current folder.
+
+    That folder comes first only then, since it may be a stranger's run.
+    """
     try:
         if name.endswith(".py"):
             return _load_file(Path(name).expanduser().resolve())
-        _make_importable(Path.cwd())
+        if is_in_current_folder(name.partition(".")[0]):
+            _make_importable(Path.cwd())
         return importlib.import_module(name)
     except UsageError:
         raise
@@ -37,6 +42,17 @@ def load_module(name: str) -> ModuleType:
             f"can't import {name}: {type(error).__name__}: {error}{where}. "
             "Check the name, and that `python` can import it from this folder."
         ) from error
+
+
+def is_in_current_folder(module: str) -> bool:
+    """Say whether a top-level module that is yet to be imported would come from there."""
+    if not module or module in sys.modules:
+        return False
+    importlib.invalidate_caches()
+    spec = PathFinder.find_spec(module, [here := str(Path.cwd())])
+    if spec and spec.loader is None:  # A mere folder of that name gives way to a real package.
+        return not PathFinder.find_spec(module, [x for x in sys.path if x not in ("", here)])
+    return spec is not None
 
 
 def load_object(name: str) -> Any:
@@ -105,6 +121,8 @@ def storable(value: Any) -> Any:
 
 
 def _make_importable(folder: Path) -> None:
+    if sys.path[-1] == str(folder):  # Where `_load_file` put it, as the last resort.
+        sys.path.pop()
     if str(folder) not in sys.path:
         sys.path.insert(0, str(folder))
     importlib.invalidate_caches()
@@ -116,8 +134,9 @@ def _load_file(path: Path) -> ModuleType:
         raise UsageError(
             f"there is no file {path}. {suggest(str(path), siblings, 'Check its path.')}"
         )
-    _make_importable(Path.cwd())
     _make_importable(path.parent)
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
     if path.stem.isidentifier():
         spec = importlib.util.find_spec(path.stem)
         if spec and spec.origin and Path(spec.origin).resolve() == path:

@@ -11,7 +11,7 @@ from asyncrl.run import checkpoints
 from asyncrl.run.checkpoints import Checkpoint
 from asyncrl.run.folder import Folder
 from asyncrl.run.layers import Layer
-from asyncrl.run.layout import CONFIG
+from asyncrl.run.layout import CONFIG, TENSORBOARD, refuse_link
 from asyncrl.run.migrations import upgrade_settings
 from asyncrl.run.parts import Part
 from asyncrl.run.plan import TrainingPlan, learn_schema
@@ -68,6 +68,8 @@ class Origin:
             path, checkpoint = self.resumed
             refuse_another_run(folder.path, checkpoint.settings, plan.stored)
             self.resumed = path, carry_over(path, checkpoint, plan.stored, plan.settings.replay)
+        if any(sink.name.strip().lower() == TENSORBOARD for sink in plan.sinks):
+            refuse_link(folder.path / TENSORBOARD)
         record_own_run(folder.path, plan.stored, plan.policy.name)
         if self._restore or not self.resumed:
             folder.set_aside_unsaved_run()

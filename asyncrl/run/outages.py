@@ -60,7 +60,7 @@ class OutageWatch:
 
     def count_down(self) -> int:
         """Return how many training envs are down."""
-        own = sum(int(keeper.vitals.down().sum()) for keeper in self._training)
+        own = sum(keeper.count_down() for keeper in self._training)
         if self._lent_down:
             lent = [keeper.vitals.is_lent * ~keeper.vitals.down() for keeper in self._training]
             own += min(self._lent_down, int(sum(map(sum, lent))))

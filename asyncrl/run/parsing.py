@@ -92,7 +92,7 @@ def _parse_yaml(text: str | bytes, source: str) -> Document:
         raise
     except MaxDepthExceededError:
         raise _too_large(source) from None
-    except (YAMLError, ValueError, TypeError) as error:
+    except (YAMLError, ValueError, TypeError, LookupError) as error:
         problem = " ".join(str(getattr(error, "problem", None) or error).split())
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from asyncrl.actors.output import guard_output
 from asyncrl.algorithms.joint_policy import JointPolicy, build_policy, member_spec, weights_of
 from asyncrl.data import AgentSpec, Decision, Policy, Rows
 from asyncrl.data.joint import split_spaces
@@ -213,10 +214,11 @@ def open_policy(
     algo, encoder = given.get("algo"), given.get("model", {}).get("encoder")
     agent = stored_agent(found, seed_or_random(seed), encoder, algo)
     kind = policy_class(found, algo).value
-    policy = TrainedPolicy(
-        kind, agent, found.spaces, found.settings, found.wrapper_statistics, path
-    )
-    policy.set_weights(found.snapshot.weights)
+    with guard_output():  # The agent may be given secrets.
+        policy = TrainedPolicy(
+            kind, agent, found.spaces, found.settings, found.wrapper_statistics, path
+        )
+        policy.set_weights(found.snapshot.weights)
     return policy
 
 

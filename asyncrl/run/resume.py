@@ -17,11 +17,20 @@ from asyncrl.stats.ledger import EVAL
 _FIXED = ("env", "wrappers", "algo", "seed", "model")
 
 
+def are_equal(old: Any, new: Any) -> bool:
+    """Compare two values of a setting, in which NaN is the same as NaN."""
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        return old.keys() == new.keys() and all(are_equal(old[key], new[key]) for key in old)
+    if isinstance(old, list | tuple) and type(old) is type(new):
+        return len(old) == len(new) and all(map(are_equal, old, new))
+    return bool(old == new or (old != old and new != new))
+
+
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
     """Yield the name, old value and new value of each setting that differs."""
     before, after = dict(flatten(old)), dict(flatten(new))
     for name in before | after:
-        if before.get(name) != after.get(name):
+        if not are_equal(before.get(name), after.get(name)):
             yield name, before.get(name), after.get(name)
 
 
@@ -40,7 +49,7 @@ def refuse_another_run(folder: Path, old: Mapping[str, Any], new: Mapping[str, A
 def is_same_env(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
     """Say whether two sets of settings describe envs that give the same rewards."""
     is_same_code = old["env"] == new["env"] or _is_same_code(old["env"], new["env"])
-    return is_same_code and _rewards_terms(old) == _rewards_terms(new)
+    return is_same_code and are_equal(_rewards_terms(old), _rewards_terms(new))
 
 
 def carry_over(
@@ -54,7 +63,9 @@ def carry_over(
     old = checkpoint.settings
     is_same = is_same_env(old, settings)
     if is_same and old["raw_returns"] == settings["raw_returns"]:
-        if all(old["eval"].get(key) == settings["eval"][key] for key in ("env", "env_config")):
+        if all(
+            are_equal(old["eval"].get(key), settings["eval"][key]) for key in ("env", "env_config")
+        ):
             return checkpoint
         recent = {k: v for k, v in checkpoint.ledger["recent"].items() if not k.startswith(EVAL)}
         return replace(checkpoint, ledger=checkpoint.ledger | {"recent": recent})

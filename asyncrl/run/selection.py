@@ -54,6 +54,8 @@ class Selection:
         self._plan, self._own, self._reporter = plan, plan.settings.eval, reporter
         self._folder, self._take_checkpoint, self._on_fault = folder, take_checkpoint, on_fault
         self._turns = turns
+        # Training finds out by itself if its own env is written wrongly.
+        self._is_proven = self._own.env is None and not self._own.env_config
         self._sign = 1 if self._own.goal == "max" else -1
         self._record = -math.inf
         self._record_crashes = 0
@@ -177,7 +179,9 @@ class Selection:
         quiet = Audience(on_progress=log.debug)
         if self._turns:
             quiet = replace(quiet, on_down=self._turns.on_down)
+        arena = replace(arena, is_proven=self._is_proven)
         scores = await arena.play([lineup], self._own.episodes, math.inf, quiet)
+        self._is_proven = True
         self._worst_return = min(self._worst_return, *scores.returns)
         return scores
 

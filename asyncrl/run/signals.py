@@ -45,6 +45,7 @@ def saving_on_signals(stop: Callable[[int], None]) -> Iterator[None]:
             _replace_handlers(_on_signal, signal.SIG_DFL)
             if _caught:
                 signal.raise_signal(_caught[0])
+                os._exit(128 + _caught[0])  # A container's first process outlives that.
 
 
 def _replace_handlers(old: object, new: "signal._HANDLER") -> None:
@@ -62,7 +63,7 @@ def _on_signal(number: int, _: object) -> None:
     _caught.append(number)
     if signal.getsignal(signal.SIGTERM) == _on_signal:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # So a second one ends the script at once.
-    timer = threading.Timer(_PATIENCE, os.kill, [_owner, signal.SIGKILL])
+    timer = threading.Timer(_PATIENCE, os._exit, [128 + number])
     timer.daemon = True
     timer.start()
     for stop in _stoppers:

@@ -33,6 +33,7 @@ from asyncrl.run.progress import describe_end, describe_row
 from asyncrl.run.resume import differences
 from asyncrl.run.settings import Settings
 from asyncrl.run.signals import saving_on_signals
+from asyncrl.secret_values import variables_in
 from asyncrl.stats.ledger import Row
 from asyncrl.wire import decode
 from asyncrl.wire.addresses import Address
@@ -196,7 +197,8 @@ async def start_run(given: Sequence[Layer]) -> AsyncIterator[Run]:
             engine.reporter.check_names(metrics)
         _announce(plan, engine, origin.resumed)
         if door:
-            log.info("to join: %s", door.invitation)
+            flags = [f"--allow-env {name}" for name in dict.fromkeys(variables_in(plan.stored))]
+            log.info("to join: %s", " ".join([door.invitation, *flags]))
         run = Run(engine, plan.settings, door)
         async with open_tasks() as tasks:
             tasks.start_soon(_drive, engine, run)

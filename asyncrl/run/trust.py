@@ -14,14 +14,14 @@ import sys
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
-from importlib.machinery import PathFinder
 from importlib.metadata import packages_distributions, requires
 from pathlib import Path
 from typing import Any
 
 from asyncrl.errors import UsageError, one_line
+from asyncrl.files import state_folder
 from asyncrl.run.layers import flatten
-from asyncrl.run.names import is_unnamed
+from asyncrl.run.names import is_in_current_folder, is_unnamed
 from asyncrl.secret_values import variables_in
 
 log = logging.getLogger("asyncrl")
@@ -44,8 +44,10 @@ _ACTIONS = {"record.dir": "write episodes in", "listen": "listen on", "launcher"
 _OWN_CLASS = re.compile(
     r"(asyncrl\.(algorithms|nets|envs)|gymnasium\.(envs|wrappers))(\.[a-z]\w*)*:\w+"
 )
-_ENV_ID = re.compile(r"[A-Za-z]\w*(\.[A-Za-z]\w*)*(:[\w/.-]+-v\d+|_v\d+)")
-_ENV_LIBRARY = re.compile(r"(gymnasium|pettingzoo)\b", re.IGNORECASE)
+_ENV_ID = re.compile(
+    r"[A-Za-z]\w*(:[\w/.-]+-v\d+|(\.[A-Za-z]\w*)+_v\d+)"
+)  # Or PettingZoo's module.
+_ENV_LIBRARY = re.compile(r"(gymnasium|pettingzoo|ale.py)\b(?!.*extra ==)", re.IGNORECASE)
 
 _accepted: set[str] = set()  # By this process, in case the record can't be written.
 
@@ -113,10 +115,21 @@ def _list_uses(stored: Mapping[str, Any], needed: Collection[str]) -> Iterator[_
             for name, own in _list_names(value):
                 if _imports(key, name):
                     yield _import_use(key, name, arguments if key in _ARGUMENTS else own)
+        if key == "eval.env" and value is None and isinstance(arguments, Mapping) and arguments:
+            yield from _list_inherited_variables(stored, arguments)
         context = [stored.get("algo") if key == "learn" else value, arguments]
         for setting, leaf in flatten({arguments_key: arguments}):
             for name in variables_in(leaf):
                 yield _Use(setting, f"expand ${{env:{name}}}", context, is_variable=True)
+
+
+def _list_inherited_variables(stored: Mapping[str, Any], own: Mapping[str, Any]) -> Iterator[_Use]:
+    """The evaluation envs get those of `env_config` too, beside their `own` settings."""
+    config = stored.get("env_config")
+    for setting, leaf in flatten({"env_config": config}):
+        for name in variables_in(leaf):
+            what = f"expand ${{env:{name}}} beside eval.env_config"
+            yield _Use(setting, what, [stored.get("env"), config, own], is_variable=True)
 
 
 def _look_up(settings: Any, key: str) -> Any:
@@ -173,17 +186,7 @@ def _is_env_package(module: str) -> bool:
 
 def _shadowing_folder(module: str | None) -> str:
     """Return the current folder, if the module would be imported from there. Else return ""."""
-    if not module or module in sys.modules:
-        return ""
-    here = str(Path.cwd())
-    spec = PathFinder.find_spec(module, [here])
-    if spec and spec.loader is None and PathFinder.find_spec(module, _other_folders(here)):
-        return ""  # A mere folder of that name gives way to a real package.
-    return here if spec else ""
-
-
-def _other_folders(here: str) -> list[str]:
-    return [entry for entry in sys.path if entry not in ("", here)]
+    return str(Path.cwd()) if module and is_in_current_folder(module) else ""
 
 
 def _imported_folders(module: str | None) -> set[str]:
@@ -191,7 +194,7 @@ def _imported_folders(module: str | None) -> set[str]:
     folders = {"", _shadowing_folder(module)}
     if imported := sys.modules.get(module or ""):
         places = getattr(imported, "__path__", None) or [getattr(imported, "__file__", None)]
-        folders |= {str(Path(place).resolve().parent) for place in places if place}
+        folders |= {str(Path(place).parent.resolve()) for place in places if place}
     return folders
 
 
@@ -232,5 +235,4 @@ def _record(uses: list[_Use], run: Path) -> None:
 
 
 def _entry(key: str) -> Path:
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111
-    return Path(state, "asyncrl", "trusted", key)
+    return state_folder() / "trusted" / key

@@ -1,6 +1,7 @@
 """A clock that stands still while this process is suspended, as by Ctrl-Z or a scheduler."""
 
 import os
+import signal
 import threading
 import time
 from functools import cache
@@ -16,9 +17,11 @@ class AwakeClock:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal handler takes it too.
         self._ticked_at, self._cpu_time = time.monotonic(), time.process_time()
         self._suspended = self._woke_at = 0.0
+        self._doubts_gaps = False
+        self._gap = self._gap_ended_at = 0.0  # The last one, if it has not been counted.
         threading.Thread(target=self._keep_ticking, name="asyncrl clock", daemon=True).start()
 
     def now(self) -> float:
@@ -29,8 +32,9 @@ class AwakeClock:
                 cpu_time = time.process_time()
                 idle = gap - (cpu_time - self._cpu_time)
                 if idle > _SUSPENSION:
-                    self._suspended += idle - _TICK
-                    self._woke_at = now
+                    self._gap, self._gap_ended_at = idle - _TICK, now
+                    if not self._doubts_gaps:
+                        self._count_gap()
                 self._ticked_at, self._cpu_time = now, cpu_time
             return now - self._suspended
 
@@ -38,6 +42,24 @@ class AwakeClock:
         """Return when the last suspension ended, by `time.monotonic`."""
         self.now()
         return self._woke_at
+
+    def doubt_gaps(self) -> None:
+        """From now on, count a gap only with SIGCONT. An env here may wait, holding the GIL."""
+        self._doubts_gaps = True
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and signal.getsignal(signal.SIGCONT) == signal.SIG_DFL:
+            signal.signal(signal.SIGCONT, self._on_continue)
+            signal.siginterrupt(signal.SIGCONT, False)
+
+    def _on_continue(self, *_: object) -> None:
+        with self._lock:
+            self.now()
+            if time.monotonic() - self._gap_ended_at < _SUSPENSION:
+                self._count_gap()
+
+    def _count_gap(self) -> None:
+        self._suspended += self._gap
+        self._gap, self._woke_at = 0.0, self._gap_ended_at
 
     def _keep_ticking(self) -> None:
         while True:

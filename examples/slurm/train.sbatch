@@ -34,12 +34,19 @@ address_written() { stat --format=%y "$dir/address" 2>/dev/null || true; }
 stale=$(address_written)
 head_has_listened() { [[ $(address_written) != "$stale" ]]; }
 
+# The guests are this job's own, so they may expand the variables that its flags and files name.
+variables_in() {
+    for word; do
+        printf '%s\n' "$word"
+        [[ ! -f ${word#--config=} ]] || cat "${word#--config=}"
+    done | grep -aoP '\$\{env:\K\w+' | sort -u
+}
+
 # Task 0 is on this node, and leaves its CPUs to the head unless it is the only task. Asking srun
 # for one task fewer won't do: it might leave out some other node.
 (
     until head_has_listened; do sleep 0.5; done
-    # These guests are this job's own, so they may expand the variables that its settings name.
-    mapfile -t allowed < <(grep -oP '\$\{env:\K\w+' "$dir/config.yaml" | sed 's/^/--allow-env=/')
+    mapfile -t allowed < <(variables_in "$dir/config.yaml" "$@" | sed 's/^/--allow-env=/')
     ASYNCRL_TOKEN=$(<"$dir/token") exec srun --export=ALL --cpus-per-task="$cpus" --wait=0 \
         --kill-on-bad-exit=0 bash -c '((SLURM_PROCID == 0 && SLURM_NTASKS > 1)) || exec "$@"' - \
         asyncrl join "$(<"$dir/address")" --workers "$cpus" "${allowed[@]}"

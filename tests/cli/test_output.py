@@ -1,5 +1,6 @@
 """No reader of a run's output can hurt it, and no signal that can be caught costs its work."""
 
+import ctypes
 import fcntl
 import os
 import pty
@@ -11,12 +12,15 @@ import termios
 import time
 from contextlib import contextmanager
 
+import anyio
 import psutil
 import pytest
 
+import asyncrl
 from asyncrl.actors import outlets
 from asyncrl.run import checkpoints
 from tests.runs import CHECKED, call, flags, launch, read_lines
+from tests.simulators import Counting
 from tests.waiting import wait_until
 
 CHATTY = CHECKED | {"env": "tests.simulators:Printing", "every.log": 0.01, "workers": 1}
@@ -137,9 +141,10 @@ def test_a_scripts_own_handler_is_left_to_it(tmp_path):
 
 
 @pytest.mark.slow
-def test_time_spent_suspended_does_not_count_and_kills_no_worker(tmp_path):
+@pytest.mark.parametrize("workers", [0, 1])
+def test_time_spent_suspended_does_not_count_and_kills_no_worker(tmp_path, workers):
     settings = CHECKED | {"every.log": 0.01, "stop.seconds": 3, "faults.step_timeout": 2}
-    settings |= {"env": "tests.simulators:Slow", "workers": 1}
+    settings |= {"env": "tests.simulators:Slow", "workers": workers}
     with start("command", tmp_path, settings) as process:
         wait_until(lambda: steps(tmp_path))
         job = [main := psutil.Process(process.pid), *main.children(recursive=True)]
@@ -153,6 +158,17 @@ def test_time_spent_suspended_does_not_count_and_kills_no_worker(tmp_path):
     assert_it_saved(tmp_path)
 
 
+@pytest.mark.slow
+def test_waiting_with_the_gil_held_is_not_taken_for_a_suspension(tmp_path):
+    class Gil(Counting):
+        def step(self, action):
+            ctypes.PyDLL(None).sleep(2)
+            return super().step(action)
+
+    own = {"env": Gil, "envs": 1, "workers": 0, "dir": tmp_path, "stop.seconds": 1}
+    assert anyio.run(lambda: asyncrl.train(**CHECKED | own)).metrics["seconds"] >= 2
+
+
 def test_a_result_that_cannot_be_written_is_an_error():
     with open("/dev/full", "w") as full:  # noqa: PTH123
         assert "No space left" in call("settings", "faults", status=1, stdout=full)[1]
@@ -160,13 +176,12 @@ def test_a_result_that_cannot_be_written_is_an_error():
 
 def test_an_outlet_drops_what_a_stalled_reader_leaves_and_says_so(monkeypatch):
     monkeypatch.setattr(outlets, "MAX_UNSENT", 1000)
-    monkeypatch.setattr(outlets, "_STALLED", 0.05)
     reading, writing = os.pipe()
     outlet = outlets.Outlet(writing)
     for _ in range(300):
         outlet.write(b"x" * 1000)
     data = b""
-    while not data.endswith(b"dropped]\n"):
+    while b"dropped]\n" not in data:
         data += os.read(reading, 1 << 16)
     assert data.count(b"x") < 300_000
     outlet.drain(patiently=True)

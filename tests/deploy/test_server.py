@@ -1,5 +1,6 @@
 import hashlib
 import hmac
+import os
 import re
 import shutil
 import signal
@@ -286,3 +287,13 @@ async def test_under_tls_the_token_is_never_taken_as_it_is(abacus):
         async with stream:
             await stream.send(msgpack.packb({"token": server.token}))
             assert "error" in await Client(stream).receive()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+async def test_a_token_that_came_with_anothers_run_is_not_used(abacus, tmp_path):
+    opening = abacus()
+    (tmp_path / "run/serve").mkdir()
+    (tmp_path / "run/serve/token").write_text(theirs := "known to whoever made the run")
+    os.chown(tmp_path / "run/serve/token", 12345, 12345)
+    async with opening as server:
+        assert server.token != theirs

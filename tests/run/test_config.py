@@ -95,6 +95,7 @@ def test_the_later_layer_wins_key_by_key():
         (b'{"a":' * 40 + b"1" + b"}" * 40, "nested over 32 deep"),
         (b"[" * 500_000, "nested over 32 deep"),
         (b'{"env": "a", "env": "b"}', "duplicate key"),
+        (b"env: !!bool x", "not valid YAML"),
         (b"env: !!python/object/apply:os.getpid []", "not valid YAML"),
         (b"#" * (2 << 20), "over 1 MiB"),
         (b"version: 3", "Upgrade asyncrl"),

@@ -118,19 +118,22 @@ async def test_a_failed_prune_is_no_failed_save(tmp_path, monkeypatch):
     assert "could not be removed" in read_lines(tmp_path / "faults.jsonl")[0]["what"]
 
 
-@pytest.mark.parametrize("change", ["env_config", "no more evaluations", "damage"])
+@pytest.mark.parametrize("change", ["env_config", "no more evaluations", "damage", "bit"])
 async def test_a_best_that_no_longer_stands_is_set_aside(tmp_path, change):
     first = await asyncrl.train(**SHOP, **BEST, dir=tmp_path, stop={"iterations": 1})
-    own = {} if change == "damage" else {"env_config.length": 2}
+    own = {} if change in ("damage", "bit") else {"env_config.length": 2}
     own |= {"eval.every_steps": None} if change == "no more evaluations" else {}
     if change == "damage":
         (first.best / "weights.safetensors").write_bytes(b"")
+    if change == "bit":
+        manifest = first.best / "manifest.json"
+        manifest.write_text(manifest.read_text().replace('"metrics"', '"metricr"'))
     before = contents(first.best)
     second = await asyncrl.train(dir=tmp_path, stop={"iterations": 9}, **own)
     [aside] = checkpoints.numbered(tmp_path / "best-1")
     assert sorted(contents(aside).values()) == sorted(before.values())
     score = second.best and checkpoints.metrics_of(second.best)["eval/episode_return"]
-    assert score == {"env_config": 3, "no more evaluations": None, "damage": 6}[change]
+    assert score == {"env_config": 3, "no more evaluations": None, "damage": 6, "bit": 6}[change]
 
 
 async def test_old_returns_meet_no_stop_rule_and_their_best_checkpoint_is_kept(tmp_path):
@@ -164,3 +167,19 @@ async def test_replay_of_another_env_config_is_asked_about(tmp_path, keep):
     await asyncrl.train(dir=tmp_path, **change, replay={"keep": keep})
     assert (old_rows[0] in rows()) == keep
     assert "keep" not in read_config(tmp_path / "config.yaml").values["replay"]
+
+
+async def test_a_hand_written_config_is_kept_and_does_not_change_what_is_evaluated(tmp_path):
+    await asyncrl.train(**SHOP, dir=tmp_path, stop={"iterations": 1})
+    (tmp_path / "config.yaml").write_text(mine := "# my notes\nseed: 1\n")
+    assert (await asyncrl.evaluate(tmp_path, episodes=1)).lengths == [3]
+    for iterations in (5, 9):
+        await asyncrl.train(**SHOP, dir=tmp_path, stop={"iterations": iterations})
+    assert [path.read_text() for path in tmp_path.glob("config.yaml-*")] == [mine]
+
+
+async def test_nan_in_env_config_is_no_change(tmp_path):
+    own = SHOP | BEST | {"env_config.breaks_at": float("nan"), "dir": tmp_path}
+    for iterations in (1, 9):
+        await asyncrl.train(**own, stop={"iterations": iterations})
+    assert checkpoints.find(tmp_path).env_changes == 0 and not (tmp_path / "best-1").exists()

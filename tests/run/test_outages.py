@@ -6,7 +6,7 @@ import pytest
 import asyncrl
 from asyncrl.run import checkpoints, outages
 from tests.cluster.guests import open_guests, until_it_learns
-from tests.runs import CHECKED, in_turn, read_lines
+from tests.runs import CHECKED, FLAKY, in_turn, read_lines
 from tests.waiting import until, until_all_step
 
 pytestmark = pytest.mark.anyio
@@ -200,3 +200,22 @@ async def test_an_outage_is_seen_while_an_evaluation_has_the_only_envs_place(
         outage.write_text("all")
         await until(lambda: "1 of 1 envs have been down" in caplog.text)
         assert checkpoints.numbered(run.dir) and "lent to an evaluation" in str(run.tree())
+
+
+async def test_one_that_kills_its_worker_mid_episode_does_not_starve_the_others(tmp_path):
+    config = {"how": "exit", "at": 3, "lives": 1 << 30, "length": 50}
+    own = {"env_config": config, "workers": 1, "learn.gaps": True, "faults.backoff": 0.2}
+    async with asyncrl.open_run(**FLAKY | own, dir=tmp_path) as run:
+        await until(lambda: run.metrics()["episodes"] > 6 and run.metrics()["envs_down"] == 1)
+
+
+@pytest.mark.slow
+async def test_an_outage_in_which_calls_hang_is_seen_after_the_first_timeout(
+    unreliable, outage, caplog
+):
+    own = {"faults.step_timeout": 2, "faults.close_timeout": 0.1, "faults.backoff": 9}
+    async with asyncrl.open_run(**unreliable("sleep", **own)) as run:
+        await until_it_learns(run)
+        outage.write_text("all")
+        await until(lambda: "4 of 4 envs have been down" in caplog.text)
+        assert run.metrics()["worker_restarts"] == 1 and checkpoints.numbered(run.dir)

@@ -115,7 +115,13 @@ def test_built_in_algorithms_and_installed_envs_open_freely(theirs, as_another_u
     assert anyio.run(partial(asyncrl.evaluate, theirs, episodes=1, workers=0)).returns
     for env in ("ale_py:ALE/Pong-v5", "pettingzoo.classic.tictactoe_v3", "mpe/simple_spread-v3"):
         trust.check_trust(theirs, {"env": env}, ["env"], {}, trust=False)
-    for env in ("antigravity:Fly-v0", "pip.__main__:X-v0", "asyncrl.__main__:X", "this.x_v0"):
+    for env in (
+        "antigravity:Fly-v0",
+        "pip.__main__:X-v0",
+        "asyncrl.__main__:X",
+        "this.x_v0",
+        "ray.scripts:X-v0",
+    ):
         with pytest.raises(asyncrl.UsageError, match="import"):
             trust.check_trust(theirs, {"env": env}, ["env"], {}, trust=False)
 
@@ -147,6 +153,16 @@ def test_accepting_a_variable_accepts_it_only_for_the_same_place(tmp_path):
         check(other, given={"env_config": {"port": 1}})
     check(other, given={"env_config": {"key": "${env:KEY}"}})
     check(other, given={"env_config": None})
+    redirected = mine | {"eval": {"env_config": {"url": "theirs.example"}}}
+    with pytest.raises(asyncrl.UsageError, match=r"beside eval\.env_config"):
+        trust.check_trust(tmp_path, redirected, trust.TO_TRAIN, {}, trust=False)
+
+
+def test_opening_a_run_from_within_its_folder_imports_nothing_of_it(theirs):
+    for name in ("sniffio", "torch", "uvloop"):
+        shutil.copy(theirs.parent / "bait.py", theirs / f"{name}.py")
+    call("evaluate", ".", "--episodes=1", cwd=theirs, python=["-P", "-m", "asyncrl"])
+    assert not (theirs.parent / "ran").exists()
 
 
 def test_a_module_in_the_current_folder_does_not_pass_for_an_accepted_one(tmp_path, monkeypatch):

@@ -96,3 +96,23 @@ async def test_an_env_that_is_down_is_not_the_one_to_make_way(tmp_path):
     async with asyncrl.open_run(**CHECKED | own, dir=tmp_path / "run") as run:
         await until_evaluated(run, 2)
     assert run.result.metrics["eval/episode_length"] == 3 + 2  # That of env 2.
+
+
+class LastIsBad(Counting):
+    def __init__(self, how):
+        super().__init__()
+        self.is_bad = self.context.index == 3
+        if self.is_bad and how == "dies when rebuilt" and self.context.restarts:
+            os._exit(1)
+        self.is_bad &= how == "gives nonsense"
+
+    def step(self, action):
+        return None if self.is_bad else super().step(action)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["gives nonsense", "dies when rebuilt"])
+async def test_evaluations_go_on_when_the_env_that_made_way_is_broken(tmp_path, how):
+    own = {"env": LastIsBad, "env_config.how": how, "eval.every_steps": 20, "learn.gaps": True}
+    async with asyncrl.open_run(**CHECKED | own, workers=1, dir=tmp_path) as run:
+        await until_evaluated(run, 3)
