@@ -116,7 +116,7 @@ def forward_output(pipe: int) -> threading.Thread:
 
 @contextmanager
 def guard_output() -> Iterator[None]:
-    """Guard what this task prints, logs and raises; and so the tasks that it starts, and new threads."""
+    """Guard what this task prints, logs and raises; and so its tasks, and new threads."""
     _guard_records()
     with _guards_lock:
         if not _open_guards:

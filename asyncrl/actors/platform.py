@@ -67,6 +67,12 @@ def keep_freed_memory() -> None:
     bytes(_BIG_BLOCK)
 
 
+def release_freed_memory() -> None:
+    """Have glibc's malloc hand back the free pages amid its heap, which restarts leave behind."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def scratch_file() -> IO[bytes]:
     """Open a file with no name, so that no way of dying leaves it behind; on Linux, in memory."""
     if LINUX:

@@ -43,8 +43,8 @@ class Referee:
     """Grants unrolls of one row. Scores go to `on_score`, and all other statistics to `ledger`.
 
     Episode n belongs to env n % `envs`. Taking the first to finish would favour short ones, and
-    playing a crashed one again would favour the survivors. Only an env that is given up for
-    good hands its episodes on.
+    playing a crashed one again would favour the survivors. Only an env that keeps failing
+    hands on the episodes that it has yet to begin.
     """
 
     def __init__(
@@ -69,7 +69,6 @@ class Referee:
         self._scorekeeper = Scorekeeper(envs)
         self._next_episode = list(range(envs))
         self._inherited: list[deque[int]] = [deque() for _ in range(envs)]
-        self._given_up: set[int] = set()
         self._resting: dict[int, Outbox] = {}  # Streams that asked when they had nothing to play.
         self._early: dict[int, Score] = {}  # Finished before an episode with a lower number.
         self._faults = FaultLog()
@@ -94,20 +93,19 @@ class Referee:
         self._listener.add_statistics(tally, self._ledger)
         self.on_tally(tally)
 
-    def give_up(self, indices: Iterable[int]) -> bool:
-        """Deal out to the others what these envs had yet to play. Say if any others are left."""
+    def hand_on(self, indices: Iterable[int]) -> None:
+        """Deal out to the other envs, if there are any, what these had yet to play."""
         first, envs = self._match.streams.start, len(self._match.streams)
-        lost = {index - first for index in indices} - self._given_up
-        self._given_up |= lost
-        if not (heirs := sorted(set(range(envs)) - self._given_up)):
-            return False
-        for stream in sorted(lost):
-            while self._has_share_left(stream) and self._match.episodes < np.inf:
+        failing = {index - first for index in indices}
+        heirs = [stream for stream in range(envs) if stream not in failing]
+        if not heirs or self._match.episodes == np.inf:
+            return
+        for stream in sorted(failing):
+            while self._has_share_left(stream):
                 heir = min(heirs, key=lambda heir: len(self._inherited[heir]))
                 self._inherited[heir].append(self._take_episode(stream))
                 if outbox := self._resting.pop(heir, None):
                     outbox.post(Grant([first + heir], 0))
-        return True
 
     @property
     def _is_done(self) -> bool:

@@ -2,11 +2,9 @@
 
 import logging
 import os
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import anyio
 
@@ -23,8 +21,7 @@ from asyncrl.roles.desk import repeat_for
 from asyncrl.roles.messages import ROUNDS, Tally
 from asyncrl.roles.replay_reporter import ReplayReporter
 from asyncrl.roles.reporter import Reporter
-from asyncrl.run import checkpoints, sizes
-from asyncrl.run.best import BestFolder
+from asyncrl.run import sizes
 from asyncrl.run.bottleneck import find_bottleneck
 from asyncrl.run.cast import cast_roles, find_loan
 from asyncrl.run.checkpoints import Checkpoint
@@ -35,16 +32,14 @@ from asyncrl.run.placement import count_selection_envs, sharing_cores
 from asyncrl.run.plan import TrainingPlan
 from asyncrl.run.records import Records
 from asyncrl.run.roster import add_roster
+from asyncrl.run.saving import Saver
 from asyncrl.run.selection import Selection
-from asyncrl.run.settings import PolicySettings
 from asyncrl.run.statistics_sync import StatisticsSync
 from asyncrl.run.team import HURRY, Role, Team
 from asyncrl.run.turns import Turns
 from asyncrl.safe_text import safe_text
-from asyncrl.stats.faults import Fault
 from asyncrl.stats.ledger import Ledger, Row
 from asyncrl.stats.stop import StopRule
-from asyncrl.wire import WireError
 
 log = logging.getLogger("asyncrl")
 
@@ -110,12 +105,6 @@ class Engine:
         self._plan = plan
         self._forks = forks
         self._deadline = deadline
-        self._saving = anyio.Lock()
-        self._newest = resumed[0] if resumed else None
-        self._resumed_at = {"seconds": self.ledger.seconds if resumed else -1, **self.ledger.counts}
-        self._has_taken_over = False
-        self._env_changes = saved.env_changes if saved else 0
-        self._best = BestFolder(folder.path, plan.stored)
         if saved:
             self.reporter.listener.spaces = saved.spaces
             self.reporter.snapshot = saved.snapshot
@@ -147,6 +136,19 @@ class Engine:
         self.reporter.on_tally = self._hear
         if hosting:
             hosting.desk, hosting.outages = self.team.desk, self._outages
+        evaluation = range(settings.envs, settings.envs + settings.constant_eval_envs)
+        self._sync = StatisticsSync(self.team.desk, evaluation, reproducible=settings.deterministic)
+        self._sync.pooled = saved.wrapper_statistics if saved else {}
+        self.saver = Saver(
+            plan,
+            folder,
+            resumed,
+            reporter=self.reporter,
+            confirmation=self._confirmation,
+            desk=self.team.desk,
+            sync=self._sync,
+            on_fault=self.records.add_fault,
+        )
         self._turns: Turns | None = None
         if settings.eval.every_steps and not settings.eval_envs:
             count, longest = count_selection_envs(settings), settings.eval.max_steps
@@ -155,16 +157,13 @@ class Engine:
             )
         self._selection, self._last_evaluation = None, anyio.CancelScope(deadline=deadline)
         if settings.eval.every_steps:
-            needs = self._best, self._turns, self._take_checkpoint, self.records.add_fault
+            needs = self.saver.best, self._turns, self.saver.take_checkpoint, self.records.add_fault
             self._selection = Selection(plan, self.reporter, *needs)
-        evaluation = range(settings.envs, settings.envs + settings.constant_eval_envs)
-        self._sync = StatisticsSync(self.team.desk, evaluation, reproducible=settings.deterministic)
-        self._sync.pooled = saved.wrapper_statistics if saved else {}
 
     async def run(self) -> None:
         """Return once the run has stopped and saved. Only `reporter.stop` can end it sooner."""
         with anyio.CancelScope(shield=True), guard_output():
-            if self._newest and (met := self.rule.met(self.ledger, between_iterations=True)):
+            if self.saver.newest and (met := self.rule.met(self.ledger, between_iterations=True)):
                 log.warning(
                     "%s has met this stop rule already, so nothing was trained. Raise stop, or "
                     "choose another dir.",
@@ -178,88 +177,18 @@ class Engine:
                 for sink in self.records.sinks:
                     tasks.start_soon(sink.run)
                 error = await self._work_and_finish()
-                await self._close_sinks()
+                if self.reporter.reason == "time_limit":
+                    self.hurry.set()
+                await self.records.close_sinks(self.hurry)
             self.records.flush_faults()
             if error:
                 raise error
             self._conclude()
 
-    async def save(self) -> Path:
-        """Write a checkpoint of the learner between two batches, or raise `RunFailed`."""
-        reporter = self.reporter
-        async with self._saving:
-            await reporter.collect()
-            if not self._is_worth_saving():
-                return self._newest or self.folder.path
-            self._take_over()
-            state = self._take_checkpoint()
-            try:
-                await anyio.to_thread.run_sync(self._write, state, self.ledger.row())
-            except (OSError, WireError) as error:
-                fault = Fault(
-                    "checkpoint", f"could not be saved, so the older ones are kept: {error}"
-                )
-                self.records.add_fault(fault)
-                raise RunFailed(f"the {fault}") from error
-            await self._prune()
-            return self._newest or self.folder.path
-
-    async def _prune(self) -> None:
-        keep = self._plan.settings.keep_checkpoints
-        try:
-            await anyio.to_thread.run_sync(checkpoints.prune, self.folder.path, keep)
-        except OSError as error:
-            self.records.add_fault(Fault("an old checkpoint", f"could not be removed: {error}"))
-
     def _hear(self, tally: Tally) -> None:
         self._outages.hear(tally)
         if self._turns:
             self._turns.changed.ring()
-
-    async def _close_sinks(self) -> None:
-        async def hurry_when_asked() -> None:
-            if self.reporter.reason != "time_limit":
-                await self.hurry.wait()
-            for sink in self.records.sinks:
-                sink.hurry()
-
-        async with open_tasks() as helpers:
-            helpers.start_soon(hurry_when_asked)
-            async with open_tasks() as tasks:
-                for sink in self.records.sinks:
-                    tasks.start_soon(sink.close)
-            helpers.cancel_scope.cancel()
-
-    def _take_checkpoint(self) -> Checkpoint:
-        reporter, policy = self.reporter, self._plan.policy.name
-        spaces, snapshot = reporter.listener.spaces, reporter.snapshot
-        assert spaces is not None and snapshot is not None
-        ledger, assigned = self.ledger.save(), dict(self.team.desk.assigned)
-        ledger["counts"] |= reporter.counts_of_snapshot
-        assigned.pop(wrapper_statistics.ATTRIBUTE, None)
-        if confirmed := self._confirmation.confirmed:
-            snapshot = replace(snapshot, weights=confirmed.weights)
-        return Checkpoint(
-            settings=self._stored(),
-            policy=policy,
-            spaces=spaces,
-            snapshot=snapshot,
-            ledger=ledger,
-            assigned=assigned,
-            replay=reporter.replay,
-            wrapper_statistics=self._sync.pooled,
-            env_changes=self._env_changes,
-        )
-
-    def _is_worth_saving(self) -> bool:
-        reporter = self.reporter
-        if not reporter.has_begun:
-            return False
-        if reporter.reason == "failed" and not self.ledger.counts["iterations"]:
-            return False  # It would only tie the folder to settings that don't work.
-        # While the loss is not finite, these weights may be why. An older checkpoint is safer.
-        suspect = reporter.failed_batches and reporter.reason in (None, "failed")
-        return not (suspect and self._newest)
 
     async def _work_and_finish(self) -> BaseException | None:
         """Return the error, if there is one, so that the sinks can finish before it is raised."""
@@ -285,7 +214,7 @@ class Engine:
             async with open_tasks() as tasks:
                 tasks.start_soon(self.team.run)
                 tasks.start_soon(self._keep_records)
-                tasks.start_soon(self._outages.run, self._try_to_save)
+                tasks.start_soon(self._outages.run, self.saver.try_to_save)
                 if self._selection:
                     tasks.start_soon(self._selection.keep_evaluating)
                 with anyio.CancelScope(deadline=self._deadline):
@@ -309,9 +238,9 @@ class Engine:
         try:
             if self.reporter.has_begun:
                 try:
-                    await self.save()
+                    await self.saver.save()
                     if self._confirmation.confirmed:
-                        self.folder.write_config(self._stored())
+                        self.folder.write_config(self.saver.stored_settings())
                 finally:
                     self._add_row()
         except RunFailed as failure:
@@ -325,10 +254,13 @@ class Engine:
 
     def _conclude(self) -> None:
         assert self.reporter.reason is not None
-        checkpoint = self._newest or self.folder.path
-        best = self._best.newest()
+        checkpoint = self.saver.newest or self.folder.path
+        best = self.saver.best.newest()
         bottleneck, row = None, self.ledger.row()
-        if row["seconds"] >= max(self._resumed_at["seconds"], 0) + _TELLING and row["cpu_percent"]:
+        if (
+            row["seconds"] >= max(self.saver.resumed_at["seconds"], 0) + _TELLING
+            and row["cpu_percent"]
+        ):
             loads = self.ledger.loads.ratios()
             bottleneck = find_bottleneck(self._plan, loads, row["cpu_percent"] / 100)
         self.result = Result(
@@ -338,14 +270,14 @@ class Engine:
 
     async def _keep_records(self) -> None:
         await self.reporter.changed.until(lambda: self.reporter.has_begun)
-        self._take_over()
+        self.saver.take_over()
         every = self._plan.settings.every
         async with open_tasks() as tasks:
-            tasks.start_soon(self._keep_saving, every.save)
+            tasks.start_soon(self.saver.keep_saving, every.save)
             if self._wrappers_have_statistics():
                 tasks.start_soon(self._sync.run)
             if every.save_iterations:
-                tasks.start_soon(self._save_by_iterations, every.save_iterations)
+                tasks.start_soon(self.saver.save_by_iterations, every.save_iterations)
             tasks.start_soon(self.records.measure_usage, max(every.log, _STATUS_INTERVAL))
             while True:
                 await anyio.sleep(every.log)
@@ -356,27 +288,6 @@ class Engine:
         spaces = self.reporter.listener.spaces
         return bool(self.reporter.has_begun and spaces and spaces.has_statistics)
 
-    async def _keep_saving(self, interval: float) -> None:
-        while True:
-            await anyio.sleep(interval)
-            await self._try_to_save()
-
-    async def _save_by_iterations(self, count: int) -> None:
-        """Learning goes on meanwhile, so saves that fall due during another become one."""
-        counts, reporter, done = self.ledger.counts, self.reporter, self._resumed_at["iterations"]
-
-        def is_due() -> bool:
-            return counts["iterations"] // count > done // count and not reporter.reason
-
-        while True:
-            await reporter.changed.until(is_due)
-            done = counts["iterations"]
-            await self._try_to_save()
-
-    async def _try_to_save(self) -> None:
-        with suppress(RunFailed):  # It was logged, and the next attempt may find room.
-            await self.save()
-
     async def _keep_status(self) -> None:
         while True:
             self._write_status(None, ended=False)
@@ -385,7 +296,7 @@ class Engine:
     async def _save_if_stop_is_slow(self) -> None:
         await self.reporter.changed.until(lambda: self.reporter.reason)
         await anyio.sleep(_SLOW_STOP)
-        await self._try_to_save()
+        await self.saver.try_to_save()
 
     async def _kill_when_hurried(self) -> None:
         await self.hurry.wait()
@@ -394,35 +305,8 @@ class Engine:
         self.reporter.close()
         self._forks.kill_all()
 
-    def _take_over(self) -> None:
-        """Rewrite the folder's past. This waits until the settings have been seen to work."""
-        if not self._has_taken_over:
-            self._has_taken_over = True
-            try:
-                self._best.set_aside_if_stale()
-                if self._newest:
-                    checkpoints.set_aside_after(self.folder.path, self._newest)
-            except OSError as error:
-                self.records.add_fault(Fault("a checkpoint", f"could not be set aside: {error}"))
-            self.folder.write_config(self._stored())
-            self.folder.drop_rows_after(self._resumed_at)
-
-    def _stored(self) -> dict[str, Any]:
-        """Return the settings, with what the run has found out in place of what was given."""
-        spaces, stored = self.reporter.listener.spaces, self._plan.stored
-        if (confirmed := self._confirmation.confirmed) and confirmed.needs_sampling:
-            sampling = {"explore": True, "explore_deployed": True}
-            stored = stored | {"eval": stored["eval"] | sampling}
-        if not (spaces and (roster := spaces.roster)):
-            return stored
-        policies = {name: PolicySettings().model_dump() for name in roster.policies}
-        return stored | {"policy_map": roster.table, "policies": policies | stored["policies"]}
-
-    def _write(self, checkpoint: Checkpoint, metrics: Row) -> None:
-        self._newest = checkpoints.save(self.folder.path, checkpoint, metrics)
-
     def _add_row(self) -> None:
-        self._take_over()
+        self.saver.take_over()
         self.records.add_row(self.reporter.reason)
         self.reporter.check_rule()
         self.reporter.changed.ring()

@@ -12,6 +12,7 @@ from typing import Any
 import anyio
 
 from asyncrl.actors import ForkServer
+from asyncrl.actors.specs import USUAL_RESTARTS
 from asyncrl.concurrency import Bell, open_tasks
 from asyncrl.data.episode_files import EpisodeFolder
 from asyncrl.data.episodes import Recording
@@ -34,6 +35,7 @@ from asyncrl.stats.ledger import Ledger
 log = logging.getLogger("asyncrl")
 
 _USUAL_RATE = 30
+_HAND_ON_AFTER = 3  # Failures in a row.
 _PROGRESS_INTERVAL = 5.0
 _MOST_EPISODES = 1 << 20  # Behind a mean of `log/` entries.
 
@@ -209,7 +211,7 @@ class _Card:
 
 
 class _Failures:
-    """Gives up each env that keeps failing, and the evaluation once there is none left."""
+    """Hands on the episodes of envs that keep failing, and gives up if all of them do."""
 
     def __init__(
         self, team: Team, referee: Referee, audience: Audience, *, is_proven: bool
@@ -223,22 +225,27 @@ class _Failures:
 
     def hear(self, tally: Tally) -> None:
         self._mistake = tally.mistake or self._mistake
+        self._last = tally.faults[-1] if tally.faults else self._last
         if tally.faults or self._down:
-            self._down = sum(int(keeper.vitals.down().sum()) for keeper in self._team.keepers)
+            self._down = sum(keeper.count_down() for keeper in self._team.keepers)
             self._audience.on_down(self._down)
-        if tally.faults:
-            self._last = tally.faults[-1]
+            self._referee.hand_on(self._failing(_HAND_ON_AFTER))
             self._bell.ring()
 
     async def run(self) -> None:
-        while True:
-            await self._bell.until(lambda: self._last)
-            last, self._last = self._last, None
-            spent = [index for keeper in self._team.keepers for index in keeper.spent_envs()]
-            if not self._referee.give_up(spent):
-                if self._mistake and not self._is_proven:
-                    raise UsageError(self._mistake)
-                raise RunFailed(f"every env keeps failing. The last time, {last}")
+        await self._bell.until(self._is_hopeless)
+        if self._mistake and not self._is_proven:
+            raise UsageError(self._mistake)
+        raise RunFailed(f"every env keeps failing. The last time, {self._last}")
+
+    def _failing(self, times: int) -> list[int]:
+        return [index for keeper in self._team.keepers for index in keeper.failing_envs(times)]
+
+    def _is_hopeless(self) -> bool:
+        """Envs that have worked get a few more tries than the rest, in a fresh worker."""
+        keepers = self._team.keepers
+        are_spent = len(self._failing(USUAL_RESTARTS + 3)) == sum(len(k.indices) for k in keepers)
+        return self._last is not None and (are_spent or all(k.is_hopeless() for k in keepers))
 
 
 class _Camera:

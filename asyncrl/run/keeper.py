@@ -25,7 +25,6 @@ from asyncrl.stats.faults import Fault
 from asyncrl.wire import LinkBroken, Switchboard
 
 _ENVS_SHOWN = 8
-_TRIES_AFTER_WORKING = 2
 _LONG_LIFE = 1000  # Steps, after which an env's earlier kills of its worker are forgiven.
 _MIN_SILENCE = 5 * PULSE
 _SHORT_LIFE, _SHORT_LIVES = 4, 2  # In unrolls; and how many such lives in a row are borne.
@@ -49,6 +48,7 @@ class Keeper:
         self._culprit, self._kills = -1, 0  # The slot that the last deaths were due to; how many.
         self._has_hung = self._is_alive = False
         count = len(plan.group.indices)
+        self._harm = np.zeros(count, np.int64)  # Each env's kills in a row, while others worked.
         self._page = scratch_file()
         self._page.write(bytes(Vitals.size(count)))
         self.vitals = Vitals(count, self._page.fileno())
@@ -68,17 +68,12 @@ class Keeper:
         is_spent = failures.all() and failures.max() > USUAL_RESTARTS
         return not self.vitals.has_stepped and bool(is_spent or self._deaths > 2 * USUAL_RESTARTS)
 
-    def spent_envs(self) -> list[int]:
-        """Return the indices of those that have had the usual number of tries.
-
-        One that has worked gets a few more, in a fresh worker.
-        """
-        vitals = self.vitals
-        has_worked = (vitals.steps > 0) | (vitals.had_stepped > 0)
-        is_spent = vitals.failures() > USUAL_RESTARTS + _TRIES_AFTER_WORKING * has_worked
-        if self.is_hopeless() or is_spent[:SCOUTS].all():
-            is_spent |= self.is_hopeless() | vitals.down()
-        return [self.indices[slot] for slot in np.flatnonzero(is_spent)]
+    def failing_envs(self, times: int) -> list[int]:
+        """Return the indices of the envs that are down, and have failed this often in a row."""
+        is_failing = self.vitals.failures() >= times
+        if is_failing[:SCOUTS].all():  # The rest have not been tried.
+            is_failing |= self.vitals.down()
+        return [self.indices[slot] for slot in np.flatnonzero(is_failing)]
 
     async def run(self, forks: ForkServer, board: Switchboard, actor: Actor) -> None:
         """Run one incarnation of the worker."""
@@ -221,7 +216,12 @@ class Keeper:
         if call and plan.never_gives_up:
             delay = plan.budget.delay(failures, proven=vitals.has_stepped)
             vitals.retry_at[slots] = monotonic() + delay
-            growing = replace(plan.budget, max_backoff=LONGEST_HOLD).delay(failures, proven=True)
+            # Attempts in an outage harmed nobody, so they don't lengthen the wait.
+            self._harm[call.slot] = (failures > 1) * self._harm[call.slot] + (
+                not vitals.down().all()
+            )
+            patient = replace(plan.budget, max_backoff=LONGEST_HOLD)
+            growing = patient.delay(int(self._harm[call.slot]), proven=True)
             vitals.hold_back(slots, max(growing, PATIENCE_FACTOR * (monotonic() - call.since)))
             actor.progressed()
 

@@ -4,6 +4,7 @@ from collections import deque
 
 import anyio
 
+from asyncrl.concurrency import open_tasks
 from asyncrl.data.trees import Array
 from asyncrl.run.folder import Folder
 from asyncrl.run.parts import Part
@@ -67,6 +68,21 @@ class Records:
         for fault, count in self._unwritten.values():
             self._folder.add_fault(fault, self._ledger.seconds, count)
         self._unwritten.clear()
+
+    async def close_sinks(self, hurry: anyio.Event) -> None:
+        """Wait for each sink to finish; or once `hurry` is set, for only a few seconds more."""
+
+        async def hurry_when_asked() -> None:
+            await hurry.wait()
+            for sink in self.sinks:
+                sink.hurry()
+
+        async with open_tasks() as helpers:
+            helpers.start_soon(hurry_when_asked)
+            async with open_tasks() as tasks:
+                for sink in self.sinks:
+                    tasks.start_soon(sink.close)
+            helpers.cancel_scope.cancel()
 
     async def measure_usage(self, interval: float) -> None:
         usage = Usage()

@@ -83,7 +83,9 @@ class Run(EnvAccess):
         """Write a checkpoint, and return its path."""
         reporter = self._engine.reporter
         await reporter.changed.until(lambda: reporter.has_begun or reporter.reason)
-        return (await self.wait()).checkpoint if reporter.reason else await self._engine.save()
+        return (
+            (await self.wait()).checkpoint if reporter.reason else await self._engine.saver.save()
+        )
 
     def hold_guests(self) -> None:
         """Have the guests wait for a resume when the run stops, instead of going home."""

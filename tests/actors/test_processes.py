@@ -2,6 +2,7 @@ import ctypes
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -30,6 +31,19 @@ async def test_a_closure_runs_in_another_process_on_our_backend(tmp_path, anyio_
     backend, pid = (tmp_path / "out").read_text().split()
     assert backend == anyio_backend and int(pid) != os.getpid()
     assert not folder.exists()
+
+
+async def test_descriptors_stay_open_until_the_fork_server_has_them(monkeypatch):
+    """macOS may lose one that is closed on its way. Here, their way is made to take a while."""
+    send = socket.send_fds
+    monkeypatch.setattr(socket, "send_fds", lambda *what: threading.Timer(0.2, send, what).start())
+
+    async def work(actor):
+        actor.progressed()
+
+    async with open_fork_server() as forks:
+        await forks.run(work, actor := Actor("a"))
+    assert actor.has_progressed
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def test_a_folder_without_a_run_exits_2(tmp_path, command):
 def test_an_env_that_never_works_exits_1_with_its_traceback(tmp_path):
     broken = FLAKY | {"env_config": {"where": "start", "lives": 99, "culprit": None}}
     _, err = call("train", *flags(broken), "--dir", tmp_path, status=1)
-    assert re.search(r"(?s)error: env \d failed 11 times.*in maybe_fail.*physics blew up", err)
+    assert re.search(r"(?s)error: the env has never worked.*in maybe_fail.*physics blew up", err)
     assert "physics blew up" in call("status", tmp_path)[0]
 
 

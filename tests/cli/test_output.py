@@ -42,6 +42,11 @@ def start(way, folder, settings, prelude="", backend="asyncio", **options):
     return launch(python=["-c", script], **options)
 
 
+def heed_hangups():
+    """The tests may be running under nohup."""
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
 def steps(folder):
     return max((row["env_steps"] for row in read_lines(folder / "metrics.jsonl")), default=0)
 
@@ -105,6 +110,7 @@ def test_a_run_needs_no_standard_streams_at_all(tmp_path):
 
 def test_a_terminal_that_hangs_up_has_the_run_save(tmp_path):
     def take_terminal():
+        heed_hangups()
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 
     with bad_reader("gone terminal") as (terminal, hang_up):
@@ -122,7 +128,8 @@ def test_a_terminal_that_hangs_up_has_the_run_save(tmp_path):
     ("number", "backend"), [(signal.SIGTERM, "trio"), (signal.SIGHUP, "asyncio")]
 )
 def test_a_signal_to_a_script_saves_and_then_ends_it(tmp_path, number, backend):
-    with start("script", tmp_path, CHECKED | {"every.log": 0.01}, backend=backend) as process:
+    options = {"backend": backend, "preexec_fn": heed_hangups}
+    with start("script", tmp_path, CHECKED | {"every.log": 0.01}, **options) as process:
         wait_until(lambda: steps(tmp_path))
         process.send_signal(number)
         out, _ = process.communicate()

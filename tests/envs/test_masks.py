@@ -26,7 +26,7 @@ PLACES = {
 @pytest.mark.parametrize("place", PLACES)
 async def test_it_holds_in_training_evaluation_sampling_and_deployment(tmp_path, place):
     own = {"env": Masked, **PLACES[place]}
-    result = await asyncrl.train(**own, **STRICT, dir=tmp_path, stop={"iterations": 2})
+    result = await asyncrl.train(**own, **STRICT, dir=tmp_path, stop={"episodes": 10})
     assert result.metrics["episode_return"] == 5
     assert (await asyncrl.evaluate(tmp_path, explore=True)).returns == [5] * 10
     for policy in (None, asyncrl.load_policy(tmp_path)):

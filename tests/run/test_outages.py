@@ -36,7 +36,8 @@ def failures(run):
 @in_turn(
     ("how", "where", "rest"),
     [
-        ("raise", "start", {"workers": 0, "learn.max_lag": 0}),
+        ("raise", "start", {"learn.max_lag": 0}),
+        ("raise", "reset", {"workers": 0, "learn.max_lag": 0}),
         ("raise", "start", {"vectorize": "async", "learn.max_lag": 0}),
         ("raise", "step", {"vectorize": "threads"}),
         ("nan reward", "step", {"workers": 2}),
@@ -49,7 +50,7 @@ async def test_one_env_that_never_works_leaves_the_others_to_it(
 ):
     outage.write_text("1")
     async with asyncrl.open_run(**unreliable(how, where, **rest)) as run:
-        await until(lambda: failures(run) > 25)
+        await until(lambda: failures(run) > 12)
         await until_it_learns(run)
         await until(lambda: run.metrics()["envs_down"] == 1 and "env 1 (down" in str(run.tree()))
         outage.unlink()
@@ -171,11 +172,11 @@ async def test_guests_outlast_an_outage_and_the_head_counts_their_envs(unreliabl
         await until_it_learns(run)
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(("workers", "where"), [(0, "reset"), (2, "start")])
 async def test_an_evaluation_deals_out_the_episodes_of_an_env_that_cannot_be_built(
-    unreliable, outage, workers
+    unreliable, outage, workers, where
 ):
-    result = await asyncrl.train(**unreliable(where="start", workers=0), stop={"iterations": 1})
+    result = await asyncrl.train(**unreliable(where=where, workers=0), stop={"iterations": 1})
     outage.write_text("1 3")
     scores = await asyncrl.evaluate(result.dir, episodes=6, workers=workers)
     assert len(scores.lengths) == 6 and set(scores.lengths) == {3, 5}  # Those of envs 0 and 2.

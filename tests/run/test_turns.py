@@ -36,7 +36,8 @@ def licensed(tmp_path):
         config = {"folder": str(tmp_path / "licences"), "seats": envs + eval_envs, "length": length}
         own = {"env": Licensed, "env_config": config, "envs": envs, "eval_envs": eval_envs}
         own["check_env"] = False  # Its steps would be rows that `Checker` never gets.
-        return CHECKED | own | {"dir": tmp_path / "run", "eval.every_steps": 20} | rest
+        own |= {"eval.every_steps": 20, "eval.episodes": 3}
+        return CHECKED | own | {"dir": tmp_path / "run"} | rest
 
     return settings
 

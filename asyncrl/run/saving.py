@@ -1,0 +1,169 @@
+"""Save a run: what goes into a checkpoint, when one is written, and what it replaces."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from asyncrl.actors.platform import release_freed_memory
+from asyncrl.envs import wrapper_statistics
+from asyncrl.errors import RunFailed
+from asyncrl.roles.confirmation import Confirmation
+from asyncrl.roles.desk import Desk
+from asyncrl.roles.reporter import Reporter
+from asyncrl.run import checkpoints
+from asyncrl.run.best import BestFolder
+from asyncrl.run.checkpoints import Checkpoint
+from asyncrl.run.folder import Folder
+from asyncrl.run.plan import TrainingPlan
+from asyncrl.run.settings import PolicySettings
+from asyncrl.run.statistics_sync import StatisticsSync
+from asyncrl.stats.faults import Fault
+from asyncrl.stats.ledger import Row
+from asyncrl.wire import WireError
+
+
+class Saver:
+    """Writes a run's checkpoints and `config.yaml`, from the state that the other arguments own."""
+
+    def __init__(
+        self,
+        plan: TrainingPlan,
+        folder: Folder,
+        resumed: tuple[Path, Checkpoint] | None,
+        *,
+        reporter: Reporter,
+        confirmation: Confirmation,
+        desk: Desk,
+        sync: StatisticsSync,
+        on_fault: Callable[[Fault], None],
+    ) -> None:
+        ledger = reporter.ledger
+        self.newest = resumed[0] if resumed else None
+        self.resumed_at = {"seconds": ledger.seconds if resumed else -1, **ledger.counts}
+        """The run's totals as this invocation began."""
+        self.best = BestFolder(folder.path, plan.stored)
+        self._plan = plan
+        self._folder = folder
+        self._reporter = reporter
+        self._confirmation = confirmation
+        self._desk = desk
+        self._sync = sync
+        self._on_fault = on_fault
+        self._env_changes = resumed[1].env_changes if resumed else 0
+        self._has_taken_over = False
+        self._saving = anyio.Lock()
+
+    async def save(self) -> Path:
+        """Write a checkpoint of the learner between two batches, or raise `RunFailed`."""
+        reporter = self._reporter
+        async with self._saving:
+            await reporter.collect()
+            if not self._is_worth_saving():
+                return self.newest or self._folder.path
+            self.take_over()
+            state = self.take_checkpoint()
+            try:
+                await anyio.to_thread.run_sync(self._write, state, self._reporter.ledger.row())
+            except (OSError, WireError) as error:
+                fault = Fault(
+                    "checkpoint", f"could not be saved, so the older ones are kept: {error}"
+                )
+                self._on_fault(fault)
+                raise RunFailed(f"the {fault}") from error
+            await self._prune()
+            await anyio.to_thread.run_sync(release_freed_memory)
+            return self.newest or self._folder.path
+
+    async def try_to_save(self) -> None:
+        with suppress(RunFailed):  # It was logged, and the next attempt may find room.
+            await self.save()
+
+    async def keep_saving(self, interval: float) -> None:
+        while True:
+            await anyio.sleep(interval)
+            await self.try_to_save()
+
+    async def save_by_iterations(self, count: int) -> None:
+        """Learning goes on meanwhile, so saves that fall due during another become one."""
+        counts, reporter, done = (
+            self._reporter.ledger.counts,
+            self._reporter,
+            self.resumed_at["iterations"],
+        )
+
+        def is_due() -> bool:
+            return counts["iterations"] // count > done // count and not reporter.reason
+
+        while True:
+            await reporter.changed.until(is_due)
+            done = counts["iterations"]
+            await self.try_to_save()
+
+    def take_checkpoint(self) -> Checkpoint:
+        reporter, policy = self._reporter, self._plan.policy.name
+        spaces, snapshot = reporter.listener.spaces, reporter.snapshot
+        assert spaces is not None and snapshot is not None
+        ledger, assigned = self._reporter.ledger.save(), dict(self._desk.assigned)
+        ledger["counts"] |= reporter.counts_of_snapshot
+        assigned.pop(wrapper_statistics.ATTRIBUTE, None)
+        if confirmed := self._confirmation.confirmed:
+            snapshot = replace(snapshot, weights=confirmed.weights)
+        return Checkpoint(
+            settings=self.stored_settings(),
+            policy=policy,
+            spaces=spaces,
+            snapshot=snapshot,
+            ledger=ledger,
+            assigned=assigned,
+            replay=reporter.replay,
+            wrapper_statistics=self._sync.pooled,
+            env_changes=self._env_changes,
+        )
+
+    def take_over(self) -> None:
+        """Rewrite the folder's past. This waits until the settings have been seen to work."""
+        if not self._has_taken_over:
+            self._has_taken_over = True
+            try:
+                self.best.set_aside_if_stale()
+                if self.newest:
+                    checkpoints.set_aside_after(self._folder.path, self.newest)
+            except OSError as error:
+                self._on_fault(Fault("a checkpoint", f"could not be set aside: {error}"))
+            self._folder.write_config(self.stored_settings())
+            self._folder.drop_rows_after(self.resumed_at)
+
+    def stored_settings(self) -> dict[str, Any]:
+        """Return the settings, with what the run has found out in place of what was given."""
+        spaces, stored = self._reporter.listener.spaces, self._plan.stored
+        if (confirmed := self._confirmation.confirmed) and confirmed.needs_sampling:
+            sampling = {"explore": True, "explore_deployed": True}
+            stored = stored | {"eval": stored["eval"] | sampling}
+        if not (spaces and (roster := spaces.roster)):
+            return stored
+        policies = {name: PolicySettings().model_dump() for name in roster.policies}
+        return stored | {"policy_map": roster.table, "policies": policies | stored["policies"]}
+
+    def _is_worth_saving(self) -> bool:
+        reporter = self._reporter
+        if not reporter.has_begun:
+            return False
+        if reporter.reason == "failed" and not self._reporter.ledger.counts["iterations"]:
+            return False  # It would only tie the folder to settings that don't work.
+        # While the loss is not finite, these weights may be why. An older checkpoint is safer.
+        suspect = reporter.failed_batches and reporter.reason in (None, "failed")
+        return not (suspect and self.newest)
+
+    def _write(self, checkpoint: Checkpoint, metrics: Row) -> None:
+        self.newest = checkpoints.save(self._folder.path, checkpoint, metrics)
+
+    async def _prune(self) -> None:
+        keep = self._plan.settings.keep_checkpoints
+        try:
+            await anyio.to_thread.run_sync(checkpoints.prune, self._folder.path, keep)
+        except OSError as error:
+            self._on_fault(Fault("an old checkpoint", f"could not be removed: {error}"))
