@@ -60,10 +60,11 @@ class EnvInstance:
     async def build(self) -> None:
         """Construct the env."""
         self._caller.shares_loop = has_coroutines(self._plan.recipe.creator())
+        collections = _count_promotions()
         try:
             await self.call(START, self._construct)
         except Exception as error:
-            _let_go(error)
+            _let_go(error, is_young=_count_promotions() == collections)
             raise
         env = self.env
         self.base = getattr(env, "unwrapped", env)
@@ -151,10 +152,18 @@ def _seed_spaces(env: Any, seed: int) -> None:
             getattr(env, name).seed(derive_seed(seed, name))
 
 
-def _let_go(error: BaseException) -> None:
-    """A half-built env can't be closed, and lives on in the traceback. Free it, and its ports."""
+def _count_promotions() -> int:
+    """Count the garbage collections that have moved objects into the oldest generation."""
+    return sum(generation["collections"] for generation in gc.get_stats()[1:])
+
+
+def _let_go(error: BaseException, *, is_young: bool) -> None:
+    """Free a half-built env and its ports. It can't be closed, and lives on in the traceback.
+
+    Beside torch a full collection takes a tenth of a second, so it is spared if the env `is_young`.
+    """
     chain = [error]
     for link in chain:
         traceback.clear_frames(link.__traceback__)
         chain += [e for e in (link.__cause__, link.__context__) if e and e not in chain]
-    gc.collect()
+    gc.collect(1 if is_young else 2)
