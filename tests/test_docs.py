@@ -10,14 +10,20 @@ import pytest
 import asyncrl
 from asyncrl.algorithms import BUILT_IN
 from asyncrl.algorithms.settings import SequenceSettings
-from asyncrl.run.layers import flatten
+from asyncrl.deploy.deployment import DeploymentSettings
+from asyncrl.deploy.server import ServerSettings
+from asyncrl.joining.settings import GuestSettings
+from asyncrl.run.catalog import list_settings
 from asyncrl.run.parts import find_algorithm
+from asyncrl.run.settings import Settings
 from asyncrl.sampling.plan import PoolSettings
 from asyncrl.stats.ledger import Ledger
 from tests.runs import ROOT, call
 
 PAGES = {path: path.read_text("utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
-MANUAL, README = "".join(PAGES.values()), PAGES[ROOT / "README.md"]
+README = PAGES[ROOT / "README.md"]
+WRITTEN = "".join(text for path, text in PAGES.items() if path.name != "reference.md")
+"""The pages that are not generated from the code."""
 
 
 def blocks(language):
@@ -58,12 +64,29 @@ def test_every_link_leads_somewhere():
 
 
 def test_every_exported_name_is_documented():
-    assert [name for name in asyncrl.__all__ if not re.search(rf"[`. ]{name}[`(]", MANUAL)] == []
+    assert [name for name in asyncrl.__all__ if not re.search(rf"[`. ]{name}[`(]", WRITTEN)] == []
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_every_setting_and_metric_is_in_the_docs(name):
-    algorithm = find_algorithm(name, stored=False).value
-    learn = SequenceSettings().model_dump() | algorithm.Settings().model_dump()
-    names = *dict(flatten(PoolSettings(learn=learn).model_dump())), *Ledger(1).names
-    assert [name for name in (*names, *algorithm.metrics) if f"`{name}`" not in MANUAL] == []
+def test_every_metric_is_in_the_docs(name):
+    metrics = *Ledger(1).names, *find_algorithm(name, stored=False).value.metrics
+    assert [metric for metric in metrics if f"`{metric}`" not in WRITTEN] == []
+
+
+def test_every_setting_that_the_reference_lacks_is_in_the_docs():
+    schemas = PoolSettings, GuestSettings, ServerSettings, DeploymentSettings
+    own = {name for schema in schemas for name in schema.model_fields} - {*Settings.model_fields}
+    assert [name for name in own if not re.search(rf"[`(, ]{name}[`=]", WRITTEN)] == []
+
+
+def test_every_setting_that_the_docs_name_exists():
+    """The page on moving from other libraries names their settings too, so it is left out."""
+    known = {f"learn.{name}" for name in SequenceSettings.model_fields}
+    for algo in BUILT_IN:
+        known |= {entry.name for entry in list_settings(find_algorithm(algo, stored=False))}
+    sections = "|".join({name.partition(".")[0] for name in known if "." in name})
+    text = WRITTEN.replace(PAGES[ROOT / "docs/migrating.md"], "")
+    named = set(re.findall(rf"(?:`|--set '?)((?:{sections})\.[a-z_.]+)[`=]", text))
+    named = {name for name in named if not name.endswith((".jsonl", ".msgpack", ".safetensors"))}
+    unknown = {name for name in named if not any(f"{k}.".startswith(f"{name}.") for k in known)}
+    assert len(named) > 50 and unknown == set()

@@ -7,18 +7,18 @@ from tests.runs import ROOT, call, read_lines
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(
-    ("name", "printed"),
-    [
-        ("train_and_play", r"mean return: \d{3}.*\nbalanced for \d+ steps"),
-        ("flaky_simulator", r"return \d+, after \d+ env restarts"),
-        ("curriculum", r"mastered 32 cells.*\nthe metrics are in"),
-        ("http_env", r"return \d+ after \d+ steps"),
-        ("own_learner", r"version 20 balances for \d{3} steps"),
-        ("own_agent", r"mean return: -1\d\.\d"),
-        ("supervision", r"solver \(stopped, restarts: 2\)"),
-    ],
-)
+PRINTED = {
+    "train_and_play": r"mean return: \d{3}.*\nbalanced for \d+ steps",
+    "flaky_simulator": r"return \d+, after \d+ env restarts",
+    "curriculum": r"mastered 32 cells.*\nthe metrics are in",
+    "http_env": r"return \d+ after \d+ steps",
+    "own_learner": r"version 20 balances for \d{3} steps",
+    "own_agent": r"mean return: -1\d\.\d",
+    "supervision": r"solver \(stopped, restarts: 2\)",
+}
+
+
+@pytest.mark.parametrize(("name", "printed"), PRINTED.items())
 def test_an_example_runs(tmp_path, name, printed):
     assert re.search(printed, call(program=ROOT / f"examples/{name}.py", cwd=tmp_path)[0])
 
@@ -37,5 +37,7 @@ def test_self_play_runs_as_its_comments_say(tmp_path):
 
 
 def test_every_example_is_used_by_a_test():
+    """It is in the table above, or some test has its whole path."""
     tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
-    assert [path for path in (ROOT / "examples").glob("*.*") if path.stem not in tests] == []
+    others = [path for path in (ROOT / "examples").glob("*.*") if path.stem not in PRINTED]
+    assert [path for path in others if f'ROOT / "examples/{path.name}"' not in tests] == []

@@ -1,6 +1,13 @@
 import ast
+import pkgutil
+import re
+
+import pytest
 
 import asyncrl
+from asyncrl.algorithms import BUILT_IN
+from asyncrl.run import names, parts, registry
+from asyncrl.run.placement import modules_to_preload
 from tests.runs import ROOT
 
 # A module may import from its own package, and from those on later lines.
@@ -35,11 +42,65 @@ def test_the_exported_names():
     assert [getattr(asyncrl, name).__name__ for name in asyncrl.__all__] == asyncrl.__all__
 
 
+def imports_of(source):
+    """Yield the modules that a file imports: by a statement, or by a name in a string."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.Call) and "import" in ast.unparse(node.func):
+            yield from (x.value for x in node.args[:1] if isinstance(x, ast.Constant))
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield from re.findall(r"(?:^|from )(asyncrl(?:\.\w+){2,})", node.value)
+
+
+def layer_of(module):
+    inner = module.removeprefix("asyncrl").removeprefix(".").partition(".")[0]
+    is_exported = not inner or inner in asyncrl.__all__
+    return "__init__" if is_exported else inner
+
+
 def test_imports_point_down_the_layers():
     depth = {name: number for number, names in enumerate(LAYERS) for name in names}
+    upward = set()
     for path in (ROOT / "asyncrl").rglob("*.py"):
-        package = path.relative_to(ROOT / "asyncrl").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("asyncrl."):
-                other = node.module.split(".")[1]
-                assert other == package or depth[other] > depth[package], (path, node.module)
+        file = path.relative_to(ROOT / "asyncrl")
+        own = file.parts[0].removesuffix(".py")
+        ours = [name for name in imports_of(path.read_text()) if name.split(".")[0] == "asyncrl"]
+        for other in set(map(layer_of, ours)) - {own}:
+            if depth[other] <= depth[own]:
+                upward.add((str(file), other))
+    # A Ray actor runs `join`, though the guest's end is in a layer above the head's.
+    assert upward == {("cluster/ray_launcher.py", "__init__")}
+
+
+def named_paths():
+    """Yield each path into the package that the manual or an example names."""
+    files = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.*")]
+    for path in (path for path in files if path.suffix in (".md", ".py", ".yaml", ".sbatch")):
+        text = path.read_text()
+        yield from re.findall(r"(?<![\w./-])asyncrl(?:\.[A-Za-z_]\w*)+(?::[A-Z]\w*)?", text)
+        for module, imported in re.findall(r"from (asyncrl[\w.]*) import ([\w, ]+)", text):
+            yield from (f"{module}.{name.split()[0]}" for name in imported.split(","))
+
+
+def test_every_path_that_the_manual_or_an_example_names_can_be_imported():
+    paths = set(named_paths())
+    assert paths >= {"asyncrl.train", "asyncrl.data.Decision", "asyncrl.envs.cartpoles:CartPoles"}
+    for path in sorted(paths):
+        pkgutil.resolve_name(path)
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "tests.shops:Shop"])
+def test_every_preloaded_module_can_be_imported(env):
+    """The fork server passes over one that can't, which would only slow every worker."""
+    for module in modules_to_preload(parts.find_env(env, stored=False)):
+        pkgutil.resolve_name(module)
+
+
+def test_the_registry_has_every_built_in_policy_where_it_says():
+    for name in registry.PATHS:
+        assert names.name_of(names.load_object(name)) == name
+    for algo in BUILT_IN:
+        assert parts.policy_of(parts.find_algorithm(algo, stored=False)).name in registry.PATHS

@@ -121,8 +121,8 @@ def load(path: Path) -> Checkpoint:
             run = migrations.upgrade_run(run)
             learner = migrations.upgrade_learner(learner, run["policy"])
         return Checkpoint(
-            settings=migrations.upgrade_settings(run["settings"]),
-            policy=run["policy"],
+            settings=migrations.upgrade_settings(migrations.upgrade_names(run["settings"])),
+            policy=migrations.upgrade_name(run["policy"]),
             spaces=Spaces.restore(run["spaces"]),
             snapshot=Snapshot(safetensors.numpy.load(weights), learner),
             ledger=run["ledger"],

@@ -33,6 +33,42 @@ _LEARN_1 = {
 }
 _BUDGET_1 = 10
 _EPSILON_1 = 1e-8  # What format 1 added to every variance as it used it.
+_MODULES_1 = {
+    "asyncrl.nets.policy": ("DensePolicy",),
+    "asyncrl.nets.value_policies": ("GreedyPolicy", "NoisyPolicy", "SquashedPolicy"),
+    "asyncrl.algorithms.a3c": ("GradientPolicy",),
+    "asyncrl.algorithms.evolution": ("TrialPolicy",),
+    "asyncrl.nets.uniform": ("RandomPolicy",),
+    "asyncrl.envs.wrappers": ("DiscretizeHeads", "SplitHead", "SumRewards", "TimeLimit"),
+    "asyncrl.replay.buffer": ("Buffer",),
+    "asyncrl.stats.tensorboard": ("TensorBoard",),
+}
+"""Where built-in classes were when they were stored by their paths. This never changes."""
+
+
+def upgrade_name(name: Any) -> Any:
+    """Return the registry's name for a stored path of a built-in class, and any other as it is.
+
+    A list of names, or a name with its arguments, has the same done within it.
+    """
+    if isinstance(name, list):
+        return [upgrade_name(each) for each in name]
+    if isinstance(name, Mapping):
+        return {upgrade_name(key): arguments for key, arguments in name.items()}
+    if not isinstance(name, str):
+        return name
+    module, _, attribute = name.partition(":")
+    return f"asyncrl:{attribute}" if attribute in _MODULES_1.get(module, ()) else name
+
+
+def upgrade_names(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a run's settings with `upgrade_name` done to each that may name a built-in class."""
+    upgraded = dict(settings)
+    for key in upgraded.keys() & {"wrappers", "sinks"}:
+        upgraded[key] = upgrade_name(upgraded[key])
+    if isinstance(replay := upgraded.get("replay"), Mapping) and "factory" in replay:
+        upgraded["replay"] = {**replay, "factory": upgrade_name(replay["factory"])}
+    return upgraded
 
 
 def upgrade_settings(

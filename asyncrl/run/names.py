@@ -18,6 +18,7 @@ import cloudpickle
 import numpy as np
 
 from asyncrl.errors import UsageError, suggest
+from asyncrl.run import registry
 
 _UNNAMED = re.compile(r"<unnamed .*>")
 
@@ -56,8 +57,8 @@ def is_in_current_folder(module: str) -> bool:
 
 
 def load_object(name: str) -> Any:
-    """Return what `module:Name` or `file.py:Name` names."""
-    home, _, attribute = name.rpartition(":")
+    """Return what `module:Name` or `file.py:Name` names, or a name in the registry."""
+    home, _, attribute = registry.PATHS.get(name, name).rpartition(":")
     module = load_module(home)
     try:
         return reduce(getattr, attribute.split("."), module)
@@ -71,7 +72,7 @@ def absolute(name: str) -> str:
     home, colon, attribute = name.rpartition(":")
     if home.endswith(".py"):
         home = str(Path(home).expanduser().resolve())
-    return home + colon + attribute
+    return registry.stored_name(home + colon + attribute)
 
 
 def name_of(value: Any, *, is_factory: bool = False) -> str:
@@ -85,7 +86,7 @@ def name_of(value: Any, *, is_factory: bool = False) -> str:
         for part in name.split("."):
             found = getattr(found, part, None)
         if found is value:
-            return f"{value.__module__}:{name}"
+            return registry.stored_name(f"{value.__module__}:{name}")
     return unnamed(name)
 
 

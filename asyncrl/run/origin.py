@@ -12,7 +12,7 @@ from asyncrl.run.checkpoints import Checkpoint
 from asyncrl.run.folder import Folder
 from asyncrl.run.layers import Layer
 from asyncrl.run.layout import CONFIG, TENSORBOARD, refuse_link
-from asyncrl.run.migrations import upgrade_settings
+from asyncrl.run.migrations import upgrade_names, upgrade_settings
 from asyncrl.run.parts import Part
 from asyncrl.run.plan import TrainingPlan, learn_schema
 from asyncrl.run.resume import carry_over, is_same_env, refuse_another_run
@@ -39,6 +39,8 @@ class Origin:
         # A run that never saved has nothing to go on from, so a full command starts it afresh.
         reads_config = not self._restore and (self.resumed or not gives_env)
         config = folder.read_config() if reads_config else None
+        if config:
+            config = replace(config, values=upgrade_names(config.values))
         self.stored = config or Layer(
             "the checkpoint", self.resumed[1].settings if self.resumed else {}
         )

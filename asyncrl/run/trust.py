@@ -20,6 +20,7 @@ from typing import Any
 
 from asyncrl.errors import UsageError, one_line
 from asyncrl.files import state_folder
+from asyncrl.run import registry
 from asyncrl.run.layers import flatten
 from asyncrl.run.names import is_in_current_folder, is_unnamed
 from asyncrl.secret_values import variables_in
@@ -41,12 +42,10 @@ _ARGUMENTS = {
     "model.encoder": "model.encoder_config",
 }
 _ACTIONS = {"record.dir": "write episodes in", "listen": "listen on", "launcher": "launch on"}
-_OWN_CLASS = re.compile(
-    r"(asyncrl\.(algorithms|nets|envs)|gymnasium\.(envs|wrappers))(\.[a-z]\w*)*:\w+"
-)
-_ENV_ID = re.compile(
-    r"[A-Za-z]\w*(:[\w/.-]+-v\d+|(\.[A-Za-z]\w*)+_v\d+)"
-)  # Or PettingZoo's module.
+_OWN_ENVS = ("asyncrl.envs.cartpoles:CartPoles",)
+_GYMNASIUMS_CLASS = re.compile(r"gymnasium\.(envs|wrappers)(\.[a-z]\w*)*:\w+")
+# An id after the package that registers it, or a module such as PettingZoo's.
+_ENV_ID = re.compile(r"[A-Za-z]\w*(:[\w/.-]+-v\d+|(\.[A-Za-z]\w*)+_v\d+)")
 _ENV_LIBRARY = re.compile(r"(gymnasium|pettingzoo|ale.py)\b(?!.*extra ==)", re.IGNORECASE)
 
 _accepted: set[str] = set()  # By this process, in case the record can't be written.
@@ -172,7 +171,12 @@ def _is_free(use: _Use) -> bool:
     if use.module is None or _shadowing_folder(use.module):
         return False
     is_env = use.setting.endswith("env") and _ENV_ID.fullmatch(name) is not None
-    return bool(_OWN_CLASS.fullmatch(name)) or (is_env and _is_env_package(use.module))
+    return _is_built_in(name) or (is_env and _is_env_package(use.module))
+
+
+def _is_built_in(name: str) -> bool:
+    is_ours = name in registry.PATHS or name in _OWN_ENVS
+    return is_ours or _GYMNASIUMS_CLASS.fullmatch(name) is not None
 
 
 @cache
@@ -221,7 +225,7 @@ def _record(uses: list[_Use], run: Path) -> None:
     entries = [
         _entry(key)
         for use in uses
-        if not _OWN_CLASS.fullmatch(use.what.removeprefix("import "))
+        if not _is_built_in(use.what.removeprefix("import "))
         for folder in _imported_folders(use.module)
         for key in _keys(use, run, folder)
     ]

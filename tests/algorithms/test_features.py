@@ -2,13 +2,14 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import asyncrl
 from asyncrl.algorithms import BUILT_IN
 from tests import games, tasks
 from tests.encoders import Projection
-from tests.runs import ROOT
+from tests.runs import ROOT, read_lines
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
@@ -81,4 +82,31 @@ async def test_a_cell_works_or_is_refused_at_the_start(tmp_path, algo, feature):
     if feature == "resume":
         more = (await asyncrl.train(dir=folder, stop={"updates": first["updates"] + 1})).metrics
         assert more["updates"] > first["updates"] and more["env_steps"] >= first["env_steps"]
-    assert len((await asyncrl.evaluate(folder, episodes=2, explore=True)).returns) == 2
+        assert first in read_lines(folder / "metrics.jsonl")
+    scores = await asyncrl.evaluate(folder, episodes=2, explore=True)
+    assert len(scores.returns) == 2
+    assert_it_was_used(feature, asyncrl.load_policy(folder), scores)
+
+
+def assert_it_was_used(feature, policy, scores):
+    shapes = [weight.shape for weight in policy.weights.values()]
+    match feature:
+        case "nested spaces":  # Four numbers, and a choice of four.
+            assert policy.inner.features.size == 8 and scores.lengths == [4, 4]
+        case "masks":
+            for allowed in range(3):
+                observation = policy.observation_space.sample() | {
+                    "action_mask": np.eye(3)[allowed]
+                }
+                assert policy.predict(observation, explore=True)[0]["arm"][0] == 1 + allowed
+        case "pixels":
+            assert any(len(shape) == 4 for shape in shapes)  # A convolution's.
+        case "own encoder":
+            assert (5, 2) in shapes
+        case "memory":  # What was shown first is still there a step later.
+            left, right = (policy.predict([0, 0], policy.predict([x, 0])[1])[1] for x in (-1, 1))
+            assert not np.array_equal(left, right)
+        case "many agents":
+            assert any(name.startswith("policy/") for name in scores.statistics)
+        case "coroutine envs":  # Only a step that is awaited moves its clock.
+            assert scores.lengths == [6, 6]

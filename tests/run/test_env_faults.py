@@ -282,9 +282,11 @@ async def test_dead_orphans_do_not_pile_up(tmp_path):
         def step(self, action):
             if self.row == 0:
                 os.system("true & " * 50)
+                assert len(psutil.Process().children()) == 50  # They have been adopted.
             elif not psutil.Process().children():
                 (tmp_path / "reaped").touch()
             return super().step(action)
 
-    async with asyncrl.open_run(**CHECKED | {"env": Untidy, "envs": 1}, dir=tmp_path / "run"):
+    own = {"env": Untidy, "envs": 1, "faults.restart": False}
+    async with asyncrl.open_run(**CHECKED | own, dir=tmp_path / "run"):
         await until((tmp_path / "reaped").exists)

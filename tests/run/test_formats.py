@@ -11,7 +11,7 @@ import asyncrl
 from asyncrl.replay import Buffer
 from asyncrl.run import checkpoints
 from asyncrl.run.config import read_config
-from asyncrl.run.migrations import upgrade_settings
+from asyncrl.run.migrations import upgrade_names, upgrade_settings
 from asyncrl.wire import encode
 from tests.cues import Everything
 from tests.runs import ROOT, call, read_lines
@@ -101,3 +101,28 @@ def test_an_old_run_keeps_a_budget_that_it_was_given_and_the_copies_that_it_eval
     old = {"version": 1, "envs": 8, "faults": {"budget": 1000}, "eval": {"every_steps": 9}}
     upgraded = upgrade_settings(old)
     assert (upgraded["faults"]["budget"], upgraded["eval_envs"]) == (1000, 8)
+
+
+def test_built_in_classes_that_were_stored_by_path_get_their_registry_names(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/fixtures/run-format-1", tmp_path / "run")
+    assert checkpoints.find(folder).policy == "asyncrl:DensePolicy"
+    old = {
+        "wrappers": [
+            {"asyncrl.envs.wrappers:TimeLimit": {"max_episode_steps": 9}},
+            "mine:SplitHead",
+        ],
+        "replay": {"factory": "asyncrl.replay.buffer:Buffer", "capacity": 9},
+    }
+    assert upgrade_names(old) == {
+        "wrappers": [{"asyncrl:TimeLimit": {"max_episode_steps": 9}}, "mine:SplitHead"],
+        "replay": {"factory": "asyncrl:Buffer", "capacity": 9},
+    }
+
+
+def test_a_run_stores_no_path_into_this_package(tmp_path):
+    own = {"env": "CartPole-v1", "algo": "dqn", "workers": 0, "replay.factory": Buffer}
+    own |= {"wrappers": [asyncrl.TimeLimit], "stop.steps": 10, "dir": tmp_path}
+    result = anyio.run(partial(asyncrl.train, **own))
+    for path in (tmp_path / "config.yaml", result.checkpoint / "run.msgpack"):
+        assert b"asyncrl." not in path.read_bytes() and b"asyncrl:Buffer" in path.read_bytes()
+    anyio.run(partial(asyncrl.train, dir=tmp_path, stop={"steps": result.metrics["env_steps"] + 1}))

@@ -145,7 +145,7 @@ async def test_ones_own_run_opens_anywhere_and_anothers_once_accepted(tmp_path, 
 
 def test_accepting_a_variable_accepts_it_only_for_the_same_place(tmp_path):
     mine = {"env": "CartPole-v1", "env_config": {"url": "mine.example", "key": "${env:KEY}"}}
-    trust.record_own_run(tmp_path, mine, "asyncrl.nets.policy:DensePolicy")
+    trust.record_own_run(tmp_path, mine, "asyncrl:DensePolicy")
     check = partial(trust.check_trust, tmp_path, needed=["env"], trust=False)
     check(mine, given={})
     other = mine | {"env_config": mine["env_config"] | {"url": "theirs.example"}}
