@@ -65,6 +65,7 @@ class Folder:
         self._workers_lock = files.enter_context(open_to_append(path / WORKERS_LOCK))
         keep_from_forks(self._workers_lock)
         self._failing: set[str] = set()
+        self._moves: list[tuple[Path, Path]] = []
         self._found_status: bytes | None = None
 
     async def outlast_old_workers(self) -> int:
@@ -96,19 +97,28 @@ class Folder:
             "this run begins anew.",
             *(self.path, aside.name),
         )
+        is_linked = (self.path / TENSORBOARD).is_symlink()
+        events = () if is_linked else self.path.glob(f"{TENSORBOARD}/events.out.tfevents.*")
+        files = [self.path / name for name in (REPORT, STATUS, FAULTS, METRICS, CONFIG)]
+        paths = [*checkpoints.numbered(self.path / BEST), *replay, *events, *files]
         try:
-            aside.mkdir()
-            checkpoints.move_all(self.path / BEST, aside / BEST)
-            is_linked = (self.path / TENSORBOARD).is_symlink()
-            events = () if is_linked else self.path.glob(f"{TENSORBOARD}/events.out.tfevents.*")
-            for path in (*replay, *events):
-                (aside / path.parent.name).mkdir(exist_ok=True)
-                path.rename(aside / path.parent.name / path.name)
-            for name in (REPORT, STATUS, FAULTS, METRICS, CONFIG):  # The last marks it as a run's.
-                with suppress(FileNotFoundError):
-                    (self.path / name).rename(aside / name)
+            for path in filter(Path.exists, paths):  # The last marks the folder as a run's.
+                moved = aside / path.relative_to(self.path)
+                moved.parent.mkdir(parents=True, exist_ok=True)
+                self._moves.append((path, path.rename(moved)))
         except OSError as error:
             raise UsageError(f"can't move them: {error}. Choose another --dir.") from None
+
+    def put_back_unsaved_run(self) -> None:
+        """Undo `set_aside_unsaved_run`, for an invocation that is refused before it has begun."""
+        with suppress(OSError):  # Then the rest stays where the warning said.
+            for path, moved in reversed(self._moves):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                moved.replace(path)
+                with suppress(OSError):
+                    os.removedirs(moved.parent)  # As far up as they are empty.
+        if self._moves:
+            log.warning("the run that was in %s is back in its place", self.path)
 
     def begin(self) -> None:
         """Make the folder ready to be written to."""

@@ -30,7 +30,7 @@ class Origin:
         self.has_worked = False
         """Whether this env has been trained on before. It is known after `prepare`."""
         self.is_in_use: Callable[[], bool] = lambda: False
-        """Whether the run has begun, after which a restored checkpoint is its own."""
+        """Whether the run has begun, after which nothing is undone."""
         self._folder = folder
         self._restore: Path | None = None
         self._copies: list[Path] = []
@@ -83,14 +83,17 @@ class Origin:
         folder.begin()
 
     @contextmanager
-    def undoing_restore(self) -> Iterator[None]:
-        """Take a restored checkpoint out again, if the run is refused before it has begun."""
+    def undoing_if_refused(self) -> Iterator[None]:
+        """Undo `prepare`, if the run is refused before it has begun."""
         try:
             yield
         except UsageError as error:
-            if self._restore is None or self.is_in_use():
+            if self.is_in_use():
                 raise
             checkpoints.discard_copy(self._copies)
+            self._folder.put_back_unsaved_run()
+            if self._restore is None:
+                raise
             raise UsageError(f"with the checkpoint from {self._restore}, {error}") from error
 
     def _take_restored(self, restore: Path) -> None:

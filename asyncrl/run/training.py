@@ -176,7 +176,7 @@ async def start_run(given: Sequence[Layer]) -> AsyncIterator[Run]:
         folder = stack.enter_context(open_folder(early.dir, label))
         origin = Origin(folder, early.restore, gives_env=values.get("env") is not None)
         origin.check_trust(overriding(given), trust=early.trust)
-        stack.enter_context(origin.undoing_restore())
+        stack.enter_context(origin.undoing_if_refused())
         name, is_stored = choose("env", origin.stored, given)
         env = parts.find_env(name, stored=is_stored)
         lock = await folder.outlast_old_workers()

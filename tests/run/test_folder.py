@@ -89,6 +89,10 @@ async def test_a_run_with_no_checkpoints_is_set_aside_whole(tmp_path):
     await asyncrl.train(**SHOP, **BEST, dir=tmp_path, stop={"iterations": 2})
     shutil.rmtree(tmp_path / "checkpoints")
     before = {path: data for path, data in contents(tmp_path).items() if "lock" not in path.name}
+    for mistake in ({"env_config.lenght": 3}, {"algo_config.gama": 3}):
+        with pytest.raises(asyncrl.UsageError, match="Did you mean"):
+            await asyncrl.train(**SHOP, **mistake, dir=tmp_path)
+        assert contents(tmp_path).items() >= before.items() and not [*tmp_path.glob("previous*")]
     result = await asyncrl.train(**CHECKED, workers=0, dir=tmp_path, stop={"iterations": 1})
     for path, data in before.items():
         assert (tmp_path / "previous-1" / path.relative_to(tmp_path)).read_bytes() == data
