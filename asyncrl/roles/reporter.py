@@ -21,7 +21,7 @@ from asyncrl.roles.messages import (
 )
 from asyncrl.stats.faults import Fault
 from asyncrl.stats.ledger import EVAL, EVAL_COUNTERS, Ledger
-from asyncrl.stats.stop import StopRule
+from asyncrl.stats.stop import StopRule, metric_of
 from asyncrl.wire import Link, Switchboard
 
 _MAX_FAILED_BATCHES = 5
@@ -123,7 +123,7 @@ class Reporter:
         """Call the stop. The first reason stands."""
         if self.reason is None:
             self.reason = reason
-            self.ledger.freeze()
+            self.ledger.freeze(metric_of(reason))
             self.changed.ring()
 
     def take_tally(self, tally: Tally) -> None:

@@ -73,7 +73,7 @@ class Ledger:
         self._recent |= {name: deque(v, window) for name, v in saved.get("recent", {}).items()}
         self._seconds: float = saved.get("seconds", 0.0)
         self._started: float | None = None
-        self._frozen = False
+        self._frozen = self._keeps_window = False
         self._marks: deque[tuple[float, int]] = deque(maxlen=_RATE_SECONDS)
 
     @property
@@ -102,16 +102,21 @@ class Ledger:
             self._started = awake_clock().now()
             self._marks.append((self._seconds, self.counts["env_steps"]))
 
-    def freeze(self) -> None:
-        """Stop the clock and the window, so that the last row shows what met the stop rule."""
+    def freeze(self, met: str) -> None:
+        """Stop the clock, so that the last row shows what met the stop rule.
+
+        The window stops too if the metric `met` is a mean. Else it takes the episodes that the
+        workers have yet to report, which in a short run may be all of them.
+        """
         self._seconds, self._started, self._frozen = self.seconds, None, True
+        self._keeps_window = met in self._recent
 
     def add_episode(self, episode_return: float, length: int, prefix: str = "") -> None:
         self.counts[f"{prefix}episodes"] += 1
         self.add_statistics({"episode_return": episode_return, "episode_length": length}, prefix)
 
     def add_statistics(self, episode: Mapping[str, float], prefix: str = "") -> None:
-        if not (self._frozen or self.holds_window):
+        if not (self._keeps_window or self.holds_window):
             for name, value in episode.items():
                 self._recent.setdefault(prefix + name, deque(maxlen=self.window)).append(value)
 

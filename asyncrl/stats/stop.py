@@ -13,6 +13,11 @@ _RETURN_NAMES = "return", "episode_return"
 _OF_A_POLICY = re.compile(f"^({EVAL})?{POLICY}[^/]+/")
 
 
+def metric_of(name: str) -> str:
+    """Return the metric that a key of `stop` puts a limit on."""
+    return _ALIASES.get(name, name)
+
+
 def return_target(limits: Mapping[str, float]) -> float | None:
     """Return the limit on `episode_return`, if a stop rule has one."""
     return min((limits[name] for name in _RETURN_NAMES if name in limits), default=None)
@@ -56,7 +61,7 @@ class StopRule:
         `return` is met only once the saved policy has confirmed it.
         """
         for name, limit in self._limits.items():
-            metric = _ALIASES.get(name, name)
+            metric = metric_of(name)
             value = ledger.value(metric)
             if metric == "env_steps" and self._in_batches:
                 value = self._steps(ledger) if between_iterations else None
@@ -78,7 +83,7 @@ class StopRule:
         """Estimate how long the nearest limit on time, steps or iterations is away."""
         estimates = []
         for name, limit in self._limits.items():
-            metric = _ALIASES.get(name, name)
+            metric = metric_of(name)
             if metric == "env_steps" and row["steps_per_second"]:
                 estimates.append((limit - row[metric]) / row["steps_per_second"])
             elif metric in ("seconds", "iterations", "updates") and row[metric]:
