@@ -176,6 +176,7 @@ def test_waiting_with_the_gil_held_is_not_taken_for_a_suspension(tmp_path):
     assert anyio.run(lambda: asyncrl.train(**CHECKED | own)).metrics["seconds"] >= 2
 
 
+@pytest.mark.slow
 def test_a_result_that_cannot_be_written_is_an_error():
     with open("/dev/full", "w") as full:  # noqa: PTH123
         assert "No space left" in call("settings", "faults", status=1, stdout=full)[1]

@@ -34,6 +34,7 @@ def test_the_older_atari_ids_are_known_and_preprocessed(name):
     assert "(4, 84, 84)" in out
 
 
+@pytest.mark.slow
 def test_a_constructor_may_parse_the_command_line(tmp_path):
     call("train", "--env", "tests.cues:ParsesArguments", "--dir", tmp_path, "--stop", "steps=1")
     assert read_lines(tmp_path / "metrics.jsonl")[-1]["episode_length"] == 7

@@ -34,6 +34,7 @@ async def test_by_default_they_get_a_process_each_and_are_learned(tmp_path, env)
     assert (await asyncrl.evaluate(tmp_path, env=env)).mean_return == 5
 
 
+@pytest.mark.slow
 def test_check_finds_them_and_suggests_the_remedy():
     out, _ = call("check", "tests.cues:InOneSimulator")
     assert "shares its state" in out and out.endswith("--set vectorize=async\n")

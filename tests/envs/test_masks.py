@@ -117,6 +117,7 @@ async def test_it_can_be_turned_off(tmp_path):
 
 
 @pytest.mark.parametrize("where", ["observation", "info"])
+@pytest.mark.slow
 def test_check_finds_one_that_goes_unused(where):
     config = f"env_config={{where: {where}, key: legal_moves}}"
     out, _ = call("check", "tests.cues:Masked", "--set", config, status=1)

@@ -84,6 +84,7 @@ async def test_an_env_that_is_down_holds_up_no_question_and_gets_what_was_set(un
 
 
 @in_turn(("how", "where"), [("raise", "step"), ("exit", "step")])
+@pytest.mark.slow
 async def test_when_all_are_down_it_saves_says_so_and_waits(
     unreliable, outage, monkeypatch, caplog, how, where
 ):
@@ -100,6 +101,7 @@ async def test_when_all_are_down_it_saves_says_so_and_waits(
         await until(lambda: "envs work again" in caplog.text)
 
 
+@pytest.mark.slow
 async def test_an_outage_that_outlasts_its_timeout_fails_and_can_be_resumed(unreliable, outage):
     settings = unreliable(where="start", **{"faults.outage_timeout": 1})
     await asyncrl.train(**settings, stop={"iterations": 2})

@@ -84,6 +84,7 @@ async def test_a_vector_env_makes_way_once_each_sub_env_has_ended_an_episode(tmp
     assert read_lines(tmp_path / "faults.jsonl") == [] and run.result.metrics["episodes"] >= 12
 
 
+@pytest.mark.slow
 async def test_a_lone_simulator_still_confirms_a_return(tmp_path):
     own = {"env": Shop, "env_config.length": 3, "algo": Clerk, "envs": 1, "workers": 0}
     result = await asyncrl.train(**own, eval={"every_steps": 1}, stop={"return": 6}, dir=tmp_path)
