@@ -22,7 +22,7 @@ from asyncrl.envs.edge import Actions
 from asyncrl.envs.instance import EnvInstance
 from asyncrl.envs.logs import split_logs
 from asyncrl.envs.plan import GroupPlan
-from asyncrl.envs.vitals import RESET, Vitals
+from asyncrl.envs.vitals import RESET, WANTED_WITHIN, Vitals
 from asyncrl.envs.watch import Findings
 from asyncrl.errors import UsageError
 from asyncrl.stats.loads import Loads
@@ -170,7 +170,7 @@ class EnvGroup(ABC):
             unit.error = error
             unit.bell.ring()
             slots = slots[(slots < unit.slots.start) | (slots >= unit.slots.stop)]
-        if self._vitals.head[4]:
+        if self._vitals.head[WANTED_WITHIN]:
             self._lend_when_due(slots)
         return slots, list(failed)
 
@@ -180,7 +180,7 @@ class EnvGroup(ABC):
         Each sub-env of a vector env must have. Episodes that confirm a stop don't count.
         """
         columns, vitals = self.columns, self._vitals
-        is_overlong = vitals.episode_length[moved] >= vitals.head[4]
+        is_overlong = vitals.episode_length[moved] >= vitals.head[WANTED_WITHIN]
         ended = moved[(columns.is_last[moved] | is_overlong) & columns.is_scored[moved]]
         for unit in {self._unit_of[slot] for slot in ended.tolist()}:
             if vitals.is_wanted[unit.span].any():

@@ -19,6 +19,8 @@ SCOUTS = 64
 LONGEST_HOLD = 600.0
 """Seconds for which an env that is down may be held back, for the sake of those beside it."""
 _DOWN_FROM = 2  # Failures in a row. After just one, an env is rebuilt at once.
+WANTED_WITHIN = 4
+"""The place in `Vitals.head` of the steps after which a wanted env's episode is cut short."""
 _HEAD = 5
 _FEW = 3
 _COLUMNS = 11

@@ -90,7 +90,7 @@ class _Worker:
         self._mistakes: Counter[str] = Counter()
         self._mistake: str | None = None
         self._told_calls = vitals.step_calls
-        self._started_env = False
+        self._has_env_news = False
         self._unsent: Tally | None = None
         self._reporter: Link | None = None
 
@@ -121,11 +121,11 @@ class _Worker:
     async def report(self, link: Link) -> None:
         """Tell the reporter the spaces, and then what happens."""
         described, born = False, anyio.current_time()
-        self._started_env, self._reporter = True, link
+        self._has_env_news, self._reporter = True, link
         self._reporting.set()
         while True:
             await self._news.until(self._has_news)
-            self._started_env = False
+            self._has_env_news = False
             if not described and self._group.spaces is not None:
                 await link.send(Described(self._group.spaces.describe()))
                 described = True
@@ -214,7 +214,7 @@ class _Worker:
             self._tell_of_envs()
 
     def _tell_of_envs(self) -> None:
-        self._started_env = True
+        self._has_env_news = True
         self._news.ring()
 
     async def _take_failure(self, unit: Unit, error: Exception, seconds: float) -> None:
@@ -282,7 +282,7 @@ class _Worker:
         return bool(
             stepped
             or self._group.columns.silent
-            or self._started_env
+            or self._has_env_news
             or self._unsent
             or self._faults
             or findings.write_errors

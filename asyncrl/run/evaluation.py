@@ -87,10 +87,8 @@ async def play(
     """`evaluate`, for settings in layers. `on_score` hears of each episode, in order."""
     steps = request.steps or math.inf
     episodes = request.episodes or (math.inf if request.steps else DEFAULT_EPISODES)
-    checkpoint, audience = (
-        _open_checkpoint(source, given),
-        Audience(on_score, on_progress=on_progress),
-    )
+    checkpoint = _open_checkpoint(source, given)
+    audience = Audience(on_score, on_progress=on_progress)
     if request.out is not None:
         audience = replace(audience, folder=EpisodeFolder(request.out))
     with ExitStack() as stack:

@@ -95,7 +95,8 @@ class Folder:
         log.warning(
             "%s holds a run that has no checkpoint to go on from. Its files are now in %s, and "
             "this run begins anew.",
-            *(self.path, aside.name),
+            self.path,
+            aside.name,
         )
         is_linked = (self.path / TENSORBOARD).is_symlink()
         events = () if is_linked else self.path.glob(f"{TENSORBOARD}/events.out.tfevents.*")
@@ -141,9 +142,8 @@ class Folder:
         """One that holds more than its values, such as a user's comments, is kept beside it."""
         with self._warning_of_errors(CONFIG):
             if (self.path / CONFIG).exists() and not is_unedited_config(self.path / CONFIG):
-                create_file(
-                    kept := unused_name(self.path / CONFIG), (self.path / CONFIG).read_bytes()
-                )
+                kept = unused_name(self.path / CONFIG)
+                create_file(kept, (self.path / CONFIG).read_bytes())
                 log.warning("%s was edited by hand, and that form is kept as %s", CONFIG, kept.name)
             replace_file(self.path / CONFIG, write_config(settings))
 

@@ -132,8 +132,12 @@ class OutageWatch:
             left = f", for another {_show(limit - lasted)}" if limit < math.inf else ""
             log.warning(
                 "%d of %d envs have been down for %s. Still trying%s. The last time, %s %s",
-                *(self.count_down(), self._count_envs(), _show(lasted), left),
-                *(self._last_fault.who, self._last_fault.what),
+                self.count_down(),
+                self._count_envs(),
+                _show(lasted),
+                left,
+                self._last_fault.who,
+                self._last_fault.what,
             )
             if await self._recovers_within(min(REMINDER_INTERVAL, limit - lasted)):
                 log.warning("envs work again, after %s", _show(clock.now() - began))

@@ -89,11 +89,8 @@ class Saver:
 
     async def save_by_iterations(self, count: int) -> None:
         """Learning goes on meanwhile, so saves that fall due during another become one."""
-        counts, reporter, done = (
-            self._reporter.ledger.counts,
-            self._reporter,
-            self.resumed_at["iterations"],
-        )
+        reporter = self._reporter
+        counts, done = reporter.ledger.counts, self.resumed_at["iterations"]
 
         def is_due() -> bool:
             return counts["iterations"] // count > done // count and not reporter.reason

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import numpy as np
 
 from asyncrl.concurrency import Bell
-from asyncrl.envs.vitals import Vitals
+from asyncrl.envs.vitals import WANTED_WITHIN, Vitals
 from asyncrl.roles.reporter import Reporter
 from asyncrl.run.keeper import Keeper
 
@@ -47,13 +47,13 @@ class Turns:
         parts = list(self._split(indices))
         for vitals, slots in parts:
             vitals.is_wanted[slots] = True
-            vitals.head[4] = self._longest
+            vitals.head[WANTED_WITHIN] = self._longest
         try:
             await self.changed.until(lambda: all(v.is_lent[slots].all() for v, slots in parts))
             yield indices
         finally:
             for vitals, slots in parts:
-                vitals.is_wanted[slots] = vitals.head[4] = False
+                vitals.is_wanted[slots] = vitals.head[WANTED_WITHIN] = False
             self.on_down(0)
         await self.changed.until(lambda: not self._reporter.is_lending())
         self._reporter.loans += 1
