@@ -229,7 +229,8 @@ def open_folder(path: Path | None, label: str) -> Iterator[Folder]:
             is_misused = True
             raise
         finally:
-            has_work = checkpoints.numbered(path) or folder.has_history()
+            has_saved = checkpoints.numbered(path) or checkpoints.numbered(path / BEST)
+            has_work = has_saved or folder.last_row().get("env_steps")
             if (is_misused or not (path / CONFIG).exists()) and not has_work:
                 for file in new:
                     with suppress(OSError):

@@ -8,6 +8,7 @@ import pytest
 import asyncrl
 from asyncrl.run import checkpoints
 from asyncrl.run.config import read_config, write_config
+from asyncrl.run.folder import open_folder
 from tests.runs import CHECKED, read_lines
 from tests.shops import Clerk, Shop
 
@@ -187,3 +188,11 @@ async def test_nan_in_env_config_is_no_change(tmp_path):
     for iterations in (1, 9):
         await asyncrl.train(**own, stop={"iterations": iterations})
     assert checkpoints.find(tmp_path).env_changes == 0 and not (tmp_path / "best-1").exists()
+
+
+@pytest.mark.parametrize(("steps", "is_kept"), [(0, False), (1, True)])
+def test_a_refused_run_keeps_its_folder_only_if_it_took_a_step(tmp_path, steps, is_kept):
+    with pytest.raises(asyncrl.UsageError), open_folder(tmp_path / "run", "") as folder:
+        folder.add_row({"seconds": 0.1, "env_steps": steps, "trained_steps": 0})
+        raise asyncrl.UsageError("refused")
+    assert (tmp_path / "run").exists() == is_kept
