@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from asyncrl.cluster.guest import join
+    from asyncrl.cluster.pool import open_pool
     from asyncrl.data.dataset import EpisodeDataset
     from asyncrl.data.episode_files import read_episodes
     from asyncrl.data.episodes import Episode, Recording, to_columns
@@ -14,17 +16,16 @@ if TYPE_CHECKING:
     from asyncrl.envs.context import RestartEnv, env_context
     from asyncrl.envs.wrappers import DiscretizeHeads, SplitHead, SumRewards, TimeLimit
     from asyncrl.errors import CallFailed, RunFailed, UsageError
-    from asyncrl.joining.guest import join
     from asyncrl.nets.uniform import RandomPolicy
-    from asyncrl.run.evaluation import evaluate, open_evaluator
-    from asyncrl.run.evaluator import Scores
-    from asyncrl.run.policy import load_policy
-    from asyncrl.run.training import Result, Run, open_run, train
-    from asyncrl.run.watching import watch
-    from asyncrl.sampling.opening import open_pool, open_sampler
-    from asyncrl.sampling.pool import Pool
-    from asyncrl.sampling.sampler import Sampler
+    from asyncrl.rollouts.evaluate import evaluate, open_evaluator
+    from asyncrl.rollouts.evaluator import Scores
+    from asyncrl.rollouts.opening import open_sampler
+    from asyncrl.rollouts.pool import Pool
+    from asyncrl.rollouts.sampler import Sampler
     from asyncrl.stats.journal import emit
+    from asyncrl.storage.load_policy import load_policy
+    from asyncrl.tools.watch import watch
+    from asyncrl.training.train import Result, Run, open_run, train
 
 __all__ = [
     "CallFailed",
@@ -77,16 +78,17 @@ _HOMES = {
     "envs.context": ("RestartEnv", "env_context"),
     "envs.wrappers": ("DiscretizeHeads", "SplitHead", "SumRewards", "TimeLimit"),
     "errors": ("CallFailed", "RunFailed", "UsageError"),
-    "joining.guest": ("join",),
+    "cluster.guest": ("join",),
     "nets.uniform": ("RandomPolicy",),
-    "run.evaluation": ("evaluate", "open_evaluator"),
-    "run.evaluator": ("Scores",),
-    "run.policy": ("load_policy",),
-    "run.training": ("Result", "Run", "open_run", "train"),
-    "run.watching": ("watch",),
-    "sampling.opening": ("open_pool", "open_sampler"),
-    "sampling.pool": ("Pool",),
-    "sampling.sampler": ("Sampler",),
+    "rollouts.evaluate": ("evaluate", "open_evaluator"),
+    "rollouts.evaluator": ("Scores",),
+    "storage.load_policy": ("load_policy",),
+    "training.train": ("Result", "Run", "open_run", "train"),
+    "tools.watch": ("watch",),
+    "rollouts.opening": ("open_sampler",),
+    "cluster.pool": ("open_pool",),
+    "rollouts.pool": ("Pool",),
+    "rollouts.sampler": ("Sampler",),
     "stats.journal": ("emit",),
 }
 

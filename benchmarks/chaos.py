@@ -25,7 +25,7 @@ from processes import footprint
 
 import asyncrl
 from asyncrl.algorithms.ppo import PPO
-from asyncrl.run import checkpoints
+from asyncrl.storage import checkpoints
 
 TUNED = PPO.presets["CartPole"] | {"env": FlakyCartPole, "stop": {}}
 RATE, KILL_INTERVAL = 1e-3, 2.0
@@ -112,7 +112,7 @@ async def kills() -> None:
 
         def saved() -> int:
             newest = checkpoints.numbered(folder)[-1:]
-            return checkpoints.load(newest[0]).ledger["counts"]["iterations"] if newest else 0
+            return checkpoints.load(newest[0]).metrics["counts"]["iterations"] if newest else 0
 
         def last_number() -> int:
             return max((int(path.name) for path in checkpoints.numbered(folder)), default=0)

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from asyncrl.algorithms import BUILT_IN
-from asyncrl.run.catalog import Entry, list_settings
-from asyncrl.run.parts import find_algorithm
+from asyncrl.config.reference import Entry, list_settings
+from asyncrl.config.registry import find_algorithm
 
 PAGE = Path(__file__).with_name("reference.md")
 HEAD = """# Every setting

@@ -10,14 +10,14 @@ import pytest
 import asyncrl
 from asyncrl.algorithms import BUILT_IN
 from asyncrl.algorithms.settings import SequenceSettings
+from asyncrl.cluster.guest_settings import GuestSettings
+from asyncrl.config.reference import list_settings
+from asyncrl.config.registry import find_algorithm
+from asyncrl.config.schema import Settings
 from asyncrl.deploy.deployment import DeploymentSettings
 from asyncrl.deploy.server import ServerSettings
-from asyncrl.joining.settings import GuestSettings
-from asyncrl.run.catalog import list_settings
-from asyncrl.run.parts import find_algorithm
-from asyncrl.run.settings import Settings
-from asyncrl.sampling.plan import PoolSettings
-from asyncrl.stats.ledger import Ledger
+from asyncrl.rollouts.spec import PoolSettings
+from asyncrl.stats.metrics import Metrics
 from tests.runs import ROOT, call
 
 PAGES = {path: path.read_text("utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
@@ -69,7 +69,7 @@ def test_every_exported_name_is_documented():
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_metric_is_in_the_docs(name):
-    metrics = *Ledger(1).names, *find_algorithm(name, stored=False).value.metrics
+    metrics = *Metrics(1).names, *find_algorithm(name, stored=False).value.metrics
     assert [metric for metric in metrics if f"`{metric}`" not in WRITTEN] == []
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import asyncrl
 from asyncrl import locks
-from asyncrl.run.folder import is_live
+from asyncrl.storage.folder import is_live
 from tests.runs import CHECKED
 
 

@@ -6,18 +6,22 @@ import pytest
 
 import asyncrl
 from asyncrl.algorithms import BUILT_IN
-from asyncrl.run import names, parts, registry
-from asyncrl.run.placement import modules_to_preload
+from asyncrl.config import names, registry, stored_names
+from asyncrl.runtime.placement import modules_to_preload
 from tests.runs import ROOT
 
 # A module may import from its own package, and from those on later lines.
 LAYERS = [
     ["__init__", "__main__"],
     ["cli"],
-    ["joining"],
-    ["sampling", "deploy", "checking", "plotting"],
-    ["run"],
+    ["tools"],
+    ["training"],
+    ["deploy"],
     ["cluster"],
+    ["rollouts"],
+    ["runtime"],
+    ["storage"],
+    ["config"],
     ["roles"],
     ["algorithms"],
     ["nets"],
@@ -71,8 +75,7 @@ def test_imports_point_down_the_layers():
         for other in set(map(layer_of, ours)) - {own}:
             if depth[other] <= depth[own]:
                 upward.add((str(file), other))
-    # A Ray actor runs `join`, though the guest's end is in a layer above the head's.
-    assert upward == {("cluster/ray_launcher.py", "__init__")}
+    assert not upward
 
 
 def named_paths():
@@ -95,12 +98,15 @@ def test_every_path_that_the_manual_or_an_example_names_can_be_imported():
 @pytest.mark.parametrize("env", ["CartPole-v1", "tests.shops:Shop"])
 def test_every_preloaded_module_can_be_imported(env):
     """The fork server passes over one that can't, which would only slow every worker."""
-    for module in modules_to_preload(parts.find_env(env, stored=False)):
+    for module in modules_to_preload(registry.find_env(env, stored=False)):
         pkgutil.resolve_name(module)
 
 
 def test_the_registry_has_every_built_in_policy_where_it_says():
-    for name in registry.PATHS:
+    for name in stored_names.PATHS:
         assert names.name_of(names.load_object(name)) == name
     for algo in BUILT_IN:
-        assert parts.policy_of(parts.find_algorithm(algo, stored=False)).name in registry.PATHS
+        assert (
+            registry.policy_of(registry.find_algorithm(algo, stored=False)).name
+            in stored_names.PATHS
+        )

@@ -22,7 +22,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TextIO
 
-from asyncrl.actors.outlets import Outlet, standard_outlet
+from asyncrl.actors.stream_writer import StreamWriter, standard_writer
 from asyncrl.errors import RunFailed
 from asyncrl.safe_text import note_secret, safe_text, secret_names
 
@@ -72,7 +72,7 @@ class GuardedStream:
 
     def write(self, text: str) -> int:
         if not _is_guarded():
-            self._flush_outlet()
+            self._flush_writer()
             return self.stream.write(text)
         self._send(self._lines.add(text))
         return len(text)
@@ -90,26 +90,26 @@ class GuardedStream:
     def finish(self) -> None:
         """Send a line that has no end yet, such as a prompt."""
         self._send(self._lines.rest())
-        self._flush_outlet()
+        self._flush_writer()
 
     def _send(self, text: str) -> None:
         if text and self._descriptor:
             data = text.encode(self.stream.encoding, "backslashreplace")
-            standard_outlet(self._descriptor).write(data)
+            standard_writer(self._descriptor).write(data)
         elif text:  # It is a notebook's, or one that the script has put there.
             with suppress(OSError, ValueError):
                 self.stream.write(text)
                 self.stream.flush()
 
-    def _flush_outlet(self) -> None:
+    def _flush_writer(self) -> None:
         if self._descriptor:
-            standard_outlet(self._descriptor).flush()
+            standard_writer(self._descriptor).flush()
 
 
 def forward_output(pipe: int) -> threading.Thread:
     """Start a thread that copies a pipe to standard error, safely, and closes it at its end."""
-    outlet = standard_outlet(2)
-    thread = threading.Thread(target=_copy, args=[pipe, outlet], name="asyncrl pipe", daemon=True)
+    writer = standard_writer(2)
+    thread = threading.Thread(target=_copy, args=[pipe, writer], name="asyncrl pipe", daemon=True)
     thread.start()
     return thread
 
@@ -159,9 +159,9 @@ def guard_descriptors() -> None:
     """
     if not _covers_process:
         return
-    outlet = standard_outlet(2)
-    outlet.flush()
-    outlet.descriptor = real = os.dup(outlet.descriptor)
+    writer = standard_writer(2)
+    writer.flush()
+    writer.descriptor = real = os.dup(writer.descriptor)
     command = [sys.executable, "-P", "-c", _FORWARD, *secret_names()]
     variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     forwarder = subprocess.Popen(
@@ -189,7 +189,7 @@ def forward_input() -> None:
     """Be the forwarder of `guard_descriptors`. Its arguments are the names of the secrets."""
     for name in sys.argv[1:]:
         note_secret(name)
-    _copy(0, standard_outlet(2))
+    _copy(0, standard_writer(2))
 
 
 def _is_guarded() -> bool:
@@ -198,17 +198,17 @@ def _is_guarded() -> bool:
     return bool(_open_guards) and threading.current_thread() not in _scripts_threads
 
 
-def _copy(pipe: int, outlet: Outlet) -> None:
+def _copy(pipe: int, writer: StreamWriter) -> None:
     decoder, lines = codecs.getincrementaldecoder("utf-8")("backslashreplace"), SafeLines()
     with io.FileIO(pipe) as file:
         (poller := select.poll()).register(file, select.POLLIN)
         while data := file.read(_MAX_LINE):
-            outlet.write(lines.add(decoder.decode(data)).encode())
+            writer.write(lines.add(decoder.decode(data)).encode())
             if len(data) < _MAX_LINE // 8:
                 time.sleep(_GATHER)
             if not poller.poll(_SILENCE * 1000):
-                outlet.write(lines.rest().encode())
-    outlet.write((lines.add(decoder.decode(b"", True)) + lines.rest()).encode())
+                writer.write(lines.rest().encode())
+    writer.write((lines.add(decoder.decode(b"", True)) + lines.rest()).encode())
 
 
 def _standard_descriptor(stream: TextIO) -> int | None:

@@ -26,10 +26,10 @@ from asyncrl.actors.child import BACKENDS, FORWARDED, Crash, Inherited, Job, Mil
 from asyncrl.actors.descriptors import allow_descriptors, keep_from_forks
 from asyncrl.actors.families import kill_family, kill_group
 from asyncrl.actors.forkserver import NUMBER
-from asyncrl.actors.outlets import standard_outlet
 from asyncrl.actors.output import forward_output
 from asyncrl.actors.platform import scratch_file
 from asyncrl.actors.specs import Actor
+from asyncrl.actors.stream_writer import standard_writer
 from asyncrl.concurrency import open_tasks
 from asyncrl.errors import UsageError
 from asyncrl.wire import Link, LinkBroken, socket_link
@@ -259,7 +259,7 @@ class ForkServer:
         server.wait()
         if self._output:
             self._output.join(_LAST_WORDS)
-        standard_outlet(2).flush()
+        standard_writer(2).flush()
 
     async def _start(
         self, function: ActorFunction, actor: Actor, files: ExitStack, tasks: anyio.abc.TaskGroup

@@ -18,7 +18,7 @@ from asyncrl.algorithms.returns import generalized_advantages
 from asyncrl.algorithms.settings import DigestSettings, Fraction, Schedule, load_presets
 from asyncrl.data import AgentSpec, Results, Unrolls
 from asyncrl.data.trees import Array
-from asyncrl.nets.moments import BorrowedMoments
+from asyncrl.nets.moments import SharedMoments
 from asyncrl.nets.policy import DensePolicy
 from asyncrl.nets.tensors import to_numpy
 
@@ -30,8 +30,8 @@ class GradientPolicy(DensePolicy):
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
-        self._observations = BorrowedMoments(self.features.measured.shape)
-        self._rewards = BorrowedMoments()
+        self._observations = SharedMoments(self.features.measured.shape)
+        self._rewards = SharedMoments()
 
     @cached_property
     def _copy(self) -> "A3C":

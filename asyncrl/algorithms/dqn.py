@@ -24,7 +24,7 @@ from asyncrl.algorithms.settings import (
 )
 from asyncrl.data import AgentSpec, Transitions
 from asyncrl.data.trees import Array
-from asyncrl.nets.actions import Choice
+from asyncrl.nets.actions import DiscreteHead
 from asyncrl.nets.ensemble import Ensemble, Target
 from asyncrl.nets.tensors import to_numpy
 from asyncrl.nets.value_policies import GreedyPolicy
@@ -58,7 +58,7 @@ class DQN(OffPolicyLearner):
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
-        self.choice = Choice(spec)
+        self.choice = DiscreteHead(spec)
         outputs = self.choice.size + self.settings.dueling
         self.network = Ensemble(self.size, outputs, spec.model, self.generator)
         self.add("q", self.network, with_target=True, encodes=True)
@@ -89,7 +89,7 @@ class DQN(OffPolicyLearner):
             "grad_norm": norm,
             "epsilon": value_at(settings.epsilon, self.env_steps),
             "lr": lr,
-            "priorities": self.crew.gather(self.tensor(np.abs(error))),
+            "priorities": self.data_parallel.gather(self.tensor(np.abs(error))),
         }
 
     def loss(self, batch: Transitions) -> tuple[Tensor, Tensor, Tensor]:

@@ -21,7 +21,7 @@ from asyncrl.errors import UsageError
 from asyncrl.nets.heads import ActionHeads
 from asyncrl.nets.inputs import Inputs
 from asyncrl.nets.memory import memory_cell
-from asyncrl.nets.moments import BorrowedMoments
+from asyncrl.nets.moments import SharedMoments
 from asyncrl.nets.policy import DensePolicy, Layers
 
 Weights = Mapping[str, Array]
@@ -65,7 +65,7 @@ class TrialPolicy(DensePolicy):
         super().__init__(spec)
         self._noise = spec.learn["noise"]
         self._measured = Inputs(spec)
-        self._measured.moments = self._moments = BorrowedMoments(self.features.measured.shape)
+        self._measured.moments = self._moments = SharedMoments(self.features.measured.shape)
         self._pairs: dict[int, _Pair] = {}
         self._finished: deque[_Pair] = deque(maxlen=_MAX_UNSENT)
 

@@ -38,11 +38,11 @@ class IMPALA(OnPolicyLearner):
         settings, self.env_steps = self.settings, batch.env_steps
         only = None
         own: Any = slice(None)
-        if self.crew.size > 1:
+        if self.data_parallel.size > 1:
             useful = np.flatnonzero(batch.valid.any(0))
-            only = own = useful[self.crew.share(len(useful))]
+            only = own = useful[self.data_parallel.share(len(useful))]
         outputs, valid = self.forward(batch, only), batch.valid[:, own]
-        self.crew.weigh(valid.sum())
+        self.data_parallel.weigh(valid.sum())
         target, advantage, rho = vtrace(
             self.rewards(batch)[:, own],
             to_numpy(outputs.value),

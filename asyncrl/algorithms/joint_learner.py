@@ -5,28 +5,28 @@ from typing import Any
 
 from asyncrl.algorithms.joint_policy import member_spec
 from asyncrl.data import AgentSpec, Batch, Learner
-from asyncrl.data.joint import squads
-from asyncrl.data.protocols import AgentPlan
+from asyncrl.data.joint import agent_groups
+from asyncrl.data.protocols import AgentTemplate
 from asyncrl.data.regroup import Regrouper
 from asyncrl.data.spaces import Spaces
 from asyncrl.data.trees import Array
-from asyncrl.stats.ledger import POLICY
+from asyncrl.stats.metrics import POLICY
 
 
 class JointLearner:
     """A frozen policy has a learner too, which only holds its weights."""
 
     def __init__(
-        self, build: Callable[[AgentSpec], Learner], agent: AgentPlan, spaces: Spaces
+        self, build: Callable[[AgentSpec], Learner], agent: AgentTemplate, spaces: Spaces
     ) -> None:
-        roster, everyone = spaces.roster, squads(spaces)
-        assert roster is not None
+        policy_map, everyone = spaces.policy_map, agent_groups(spaces)
+        assert policy_map is not None
         self._members: dict[str, Any] = {
-            name: build(member_spec(agent, squad.spaces, name))
-            for name, squad in everyone.items()
-            if name not in roster.random
+            name: build(member_spec(agent, agent_group.spaces, name))
+            for name, agent_group in everyone.items()
+            if name not in policy_map.random
         }
-        self._regroupers = {n: Regrouper(n, s) for n, s in everyone.items() if roster.learns(n)}
+        self._regroupers = {n: Regrouper(n, s) for n, s in everyone.items() if policy_map.learns(n)}
         self._batches: dict[str, Batch] = {}
         for member in self._members.values():
             if hasattr(member, "weight_keys"):

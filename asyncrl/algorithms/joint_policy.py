@@ -9,22 +9,24 @@ from typing import Any
 import numpy as np
 
 from asyncrl.data import AgentSpec, Decision, Policy, Rows
-from asyncrl.data.joint import squads
-from asyncrl.data.protocols import AgentPlan, check_decision
+from asyncrl.data.joint import agent_groups
+from asyncrl.data.protocols import AgentTemplate, check_decision
 from asyncrl.data.rows import STATE
 from asyncrl.data.seeds import derive_seed
 from asyncrl.data.spaces import NUMERIC, Spaces, entry_names
 from asyncrl.data.trees import Array, Tree, as_array, tree_get, tree_leaves, tree_map, tree_put
-from asyncrl.envs.edge import example
+from asyncrl.envs.validation import example
 from asyncrl.nets.uniform import RandomPolicy
 
 
-def build_policy(kind: Callable[[AgentSpec], Policy], agent: AgentPlan, spaces: Spaces) -> Policy:
+def build_policy(
+    kind: Callable[[AgentSpec], Policy], agent: AgentTemplate, spaces: Spaces
+) -> Policy:
     """Return a policy of that kind, or if the env has many agents, one for each name."""
-    return JointPolicy(kind, agent, spaces) if spaces.roster else kind(agent.spec(spaces))
+    return JointPolicy(kind, agent, spaces) if spaces.policy_map else kind(agent.spec(spaces))
 
 
-def member_spec(agent: AgentPlan, spaces: Spaces, name: str) -> AgentSpec:
+def member_spec(agent: AgentTemplate, spaces: Spaces, name: str) -> AgentSpec:
     """Return one policy's spec. Of the entries that `model` names, it gets those that it has."""
     entries, model = entry_names(spaces.observation), dict(agent.model)
     heads = entry_names(spaces.action) | {kind.__name__ for kind in NUMERIC}
@@ -43,16 +45,16 @@ class JointPolicy:
     """Its memory and its extras are by the policy's name, and then [envs, agents, ...]."""
 
     def __init__(
-        self, kind: Callable[[AgentSpec], Policy], agent: AgentPlan, spaces: Spaces
+        self, kind: Callable[[AgentSpec], Policy], agent: AgentTemplate, spaces: Spaces
     ) -> None:
-        assert spaces.roster is not None
-        self._roster = spaces.roster
-        self.squads = squads(spaces)
+        assert spaces.policy_map is not None
+        self._policy_map = spaces.policy_map
+        self.agent_groups = agent_groups(spaces)
         self.members: dict[str, Any] = {}
         self._initial: dict[str, Tree] = {}  # Of those that have a memory.
-        for name, squad in self.squads.items():
-            spec = member_spec(agent, squad.spaces, name)
-            is_random = name in self._roster.random
+        for name, agent_group in self.agent_groups.items():
+            spec = member_spec(agent, agent_group.spaces, name)
+            is_random = name in self._policy_map.random
             self.members[name] = RandomPolicy.of(spec) if is_random else kind(spec)
             if list(tree_leaves(state := self.members[name].initial_state(1))):
                 self._initial[name] = tree_map(as_array, state)
@@ -60,12 +62,12 @@ class JointPolicy:
 
     def initial_state(self, count: int) -> Tree:
         return {
-            name: tree_get(state, np.zeros((count, len(self.squads[name].agents)), np.int64))
+            name: tree_get(state, np.zeros((count, len(self.agent_groups[name].agents)), np.int64))
             for name, state in self._initial.items()
         } or ()
 
     def set_weights(self, weights: Mapping[str, Array]) -> None:
-        for name in self.members.keys() - self._roster.random:
+        for name in self.members.keys() - self._policy_map.random:
             self.members[name].set_weights(weights_of(name, weights))
 
     def act(self, rows: Rows, state: Tree, explore: bool) -> Decision | Awaitable[Decision]:
@@ -82,34 +84,38 @@ class JointPolicy:
 
     def _ask(self, name: str, rows: Rows, state: Tree, explore: bool) -> tuple[Any, ...]:
         """Return which of its agents have a row, the memory of all, and the policy's answer."""
-        squad, member = self.squads[name], self.members[name]
-        fields, present = squad.rows(rows.observation)
+        agent_group, member = self.agent_groups[name], self.members[name]
+        fields, present = agent_group.rows(rows.observation)
         memory = tree_map(np.copy, state[name]) if name in self._initial else ()
         tree_put(memory, fields["is_first"], self._initial.get(name, ()))
         if present.any():
-            own = Rows(squad.streams(rows.streams)[present], **tree_get(fields, present))
+            own = Rows(agent_group.streams(rows.streams)[present], **tree_get(fields, present))
             return present, memory, member.act(own, tree_get(memory, present), explore)
         if name in self._shapes:
             return present, memory, self._shapes[name]
         # Every joint row needs the same columns, so a made-up row finds out what they are.
-        yes, observation = np.ones(1, bool), example(squad.spaces.observation)
-        own = Rows(squad.streams(rows.streams)[0, :1], observation, np.zeros(1), yes, ~yes, ~yes)
+        yes, observation = np.ones(1, bool), example(agent_group.spaces.observation)
+        own = Rows(
+            agent_group.streams(rows.streams)[0, :1], observation, np.zeros(1), yes, ~yes, ~yes
+        )
         return present, memory, member.act(own, self._initial.get(name, ()), explore)
 
     def _combine(self, asked: Mapping[str, tuple[Any, ...]]) -> Decision:
         actions: dict[Any, Tree] = {}
         states, extras, events = {}, {}, defaultdict(list)
         for name, (present, memory, answer) in asked.items():
-            squad, count = self.squads[name], int(present.sum())
+            agent_group, count = self.agent_groups[name], int(present.sum())
             if name not in self._shapes:
-                answer = check_decision(answer, squad.spaces.action, count or 1)
+                answer = check_decision(answer, agent_group.spaces.action, count or 1)
                 self._shapes[name] = Decision(**tree_get(vars(answer), slice(0)))
             answer = answer if count else self._shapes[name]
             action = _spread(answer.action, present)
-            actions |= {a: tree_get(action, (slice(None), i)) for i, a in enumerate(squad.agents)}
+            actions |= {
+                a: tree_get(action, (slice(None), i)) for i, a in enumerate(agent_group.agents)
+            }
             if name in self._initial:
                 states[name] = _spread(answer.state, present, memory)
-            if self._roster.learns(name):
+            if self._policy_map.learns(name):
                 extras[name] = _spread(answer.extras, present) | {STATE: memory}
             for event, values in answer.events.items():
                 blank = np.full(present.shape + values.shape[1:], np.nan)

@@ -66,7 +66,9 @@ class OffPolicyLearner(TorchLearner):
             self.targets[name] = Target(network)
         if encodes:
             self._values_name = name
-        self.optimizers[name] = FlatAdam(network.parameters(), eps=1e-8, crew=self.crew)
+        self.optimizers[name] = FlatAdam(
+            network.parameters(), eps=1e-8, data_parallel=self.data_parallel
+        )
 
     def built_in_modules(self) -> nn.Module:
         return self.networks
@@ -83,7 +85,9 @@ class OffPolicyLearner(TorchLearner):
                 parameters += self.encoder.parameters() if self.encoder else ()
                 parameters += self.added.parameters()
             if type(optimizer) is FlatAdam and not optimizer.trains(parameters):
-                self.optimizers[name] = FlatAdam(parameters, eps=1e-8, crew=self.crew)
+                self.optimizers[name] = FlatAdam(
+                    parameters, eps=1e-8, data_parallel=self.data_parallel
+                )
         self.targets = {name: Target(self.networks[name]) for name in self.targets}
 
     def shape_rewards(self, batch: Transitions) -> Array:
@@ -98,10 +102,10 @@ class OffPolicyLearner(TorchLearner):
         if self.settings.normalize_rewards:
             reward = self.scale_rewards(reward)
         batch = replace(batch, reward=reward)
-        if self.crew.size == 1:
+        if self.data_parallel.size == 1:
             return batch
         columns = {name: x for name, x in vars(batch).items() if name != "env_steps"}
-        return Transitions(**tree_get(columns, self.crew.share(len(batch.keys))))
+        return Transitions(**tree_get(columns, self.data_parallel.share(len(batch.keys))))
 
     def unpack(self, batch: Transitions) -> tuple[Tensor, ...]:
         """Return the features, the next features, and the rewards, discounts and weights."""

@@ -60,7 +60,7 @@ class OnPolicyLearner(TorchLearner):
         super().__init__(spec)
         self.heads = ActionHeads.of(spec)
         self.network = ActorCritic(spec, self.inputs.features, self.heads)
-        self.optimizer = FlatAdam(self.network.parameters(), crew=self.crew)
+        self.optimizer = FlatAdam(self.network.parameters(), data_parallel=self.data_parallel)
         self.scale_rewards = ReturnScaler()
         self.has_memory = spec.model["memory"] != "none"
 
@@ -71,7 +71,7 @@ class OnPolicyLearner(TorchLearner):
         super().finish_building()
         parameters = [*self.network.parameters(), *self.added.parameters()]
         if type(self.optimizer) is FlatAdam and not self.optimizer.trains(parameters):
-            self.optimizer = FlatAdam(parameters, crew=self.crew)
+            self.optimizer = FlatAdam(parameters, data_parallel=self.data_parallel)
         memories = [part for part in self.network.modules() if isinstance(part, Memory)]
         if self.has_memory and len(memories) != 1:
             raise UsageError(

@@ -79,7 +79,7 @@ class PPO(OnPolicyLearner):
         step = self._step_directly(rows, lr) or partial(self._step, rows, lr)
         for _ in range(settings.epochs):
             for chosen in self.split(batch.valid, settings.minibatch, shuffle=True):
-                norm, metrics = step(chosen[self.crew.share(len(chosen))])
+                norm, metrics = step(chosen[self.data_parallel.share(len(chosen))])
                 loss = metrics["loss"] if math.isfinite(norm) else math.nan
                 yield metrics | {"loss": loss, "grad_norm": norm, "lr": lr}
 

@@ -16,7 +16,7 @@ from asyncrl.algorithms.off_policy import OffPolicyLearner, ValueSettings, each_
 from asyncrl.algorithms.settings import BatchSize, Fraction, Schedule, TrainRatio, load_presets
 from asyncrl.data import AgentSpec, Transitions
 from asyncrl.data.trees import Array
-from asyncrl.nets.actions import Controls
+from asyncrl.nets.actions import ContinuousHead
 from asyncrl.nets.ensemble import Ensemble
 from asyncrl.nets.value_policies import LOG_STD_RANGE, SquashedPolicy
 
@@ -46,7 +46,7 @@ class SAC(OffPolicyLearner):
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
         settings = self.settings
-        self.controls = Controls(spec.action_space)
+        self.controls = ContinuousHead(spec.action_space)
         inputs, actions = self.size, self.controls.size
         self.target_entropy = (
             -actions if settings.target_entropy is None else settings.target_entropy
@@ -65,7 +65,7 @@ class SAC(OffPolicyLearner):
             yield {"loss": math.nan}
             return
         self.updates += 1
-        priorities = self.crew.gather(metrics["priorities"])
+        priorities = self.data_parallel.gather(metrics["priorities"])
         yield metrics | {"alpha": alpha, "lr": lr, "priorities": priorities}
 
     def update(self, batch: Transitions, lr: float, alpha: float) -> dict[str, Any] | None:
@@ -108,7 +108,7 @@ class SAC(OffPolicyLearner):
         distribution = self.controls.distribution
         mean, log_std = one_network(self.actor(features)).chunk(2, 1)
         parameters = mean, log_std.clamp(*LOG_STD_RANGE)
-        sample = distribution.sample(parameters, self.crew.noise(self.rng))
+        sample = distribution.sample(parameters, self.data_parallel.noise(self.rng))
         return sample.tanh(), distribution.log_prob(parameters, sample)
 
     def weights(self) -> dict[str, Array]:

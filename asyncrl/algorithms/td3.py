@@ -20,7 +20,7 @@ from asyncrl.algorithms.settings import (
 )
 from asyncrl.data import AgentSpec, Transitions
 from asyncrl.data.trees import Array
-from asyncrl.nets.actions import Controls
+from asyncrl.nets.actions import ContinuousHead
 from asyncrl.nets.ensemble import Ensemble
 from asyncrl.nets.value_policies import NoisyPolicy
 
@@ -54,7 +54,7 @@ class TD3(OffPolicyLearner):
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
         settings = self.settings
-        inputs, actions = self.size, Controls(spec.action_space).size
+        inputs, actions = self.size, ContinuousHead(spec.action_space).size
         self.actor = Ensemble(inputs, actions, spec.model, self.generator)
         self.critics = Ensemble(inputs + actions, 1, spec.model, self.generator, settings.critics)
         self._mean_value = math.nan
@@ -81,7 +81,7 @@ class TD3(OffPolicyLearner):
         yield metrics | {
             "noise": value_at(settings.noise, self.env_steps),
             "lr": lr,
-            "priorities": self.crew.gather(errors.detach().abs().mean(0)),
+            "priorities": self.data_parallel.gather(errors.detach().abs().mean(0)),
         }
 
     def critic_loss(self, batch: Transitions) -> tuple[Tensor, Tensor, Tensor]:
@@ -90,7 +90,9 @@ class TD3(OffPolicyLearner):
         now, later, reward, discount, weight = self.unpack(batch)
         action, limit = self.tensor(batch.extras["unit"]), settings.target_noise_clip
 
-        noise = self.tensor(self.crew.noise(self.rng).standard_normal(action.shape, np.float32))
+        noise = self.tensor(
+            self.data_parallel.noise(self.rng).standard_normal(action.shape, np.float32)
+        )
         noise = (noise * settings.target_noise).clamp(-limit, limit)
         next_action = (one_network(targets["actor"](later)).tanh() + noise).clamp(-1, 1)
         next_value = each_critic(targets["critics"](torch.cat([later, next_action], 1))).amin(0)

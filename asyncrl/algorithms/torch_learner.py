@@ -13,7 +13,7 @@ from asyncrl.algorithms.settings import value_at
 from asyncrl.data import AgentSpec
 from asyncrl.data.trees import Array
 from asyncrl.errors import UsageError
-from asyncrl.nets.crew import Crew
+from asyncrl.nets.data_parallel import DataParallelGroup
 from asyncrl.nets.inputs import Inputs
 from asyncrl.nets.policy import OWN_NETWORK
 from asyncrl.nets.tensors import choose_device, to_numpy, to_tensor
@@ -43,7 +43,7 @@ class TorchLearner(metaclass=_FinishesAfterInit):
         self.device = choose_device(spec.device)
         self.rng = np.random.default_rng(spec.seed)
         self.inputs = Inputs(spec)
-        self.crew = Crew(spec)
+        self.data_parallel = DataParallelGroup(spec)
         self.env_steps = 0
         self._budget = spec.budget
 

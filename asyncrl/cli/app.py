@@ -85,8 +85,8 @@ def train(
     """Train a policy, or resume training one."""
     from asyncrl.cli import rllib
     from asyncrl.cli.commands import run_train
-    from asyncrl.run.config import read_assignments, read_config
-    from asyncrl.run.layers import Layer
+    from asyncrl.config.layers import Layer
+    from asyncrl.config.sources import read_assignments, read_config
 
     flags: dict[str, object] = {
         "env": env,
@@ -143,8 +143,8 @@ def join(
 ) -> None:
     """Lend this host to a run. Set ASYNCRL_TOKEN to the run's token first."""
     from asyncrl.cli.commands import run_join
-    from asyncrl.run.config import read_assignments
-    from asyncrl.run.layers import Layer
+    from asyncrl.config.layers import Layer
+    from asyncrl.config.sources import read_assignments
 
     flags = {"workers": workers, "envs": envs, "role": role, "env": env, "allow_code": allow_code}
     flags |= {"allow_env": allow_env}
@@ -184,9 +184,9 @@ def evaluate(
     """Play a trained policy, and print its returns."""
     from asyncrl.cli import rllib
     from asyncrl.cli.commands import run_evaluate
-    from asyncrl.run.config import read_assignments, read_config
-    from asyncrl.run.evaluation import Request
-    from asyncrl.run.layers import Layer
+    from asyncrl.config.layers import Layer
+    from asyncrl.config.sources import read_assignments, read_config
+    from asyncrl.rollouts.evaluate import Request
 
     file = read_config(config or "{}")
     layers = [
@@ -215,8 +215,8 @@ def serve(
 ) -> None:
     """Answer outside simulators, with a run's newest checkpoint."""
     from asyncrl.cli.commands import run_serve
-    from asyncrl.run.config import read_assignments
-    from asyncrl.run.layers import Layer
+    from asyncrl.config.layers import Layer
+    from asyncrl.config.sources import read_assignments
 
     given = {"listen": listen, "trust": trust}
     flags = Layer("the flags", {key: value for key, value in given.items() if value})
@@ -252,8 +252,8 @@ def check(
 ) -> None:
     """Try an env, and suggest how to train on it."""
     from asyncrl.cli.check import run_check
-    from asyncrl.run.config import read_assignments, read_config
-    from asyncrl.run.layers import Layer
+    from asyncrl.config.layers import Layer
+    from asyncrl.config.sources import read_assignments, read_config
 
     layers = [*map(read_config, config or []), Layer("ENV", {"env": env} if env else {})]
     given = {"--env": [env] if env else [], "--config": config or [], "--set": assignments or []}
@@ -293,9 +293,9 @@ def plot(
     ] = "env_steps",
 ) -> None:
     """Draw learning curves, with bands over seeds."""
-    from asyncrl.plotting.curves import read_curves
+    from asyncrl.tools.curves import read_curves
 
-    figure, x = import_extra("asyncrl.plotting.figure", "plot"), {"steps": "env_steps"}.get(x, x)
+    figure, x = import_extra("asyncrl.tools.plot", "plot"), {"steps": "env_steps"}.get(x, x)
     figure.draw(
         curves := read_curves(folders, metric or ["episode_return"], x), x, out.expanduser()
     )

@@ -4,14 +4,14 @@ import shlex
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from asyncrl.checking.advice import suggest_algorithms, suggest_settings
-from asyncrl.checking.examination import Examination, examine
-from asyncrl.checking.findings import Findings, Problem
 from asyncrl.cli.process import open_console, run_interruptibly
+from asyncrl.config.layers import Layer
 from asyncrl.data.joint import is_joint, split_spaces
 from asyncrl.data.spaces import Spaces
 from asyncrl.errors import UsageError
-from asyncrl.run.layers import Layer
+from asyncrl.tools.advice import suggest_algorithms, suggest_settings
+from asyncrl.tools.check import Examination, examine
+from asyncrl.tools.findings import Findings, Problem
 
 
 def run_check(layers: Sequence[Layer], flags: Sequence[str]) -> int:

@@ -15,13 +15,13 @@ import numpy as np
 
 from asyncrl.cli.display import show_progress
 from asyncrl.cli.process import open_console, run_interruptibly
+from asyncrl.cluster.guest import start_guest
+from asyncrl.config.layers import Layer
 from asyncrl.data.scores import Score
 from asyncrl.deploy.server import start_server
-from asyncrl.joining.guest import start_guest
-from asyncrl.run.evaluation import Request, play
-from asyncrl.run.layers import Layer
-from asyncrl.run.progress import describe_end, describe_statistics
-from asyncrl.run.training import Run, keeping_copies_apart, start_run
+from asyncrl.rollouts.evaluate import Request, play
+from asyncrl.training.progress import describe_end, describe_statistics
+from asyncrl.training.train import Run, keeping_copies_apart, start_run
 from asyncrl.wire.addresses import Address
 
 UNFINISHED = 75

@@ -8,8 +8,8 @@ from rich.live import Live
 from rich.text import Text
 
 from asyncrl.cli.process import SafeConsole
-from asyncrl.run.progress import GAP, describe_row
-from asyncrl.run.training import Run
+from asyncrl.training.progress import GAP, describe_row
+from asyncrl.training.train import Run
 
 _REFRESH = 0.25
 

@@ -4,10 +4,10 @@ import shutil
 import textwrap
 from collections.abc import Sequence
 
+from asyncrl.config.reference import list_settings
+from asyncrl.config.registry import find_algorithm, find_env
+from asyncrl.config.synonyms import suggest_synonym
 from asyncrl.errors import UsageError, suggest
-from asyncrl.run.catalog import list_settings
-from asyncrl.run.parts import find_algorithm, find_env
-from asyncrl.run.synonyms import suggest_synonym
 
 
 def describe_settings(algo: str, env: str | None, wanted: Sequence[str]) -> str:

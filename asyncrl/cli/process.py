@@ -12,8 +12,8 @@ from typing import Any, TextIO, cast
 import anyio
 from rich.console import Console
 
-from asyncrl.actors.outlets import Outlet, hurry_outlets
 from asyncrl.actors.output import guard_process
+from asyncrl.actors.stream_writer import StreamWriter, hurry_outlets
 from asyncrl.concurrency import loop_scheduler
 from asyncrl.errors import RunFailed
 from asyncrl.safe_text import safe_text
@@ -21,19 +21,19 @@ from asyncrl.safe_text import safe_text
 _caught: list[int] = []  # The signals that have asked this process to end.
 
 
-class _OutletFile(io.TextIOBase):
+class _WriterFile(io.TextIOBase):
     """A text file over an outlet."""
 
-    def __init__(self, outlet: Outlet, encoding: str) -> None:
-        self._outlet = outlet
+    def __init__(self, writer: StreamWriter, encoding: str) -> None:
+        self._writer = writer
         self._encoding = encoding
 
     def write(self, text: str) -> int:
-        self._outlet.write(text.encode(self._encoding, "backslashreplace"))
+        self._writer.write(text.encode(self._encoding, "backslashreplace"))
         return len(text)
 
     def flush(self) -> None:
-        self._outlet.flush()
+        self._writer.flush()
 
 
 class SafeConsole(Console):
@@ -69,13 +69,13 @@ def open_console(*, is_result: bool = False) -> Iterator[SafeConsole]:
     """
     _open_closed_streams()
     sys.stdout.flush()
-    outlet, encoding = Outlet(os.dup(1)), sys.stdout.encoding
+    writer, encoding = StreamWriter(os.dup(1)), sys.stdout.encoding
     os.dup2(2, 1)  # For good, since an env's library may print even as the interpreter exits.
     sys.stdout = sys.stderr
     guard_process(streams=True)
     console = SafeConsole(
-        file=cast(TextIO, _OutletFile(outlet, encoding)),
-        force_terminal=os.isatty(outlet.descriptor),
+        file=cast(TextIO, _WriterFile(writer, encoding)),
+        force_terminal=os.isatty(writer.descriptor),
         markup=False,
         emoji=False,
         highlight=False,
@@ -88,9 +88,9 @@ def open_console(*, is_result: bool = False) -> Iterator[SafeConsole]:
     try:
         yield console
     finally:
-        outlet.drain(patiently=is_result and not _caught)
-    if is_result and outlet.error and not isinstance(outlet.error, BrokenPipeError):
-        raise RunFailed(f"the output could not be written: {outlet.error.strerror}.")
+        writer.drain(patiently=is_result and not _caught)
+    if is_result and writer.error and not isinstance(writer.error, BrokenPipeError):
+        raise RunFailed(f"the output could not be written: {writer.error.strerror}.")
 
 
 def run_interruptibly(

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from asyncrl.algorithms.settings import ModelSettings
+from asyncrl.config.layers import Layer, flatten
+from asyncrl.config.schema import Settings
 from asyncrl.errors import UsageError
-from asyncrl.run.layers import Layer, flatten
-from asyncrl.run.settings import Settings
 
 _STOP = {
     "training_iteration": "iterations",

@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 from asyncrl.errors import UsageError
-from asyncrl.run import checkpoints
-from asyncrl.run.folder import STATUS_FORMAT, is_live
-from asyncrl.run.layout import CONFIG, LOCK, STATUS
-from asyncrl.run.progress import describe_reason, describe_row
+from asyncrl.storage import checkpoints
+from asyncrl.storage.folder import STATUS_FORMAT, is_live
+from asyncrl.storage.layout import CONFIG, LOCK, STATUS
+from asyncrl.training.progress import describe_reason, describe_row
 
 
 def describe(path: Path) -> str:

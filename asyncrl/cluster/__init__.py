@@ -1,1 +1,1 @@
-"""The head's side of a cluster: admit guests, and carry links to and from them."""
+"""Both ends of a cluster: the head that admits guests, and the guest that joins it."""

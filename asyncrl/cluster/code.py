@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from asyncrl.cluster.shares import Refusal
+from asyncrl.cluster.allocation import Refusal
 
 _INSTALLED = (
     Path(__file__).parents[1],

@@ -9,26 +9,26 @@ from typing import Any, Literal, Protocol
 import anyio
 
 from asyncrl.actors import Actor, Node
+from asyncrl.cluster.allocation import Allocator, Refusal
 from asyncrl.cluster.code import pickle_whole
-from asyncrl.cluster.door import Door
-from asyncrl.cluster.messages import (
+from asyncrl.cluster.endpoint import Endpoint
+from asyncrl.cluster.protocol import (
     PROTOCOL,
     Accepted,
+    Allocation,
     Code,
-    Farewell,
-    Knock,
+    Goodbye,
+    Hello,
     Prepared,
-    Share,
     Want,
     Welcome,
 )
-from asyncrl.cluster.shares import Refusal, Shares
-from asyncrl.cluster.vetting import Access, restore_spaces, vet_tally
-from asyncrl.cluster.visit import Visit
+from asyncrl.cluster.session import GuestSession
+from asyncrl.cluster.validation import Access, restore_spaces, validate_stats
 from asyncrl.concurrency import open_tasks, shielded
 from asyncrl.data.spaces import Spaces
 from asyncrl.errors import UsageError, one_line
-from asyncrl.roles.messages import Tally
+from asyncrl.roles.messages import WorkerStats
 from asyncrl.stats.faults import Fault, FaultLog
 from asyncrl.wire import Link, LinkBroken, Switchboard, WireError
 from asyncrl.wire.handshake import answer_calls
@@ -38,42 +38,48 @@ log = logging.getLogger("asyncrl")
 
 LOST = "lost_guests"
 _GUESTS_SHOWN = 16
-_FAILED = Farewell("failed", "see the head's log")
+_FAILED = Goodbye("failed", "see the head's log")
 
 
-class Party(Protocol):
+class Job(Protocol):
     """What guests join: a run or a pool. Its methods turn a guest away by raising `Refusal`."""
 
     kind: Literal["run", "pool"]
-    shares: Shares
+    allocator: Allocator
     parts: dict[str, Any]
     """The objects behind the names in the brief, for guests that allow code."""
 
-    def brief(self, share: Share, roles: list[str]) -> dict[str, Any]:
+    def brief(self, allocation: Allocation, roles: list[str]) -> dict[str, Any]:
         """Return, as plain data, all that a guest builds its work from."""
 
-    async def admit(self, visit: Visit, share: Share, spaces: Spaces | None) -> Access:
+    async def admit(
+        self, session: GuestSession, allocation: Allocation, spaces: Spaces | None
+    ) -> Access:
         """Take in a guest that is ready. `UsageError` means that the party itself is at fault."""
 
-    def see_off(self, visit: Visit, share: Share) -> None:
+    def see_off(self, session: GuestSession, allocation: Allocation) -> None:
         """Undo `admit`."""
 
-    def take_tally(self, tally: Tally) -> None: ...
+    def take_stats(self, stats: WorkerStats) -> None: ...
 
-    def farewell(self) -> Farewell | None:
+    def goodbye(self) -> Goodbye | None:
         """Say how the party has ended, unless it goes on or has failed."""
 
 
 class Head:
-    def __init__(self, door: Door, party: Party) -> None:
-        self._door = door
-        self._party = party
-        self._visits: list[Visit] = []
+    def __init__(self, endpoint: Endpoint, job: Job) -> None:
+        self._endpoint = endpoint
+        self._job = job
+        self._sessions: list[GuestSession] = []
         self._strangers = FaultLog()  # Not for faults.jsonl, which a stranger could then fill.
 
     async def serve(self, board: Switchboard, actor: Actor) -> None:
         """Admit guests until cancelled, and then tell them how things ended."""
-        door, actor.below, actor.detail = self._door, self._nodes, str(self._door.address)
+        endpoint, actor.below, actor.detail = (
+            self._endpoint,
+            self._nodes,
+            str(self._endpoint.address),
+        )
 
         def on_admitted(sock: socket.socket, host: str) -> None:
             actor.progressed()
@@ -85,7 +91,7 @@ class Head:
         async with open_tasks() as tasks:
             try:
                 await answer_calls(
-                    door.listener, PROTOCOL, door.credentials, on_admitted, on_refused
+                    endpoint.listener, PROTOCOL, endpoint.credentials, on_admitted, on_refused
                 )
             finally:
                 with anyio.CancelScope(shield=True):
@@ -93,113 +99,122 @@ class Head:
 
     async def dismiss(self, *, roles_too: bool = False) -> None:
         """Send away the guests that have envs."""
-        farewell = self._party.farewell() or _FAILED
+        goodbye = self._job.goodbye() or _FAILED
         async with open_tasks() as tasks:
-            for visit in self._visits:
-                if roles_too or not visit.roles:
-                    tasks.start_soon(visit.dismiss, farewell)
+            for session in self._sessions:
+                if roles_too or not session.roles:
+                    tasks.start_soon(session.dismiss, goodbye)
 
     async def _attend(self, board: Switchboard, sock: socket.socket, host: str) -> None:
-        async with open_trunk(sock, is_caller=False, timeout=self._door.settings.timeout) as trunk:
-            trunk.compress = self._door.settings.compress
-            self._visits.append(visit := Visit(host, trunk))
+        async with open_trunk(
+            sock, is_caller=False, timeout=self._endpoint.settings.timeout
+        ) as trunk:
+            trunk.compress = self._endpoint.settings.compress
+            self._sessions.append(session := GuestSession(host, trunk))
             try:
                 await anyio.lowlevel.checkpoint_if_cancelled()
                 with anyio.CancelScope(shield=True):  # It ends with its trunk.
-                    await self._host(board, visit)
+                    await self._host(board, session)
             except UsageError:
-                await visit.dismiss(_FAILED)
+                await session.dismiss(_FAILED)
                 raise
             except Exception as error:
-                if not visit.is_dismissed:
+                if not session.is_dismissed:
                     why = error if isinstance(error, LinkBroken | WireError) else repr(error)
-                    self._note(visit, f"was lost: {one_line(why)}", lost=True)
+                    self._note(session, f"was lost: {one_line(why)}", lost=True)
             finally:
                 trunk.close()
-                self._visits.remove(visit)
-                if visit.access and visit.share:
-                    self._party.see_off(visit, visit.share)
-                visit.ended.set()
+                self._sessions.remove(session)
+                if session.access and session.allocation:
+                    self._job.see_off(session, session.allocation)
+                session.ended.set()
 
-    async def _host(self, board: Switchboard, visit: Visit) -> None:
-        with anyio.fail_after(self._door.settings.timeout):
-            link = (await visit.trunk.accept())[1]
-            knock: Knock = await link.receive()
-        visit.link, visit.name = link, f"{one_line(knock.name, 64)} ({visit.name})"
+    async def _host(self, board: Switchboard, session: GuestSession) -> None:
+        with anyio.fail_after(self._endpoint.settings.timeout):
+            link = (await session.trunk.accept())[1]
+            hello: Hello = await link.receive()
+        session.link, session.name = link, f"{one_line(hello.name, 64)} ({session.name})"
         async with open_tasks() as tasks:
-            tasks.start_soon(visit.put_calls_through, board)
+            tasks.start_soon(session.put_calls_through, board)
             try:
-                await self._converse(visit, link, knock)
+                await self._converse(session, link, hello)
             except Refusal as refusal:
-                self._note(visit, f"was refused, as {refusal}")
-                await _see_out(visit, link, Farewell("refused", str(refusal)))
+                self._note(session, f"was refused, as {refusal}")
+                await _see_out(session, link, Goodbye("refused", str(refusal)))
             tasks.cancel_scope.cancel()
 
-    async def _converse(self, visit: Visit, link: Link, knock: Knock) -> None:
-        party = self._party
-        if farewell := party.farewell():
-            return await _see_out(visit, link, farewell)
-        share = await self._allot(visit, knock)
-        cluster = self._door.settings.model_dump(include={"timeout", "slow_link", "compress"})
-        await link.send(Welcome(share, cluster, party.kind, party.brief(share, knock.roles)))
+    async def _converse(self, session: GuestSession, link: Link, hello: Hello) -> None:
+        job = self._job
+        if goodbye := job.goodbye():
+            return await _see_out(session, link, goodbye)
+        allocation = await self._allot(session, hello)
+        cluster = self._endpoint.settings.model_dump(include={"timeout", "slow_link", "compress"})
+        await link.send(Welcome(allocation, cluster, job.kind, job.brief(allocation, hello.roles)))
         while True:
             match await link.receive():
-                case Tally() as tally:
-                    tally = vet_tally(tally)
-                    faults = [replace(f, who=f"{f.who} on {visit.name}") for f in tally.faults]
-                    party.take_tally(replace(tally, worker=share.number, faults=faults))
+                case WorkerStats() as stats:
+                    stats = validate_stats(stats)
+                    faults = [replace(f, who=f"{f.who} on {session.name}") for f in stats.faults]
+                    job.take_stats(replace(stats, worker=allocation.number, faults=faults))
                 case Want(part):
-                    await link.send(Code(pickle_whole(party.parts[part], part)))
-                case Prepared(spaces) if visit.access is None:
-                    own = None if knock.roles else restore_spaces(spaces)
-                    visit.access = await party.admit(visit, share, own)
+                    await link.send(Code(pickle_whole(job.parts[part], part)))
+                case Prepared(spaces) if session.access is None:
+                    own = None if hello.roles else restore_spaces(spaces)
+                    session.access = await job.admit(session, allocation, own)
                     await link.send(Accepted())
-                    log.info("%s joined, %s", visit.name, _describe(visit, share))
-                case Farewell("refused" | "failed", why):
-                    return self._note(visit, f"could not go on, as {one_line(why)}")
-                case Farewell():
-                    return None if visit.is_dismissed else log.info("%s left", visit.name)
+                    log.info("%s joined, %s", session.name, _describe(session, allocation))
+                case Goodbye("refused" | "failed", why):
+                    return self._note(session, f"could not go on, as {one_line(why)}")
+                case Goodbye():
+                    return None if session.is_dismissed else log.info("%s left", session.name)
                 case other:
                     raise WireError(f"it sent a {type(other).__name__} out of turn")
 
-    async def _allot(self, visit: Visit, knock: Knock) -> Share:
-        for other in [v for v in self._visits if knock.former and v.share == knock.former]:
+    async def _allot(self, session: GuestSession, hello: Hello) -> Allocation:
+        for other in [v for v in self._sessions if hello.former and v.allocation == hello.former]:
             other.trunk.close("it has called again")
             await other.ended.wait()
-        present = [other for other in self._visits if other.share]
-        if len(present) >= (most := self._door.settings.max_guests):
+        present = [other for other in self._sessions if other.allocation]
+        if len(present) >= (most := self._endpoint.settings.max_guests):
             raise Refusal(f"all {most:,} places are taken. Raise cluster.max_guests on the head.")
         for other in present:
-            for role in set(knock.roles).intersection(other.roles):
+            for role in set(hello.roles).intersection(other.roles):
                 raise Refusal(f"{other.name} has the role {role}. Stop that guest first.")
-        visit.roles = knock.roles
-        visit.share = self._party.shares.allot(knock, [v.share for v in present if v.share])
-        return visit.share
+        session.roles = hello.roles
+        session.allocation = self._job.allocator.allot(
+            hello, [v.allocation for v in present if v.allocation]
+        )
+        return session.allocation
 
-    def _note(self, visit: Visit, what: str, *, lost: bool = False) -> None:
-        counts = {LOST: 1} if lost and visit.access else {}
-        self._party.take_tally(
-            Tally(counts=counts, faults=[Fault(f"the guest {visit.name}", what)])
+    def _note(self, session: GuestSession, what: str, *, lost: bool = False) -> None:
+        counts = {LOST: 1} if lost and session.access else {}
+        self._job.take_stats(
+            WorkerStats(counts=counts, faults=[Fault(f"the guest {session.name}", what)])
         )
 
     def _nodes(self) -> tuple[Node, ...]:
         nodes = [
-            Node(visit.name, "running" if visit.access else "starting", 0, _describe(visit, share))
-            for visit in self._visits
-            if (share := visit.share)
+            Node(
+                session.name,
+                "running" if session.access else "starting",
+                0,
+                _describe(session, allocation),
+            )
+            for session in self._sessions
+            if (allocation := session.allocation)
         ]
         if (more := len(nodes) - _GUESTS_SHOWN) > 0:
             nodes[_GUESTS_SHOWN:] = [Node(f"{more} more guests", "not shown")]
         return tuple(nodes)
 
 
-async def _see_out(visit: Visit, link: Link, farewell: Farewell) -> None:
-    async with shielded(partial(visit.dismiss, farewell)):
-        while not isinstance(await link.receive(), Farewell):
+async def _see_out(session: GuestSession, link: Link, goodbye: Goodbye) -> None:
+    async with shielded(partial(session.dismiss, goodbye)):
+        while not isinstance(await link.receive(), Goodbye):
             pass
 
 
-def _describe(visit: Visit, share: Share) -> str:
-    if visit.roles:
-        return f"as {' and '.join(visit.roles)}"
-    return f"with envs {share.first}-{share.indices[-1]}"
+def _describe(session: GuestSession, allocation: Allocation) -> str:
+    if session.roles:
+        return f"as {' and '.join(session.roles)}"
+    return f"with envs {allocation.first}-{allocation.indices[-1]}"

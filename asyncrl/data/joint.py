@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from asyncrl.data.roster import agent_name
+from asyncrl.data.policy_map import agent_name
 from asyncrl.data.spaces import Space, Spaces
 from asyncrl.data.trees import Array, Tree, tree_map
 
@@ -55,7 +55,7 @@ def agent_returns(observation: Tree) -> Array:
 
 
 @dataclass(frozen=True)
-class Squad:
+class AgentGroup:
     """The agents that one policy acts for, and their places among all `total` of the env's."""
 
     spaces: Spaces
@@ -77,13 +77,13 @@ class Squad:
         return fields, joint["present"][..., self.places]
 
 
-def squads(joint: Spaces) -> dict[str, Squad]:
+def agent_groups(joint: Spaces) -> dict[str, AgentGroup]:
     """Return the squad of each policy in the roster."""
-    assert joint.roster is not None
+    assert joint.policy_map is not None
     agents, found = split_spaces(joint), {}
-    policies = np.array([joint.roster.table[agent_name(agent)] for agent in agents])
-    for policy in joint.roster.policies:
+    policies = np.array([joint.policy_map.table[agent_name(agent)] for agent in agents])
+    for policy in joint.policy_map.policies:
         places = np.flatnonzero(policies == policy)
         own = [list(agents)[place] for place in places]
-        found[policy] = Squad(agents[own[0]], own, places, len(agents))
+        found[policy] = AgentGroup(agents[own[0]], own, places, len(agents))
     return found

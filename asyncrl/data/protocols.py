@@ -36,7 +36,7 @@ class AgentSpec:
 
 
 @dataclass(frozen=True)
-class AgentPlan:
+class AgentTemplate:
     """The part of an `AgentSpec` that is known before any env has been built."""
 
     model: Mapping[str, Any]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.data.joint import ROW, Squad
+from asyncrl.data.joint import ROW, AgentGroup
 from asyncrl.data.rows import STATE, Batch
 from asyncrl.data.trees import Array, Tree, tree_get, tree_map
 
@@ -17,15 +17,15 @@ class Regrouper:
     An action whose outcome lies beyond the end of an unroll is held until the env's next one.
     """
 
-    def __init__(self, policy: str, squad: Squad) -> None:
+    def __init__(self, policy: str, agent_group: AgentGroup) -> None:
         self._policy = policy
-        self._squad = squad
+        self._agent_group = agent_group
         self._held: dict[int, tuple[float, dict[str, Any]]] = {}  # With the row that must follow.
 
     def __call__(self, joint: Batch) -> Batch | None:
         """Shorter streams are padded with first rows, on which nothing is trained."""
         columns, present = self._columns(joint)
-        numbers, streams = joint.observation[ROW], self._squad.streams(joint.streams)
+        numbers, streams = joint.observation[ROW], self._agent_group.streams(joint.streams)
         found, parts = [], []
         for (env, agent), stream in np.ndenumerate(streams):
             times = np.flatnonzero(present[:, env, agent])
@@ -48,8 +48,8 @@ class Regrouper:
 
     def _columns(self, joint: Batch) -> tuple[dict[str, Tree], Array]:
         """Return everything as [T + 1, envs, agents, ...]. The last choice is a filler."""
-        agents = self._squad.agents
-        rows, present = self._squad.rows(joint.observation)
+        agents = self._agent_group.agents
+        rows, present = self._agent_group.rows(joint.observation)
         actions = [joint.action[agent] for agent in agents]
         choices = {
             "action": tree_map(lambda *parts: np.stack(parts, 2), *actions),

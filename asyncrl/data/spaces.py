@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from gymnasium import spaces
 
-from asyncrl.data.roster import Roster
+from asyncrl.data.policy_map import PolicyMap
 from asyncrl.data.trees import Array, Path, Tree, path_name
 from asyncrl.errors import UsageError
 
@@ -24,7 +24,7 @@ class Spaces:
 
     observation: Space
     action: Space
-    roster: Roster | None = field(default=None, compare=False)
+    policy_map: PolicyMap | None = field(default=None, compare=False)
     """If the env has many agents, the policy that the run gave each."""
     bare: "Spaces | None" = field(default=None, compare=False)
     """If the run put wrappers around the env, the spaces within them."""
@@ -43,18 +43,18 @@ class Spaces:
         both |= {"time_limit": self.time_limit} if self.time_limit else {}
         both |= {"mask_key": self.mask_key} if self.mask_key else {}
         both |= {"has_statistics": True} if self.has_statistics else {}
-        return both | ({"roster": vars(self.roster)} if self.roster else {})
+        return both | ({"roster": vars(self.policy_map)} if self.policy_map else {})
 
     @classmethod
     def restore(cls, description: dict[str, Any]) -> Self:
         """Undo `describe`."""
-        roster = Roster(**description["roster"]) if "roster" in description else None
+        policy_map = PolicyMap(**description["roster"]) if "roster" in description else None
         bare = cls.restore(description["bare"]) if "bare" in description else None
         observation, action = _restore(description["observation"]), _restore(description["action"])
         return cls(
             observation,
             action,
-            roster,
+            policy_map,
             bare,
             time_limit=description.get("time_limit"),
             mask_key=description.get("mask_key"),

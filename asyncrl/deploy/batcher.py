@@ -11,11 +11,11 @@ from asyncrl.concurrency import Bell, open_tasks
 from asyncrl.data import Rows
 from asyncrl.data.spaces import Spaces
 from asyncrl.data.trees import Array, tree_map
-from asyncrl.deploy.turns import Question
-from asyncrl.envs import edge
-from asyncrl.roles.inference import Batching, InferencePlan, run_inference
+from asyncrl.deploy.messages import Question
+from asyncrl.envs import validation
+from asyncrl.roles.inference import Batching, InferenceSpec, run_inference
 from asyncrl.roles.messages import ACTIONS, UNROLLS, WEIGHTS, Actions, Ask, Grant
-from asyncrl.roles.publisher import Publisher
+from asyncrl.roles.weights import Publisher
 from asyncrl.wire import Link, open_switchboard
 
 Answer = Callable[[Any, dict[str, Array], int], None]
@@ -25,15 +25,15 @@ Answer = Callable[[Any, dict[str, Array], int], None]
 class Batcher:
     """Each caller is a stream, whose memory the server keeps. It has one question at a time."""
 
-    def __init__(self, plan: InferencePlan, spaces: Spaces, publisher: Publisher) -> None:
+    def __init__(self, plan: InferenceSpec, spaces: Spaces, publisher: Publisher) -> None:
         self._plan, self._publisher = plan, publisher
-        self._actions = edge.Actions(spaces.action)
+        self._actions = validation.Actions(spaces.action)
         self._unsent: dict[int, Question] = {}
         self._waiting: dict[int, Answer] = {}
         self._bell = Bell()
 
     async def run(self, actor: Actor) -> None:
-        services = dict.fromkeys((ACTIONS, UNROLLS, WEIGHTS))
+        services = dict.fromkeys((ACTIONS.name, UNROLLS.name, WEIGHTS.name))
         async with open_switchboard(services) as board, open_tasks() as tasks:
             tasks.start_soon(board.serve, WEIGHTS, self._publisher.attend)
             tasks.start_soon(board.serve, UNROLLS, _grant_all)

@@ -15,10 +15,10 @@ import sniffio
 
 from asyncrl.concurrency import Bell, open_tasks
 from asyncrl.deploy.batcher import Batcher
-from asyncrl.deploy.plan import SeatPlan
-from asyncrl.deploy.protocol import PROTOCOL, Connection, Garbled, Requests, greeting, make_packer
-from asyncrl.deploy.seat import Seat
-from asyncrl.deploy.turns import Question, Turn
+from asyncrl.deploy.connection import PROTOCOL, Connection, Garbled, Requests, greeting, make_packer
+from asyncrl.deploy.messages import Question, Turn
+from asyncrl.deploy.session import Session
+from asyncrl.deploy.spec import SessionSpec
 from asyncrl.errors import UsageError
 from asyncrl.stats.faults import Fault
 from asyncrl.wire.credentials import Credentials
@@ -29,7 +29,7 @@ from asyncrl.wire.handshake import answer_calls
 class _Client:
     connection: Connection
     stream: int
-    seat: Seat
+    session: Session
     is_asking: bool = False
     interest: int = 0  # What the selector watches its socket for.
 
@@ -41,7 +41,7 @@ class Clients:
     """
 
     def __init__(
-        self, plan: SeatPlan, batcher: Batcher, places: int, on_fault: Callable[[Fault], None]
+        self, plan: SessionSpec, batcher: Batcher, places: int, on_fault: Callable[[Fault], None]
     ) -> None:
         self._plan, self._batcher, self._places, self._on_fault = plan, batcher, places, on_fault
         self._requests, self._greeting = Requests(plan.bare.observation), greeting(plan.bare)
@@ -92,8 +92,8 @@ class Clients:
                     {"error": f"all {self._places} places are taken"}
                 )
             return
-        seat = Seat(self._plan, self._on_fault)
-        client = _Client(Connection(sock, self._packer), self._free[-1], seat)
+        session = Session(self._plan, self._on_fault)
+        client = _Client(Connection(sock, self._packer), self._free[-1], session)
         self._free.pop()
         self._all.add(client)
         self._attend(client, lambda client: client.connection.send(self._greeting))
@@ -132,15 +132,15 @@ class Clients:
     def _on_request(self, client: _Client, request: Any) -> None:
         try:
             observation, reward, info, end = self._requests.read(request)
-            report = client.seat.check(observation, reward, info, observation, end)
+            report = client.session.check(observation, reward, info, observation, end)
         except UsageError as error:
             client.connection.send({"error": str(error)})
         else:
-            self._take_turn(client, client.seat.report(report))
+            self._take_turn(client, client.session.report(report))
 
     def _on_choice(self, client: _Client, *choice: Any) -> None:
         client.is_asking = False
-        self._take_turn(client, client.seat.choose(*choice))
+        self._take_turn(client, client.session.choose(*choice))
 
     def _take_turn(self, client: _Client, turn: Turn) -> None:
         if isinstance(turn, Question):
@@ -163,7 +163,7 @@ class Clients:
         self._all.remove(client)
         self._free.append(client.stream)
         try:
-            client.seat.close()
+            client.session.close()
         except Exception as error:
             self._on_fault(Fault.of("a client's episode", error))
 

@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 import anyio.lowlevel
 import numpy as np
 
+from asyncrl.config.layers import Layer, check, merge
 from asyncrl.data import Decision, Rows
 from asyncrl.data.protocols import check_decision
 from asyncrl.data.trees import Array, Tree, as_array, tree_get, tree_map
-from asyncrl.deploy.plan import SeatSettings, find_policy, plan_seat
-from asyncrl.deploy.seat import Seat
-from asyncrl.deploy.turns import Order, Question, Report, Turn
-from asyncrl.envs.edge import Actions
+from asyncrl.deploy.messages import Order, Question, Report, Turn
+from asyncrl.deploy.session import Session
+from asyncrl.deploy.spec import SessionSettings, find_policy, resolve_session
+from asyncrl.envs.validation import Actions
 from asyncrl.errors import RunFailed, UsageError
 from asyncrl.nets.policy import DensePolicy, NumPyPolicy
-from asyncrl.run.layers import Layer, check, merge
-from asyncrl.run.policy import TrainedPolicy
 from asyncrl.stats.faults import FaultLog
 from asyncrl.stats.journal import HOOK, Journal
+from asyncrl.storage.load_policy import TrainedPolicy
 
 Calls = Generator[Any, Any, Any]
 """Yields what each call of the policy returned, and gets it back, awaited if need be."""
@@ -29,7 +29,7 @@ MAX_CANDIDATES = 1 << 16
 _GOES_ON = False, False
 
 
-class DeploymentSettings(SeatSettings):
+class DeploymentSettings(SessionSettings):
     to_observation: Callable[[Any], Any] | None = None
     to_action: Callable[[Any, Any], Any] | None = None
     render: Callable[[Any], Any] | None = None
@@ -65,11 +65,11 @@ class _Deployment:
         settings = check(DeploymentSettings, merge(layers), layers)
         self._settings = settings
         policy = find_policy(policy, settings)
-        plan = plan_seat(policy, settings, given)
-        self._seat, self._explore = Seat(plan, FaultLog().add), plan.explore
-        setattr(self, HOOK, self._seat.journal)
+        plan = resolve_session(policy, settings, given)
+        self._session, self._explore = Session(plan, FaultLog().add), plan.explore
+        setattr(self, HOOK, self._session.journal)
         self._policy: Any = policy.inner if isinstance(policy, TrainedPolicy) else policy
-        self._actions = Actions(self._seat.spaces.action)
+        self._actions = Actions(self._session.spaces.action)
         self._memory: Tree = ()
         self._is_checked = self._is_busy = self._is_closed = False
         self._failure: BaseException | None = None
@@ -77,9 +77,9 @@ class _Deployment:
 
     @property
     def journal(self) -> Journal:
-        if self._seat.journal is None:
+        if self._session.journal is None:
             raise UsageError("this deployment keeps no journal. Give it statistics= or monitor=.")
-        return self._seat.journal
+        return self._session.journal
 
     def take(self, candidate: Candidate) -> None:
         """Say which of the last candidates was carried out, if it was not the first."""
@@ -92,7 +92,7 @@ class _Deployment:
     def close(self) -> None:
         if not self._is_closed:
             self._is_closed = True
-            self._seat.close()
+            self._session.close()
 
     def _check(self, state: Any, reward: Any, info: Any, end: tuple[bool, bool]) -> Report:
         if self._is_closed:
@@ -105,7 +105,7 @@ class _Deployment:
         if self._is_busy:
             raise UsageError("a deployment follows one episode at a time. Open one for each.")
         convert = self._settings.to_observation
-        return self._seat.check(convert(state) if convert else state, reward, info, state, end)
+        return self._session.check(convert(state) if convert else state, reward, info, state, end)
 
     def _check_count(self, k: Any) -> int:
         if not (isinstance(k, int | np.integer) and 1 <= k <= MAX_CANDIDATES):
@@ -114,7 +114,7 @@ class _Deployment:
             raise UsageError("this policy gives no candidates: they need a discrete head. Use act.")
         if not hasattr(self._policy, "candidates"):
             raise UsageError(f"a {type(self._policy).__name__} has no candidates method. Use act.")
-        self._seat.check_preview()
+        self._session.check_preview()
         return int(k)
 
     def _play(self, report: Report, k: int | None) -> Calls:
@@ -122,17 +122,19 @@ class _Deployment:
         try:
             if offer := self._offer:
                 self._offer = None
-                self._seat.choose(offer.actions[offer.taken], offer.events)
-            turn: Turn = self._seat.report(report)
+                self._session.choose(offer.actions[offer.taken], offer.events)
+            turn: Turn = self._session.report(report)
             while isinstance(turn, Question):
                 decision = yield self._ask(turn, report.state, k)
                 if k:
                     return self._make_offer(decision, k, report.state)
                 if not self._is_checked:
-                    decision = check_decision(decision, self._seat.spaces.action, 1)
+                    decision = check_decision(decision, self._session.spaces.action, 1)
                     self._is_checked = isinstance(self._policy, NumPyPolicy)
                 self._memory = decision.state
-                turn = self._seat.choose(self._actions.split(decision.action)[0], decision.events)
+                turn = self._session.choose(
+                    self._actions.split(decision.action)[0], decision.events
+                )
             return self._convert(turn.action, report.state) if isinstance(turn, Order) else None
         except BaseException as error:
             self._failure = error
@@ -158,12 +160,14 @@ class _Deployment:
                 "candidates must return Decision(actions, state, {'probability': probabilities})."
             )
         checked = check_decision(
-            replace(decision, events={}), self._seat.spaces.action, len(probabilities)
+            replace(decision, events={}), self._session.spaces.action, len(probabilities)
         )
         order = np.argsort(-np.asarray(probabilities), kind="stable")[:k]
         actions = self._actions.split(tree_get(checked.action, order))
         candidates = [
-            Candidate(self._convert(self._seat.preview(action), state), float(probabilities[place]))
+            Candidate(
+                self._convert(self._session.preview(action), state), float(probabilities[place])
+            )
             for action, place in zip(actions, order, strict=True)
         ]
         self._memory, self._offer = decision.state, _Offer(candidates, actions, decision.events)

@@ -5,11 +5,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from asyncrl.deploy.plan import SeatSettings, find_policy
+from asyncrl.deploy.spec import SessionSettings, find_policy
 from asyncrl.envs.wrapper_statistics import of_observations
 from asyncrl.errors import UsageError, import_extra
 from asyncrl.files import replace_file
-from asyncrl.run.policy import TrainedPolicy
+from asyncrl.storage.load_policy import TrainedPolicy
 
 log = logging.getLogger("asyncrl")
 
@@ -18,7 +18,7 @@ def export(
     policy: Any, out: str | os.PathLike[str], *, actor: Any = None, trust: bool = False
 ) -> None:
     """Write the greedy policy of a run, a checkpoint, or what `load_policy` returned."""
-    policy = find_policy(policy, SeatSettings(actor=actor, wrappers=[], trust=trust))
+    policy = find_policy(policy, SessionSettings(actor=actor, wrappers=[], trust=trust))
     if not isinstance(policy, TrainedPolicy):
         raise UsageError("only a trained policy can be exported. Give a run or a checkpoint.")
     if statistics := of_observations(policy.wrapper_statistics):
@@ -27,7 +27,7 @@ def export(
             "which the file can't hold. Use serve or open_deployment; or train without that "
             "wrapper, as model.normalize_observations does the same."
         )
-    data = import_extra("asyncrl.deploy.onnx_files", "onnx").to_onnx(policy)
+    data = import_extra("asyncrl.deploy.onnx", "onnx").to_onnx(policy)
     try:
         (path := Path(out).expanduser().absolute()).parent.mkdir(parents=True, exist_ok=True)
         replace_file(path, data)

@@ -17,25 +17,26 @@ from pydantic import Field
 from asyncrl.actors import Actor, Child, Escalation, Supervisor
 from asyncrl.actors.descriptors import allow_descriptors
 from asyncrl.actors.output import guard_output
-from asyncrl.cluster.door import TOKEN, keep_credentials
-from asyncrl.cluster.settings import TlsSettings
+from asyncrl.cluster.endpoint import keep_credentials
 from asyncrl.concurrency import open_tasks
+from asyncrl.config.cluster_schema import TlsSettings
+from asyncrl.config.layers import Layer, check, merge
+from asyncrl.config.schema import InferenceSettings, Seed
 from asyncrl.data.spaces import empty_column, leaves
 from asyncrl.deploy.batcher import Batcher
 from asyncrl.deploy.clients import Clients
-from asyncrl.deploy.plan import TO_DEPLOY, SeatSettings, plan_seat
-from asyncrl.deploy.seat import Seat
+from asyncrl.deploy.session import Session
+from asyncrl.deploy.spec import TO_DEPLOY, SessionSettings, resolve_session
 from asyncrl.errors import RunFailed, UsageError
 from asyncrl.files import state_folder
-from asyncrl.roles.inference import Batching, InferencePlan
+from asyncrl.roles.inference import Batching, InferenceSpec
 from asyncrl.roles.messages import Weights
-from asyncrl.roles.publisher import Publisher
-from asyncrl.run import checkpoints
-from asyncrl.run.layers import Layer, check, merge
-from asyncrl.run.placement import sharing_cores
-from asyncrl.run.policy import TrainedPolicy, open_policy
-from asyncrl.run.settings import InferenceSettings, Seed
+from asyncrl.roles.weights import Publisher
+from asyncrl.runtime.placement import sharing_cores
 from asyncrl.stats.faults import Fault, FaultLog
+from asyncrl.storage import checkpoints
+from asyncrl.storage.layout import TOKEN
+from asyncrl.storage.load_policy import TrainedPolicy, open_policy
 from asyncrl.wire.addresses import Address, listen_at, own_ip
 from asyncrl.wire.credentials import TOKEN_VARIABLE, Credentials, given_token
 
@@ -47,7 +48,7 @@ SERVE = "serve"
 _LONGEST_UNROLL, _UNROLL_BYTES = 64, 1 << 26
 
 
-class ServerSettings(SeatSettings, TlsSettings):
+class ServerSettings(SessionSettings, TlsSettings):
     listen: str = Field(LISTEN, coerce_numbers_to_str=True)
     token: bool = True
     tls: bool | None = None
@@ -145,9 +146,9 @@ class _Host:
         path = checkpoints.locate(source)[0]
         self._policy = policy = self._load(path, trust=settings.trust)
         self.server = Server(("", 0), path)
-        self._seat = plan_seat(policy, settings, {})
+        self._session = resolve_session(policy, settings, {})
         self._faults = FaultLog()
-        Seat(self._seat, self._faults.add).close()  # Refuse now what would fail every client.
+        Session(self._session, self._faults.add).close()  # Refuse now what would fail every client.
         self._publisher, self._version = Publisher(), 0
         self._publisher.publish(policy.spaces.describe(), Weights(0, dict(policy.weights)))
 
@@ -177,8 +178,8 @@ class _Host:
             except UsageError as error:
                 log.warning("%s is passed over: %s", newest, error)
                 continue
-            if self._seat.wrapper_statistics:
-                self._seat.wrapper_statistics.update(policy.wrapper_statistics)
+            if self._session.wrapper_statistics:
+                self._session.wrapper_statistics.update(policy.wrapper_statistics)
             self._version += 1
             self._publisher.publish({}, Weights(self._version, dict(policy.weights)))
             self.server.checkpoint = newest
@@ -199,11 +200,11 @@ class _Host:
         # Unrolls are thrown away here. Longer ones take more memory, and need fewer grants.
         size = sum(empty_column(leaf, 1).nbytes for _, leaf in leaves(policy.observation_space))
         unroll = min(max(_UNROLL_BYTES // (size * own.clients + 1), 1), _LONGEST_UNROLL)
-        plan = InferencePlan(
-            policy.kind, policy.agent, streams, unroll, self._seat.explore, False, batching
+        plan = InferenceSpec(
+            policy.kind, policy.agent, streams, unroll, self._session.explore, False, batching
         )
         batcher = Batcher(plan, policy.spaces, self._publisher)
         async with open_tasks() as tasks:
             tasks.start_soon(batcher.run, actor)
-            clients = Clients(self._seat, batcher, own.clients, self._faults.add)
+            clients = Clients(self._session, batcher, own.clients, self._faults.add)
             await clients.serve(listener, credentials)

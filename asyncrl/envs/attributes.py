@@ -8,7 +8,7 @@ import numpy as np
 
 from asyncrl.data.trees import as_array
 from asyncrl.envs import wrapper_statistics as statistics
-from asyncrl.envs.taps import layers_of
+from asyncrl.envs.proxy_wrappers import layers_of
 from asyncrl.errors import UsageError, suggest
 from asyncrl.wire import message
 

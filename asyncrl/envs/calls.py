@@ -20,8 +20,8 @@ import anyio
 
 from asyncrl.concurrency import loop_scheduler
 from asyncrl.envs.context import CURRENT, EnvContext
-from asyncrl.envs.plan import GroupPlan
-from asyncrl.envs.vitals import CALLS, IDLE, Vitals
+from asyncrl.envs.heartbeat import CALLS, IDLE, Heartbeat
+from asyncrl.envs.spec import EnvGroupSpec
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -36,19 +36,21 @@ class Blocking:
     It hides our event loop from them, since they may well call `asyncio.run` themselves.
     """
 
-    def __init__(self, vitals: Vitals, slot: int, kind: int, *, hide_loop: bool = True) -> None:
-        self._vitals = vitals
+    def __init__(
+        self, heartbeat: Heartbeat, slot: int, kind: int, *, hide_loop: bool = True
+    ) -> None:
+        self._heartbeat = heartbeat
         self._loop = asyncio._get_running_loop()
         if hide_loop:
             asyncio._set_running_loop(None)
-        head = vitals.head
+        head = heartbeat.head
         head[0], head[1], head[2] = monotonic(), slot, kind
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._vitals.rest()
+        self._heartbeat.rest()
         asyncio._set_running_loop(self._loop)
         if isinstance(error, SystemExit | asyncio.CancelledError):
             raise as_fault(error)
@@ -57,15 +59,17 @@ class Blocking:
 class Caller:
     """Calls one incarnation of an env. `wrap` is applied to each stretch that a coroutine runs."""
 
-    def __init__(self, plan: GroupPlan, context: EnvContext, vitals: Vitals, wrap: Wrap) -> None:
+    def __init__(
+        self, spec: EnvGroupSpec, context: EnvContext, heartbeat: Heartbeat, wrap: Wrap
+    ) -> None:
         self.shares_loop = False
         """Whether the env is written for our event loop, and so may see it."""
-        self._timeouts = plan.timeouts
+        self._timeouts = spec.timeouts
         self._context = context
-        self._slot = context.index - plan.indices.start
-        self._vitals = vitals
+        self._slot = context.index - spec.indices.start
+        self._heartbeat = heartbeat
         self._wrap = wrap
-        self._thread = _Thread(context) if plan.threads else None
+        self._thread = _Thread(context) if spec.threads else None
 
     async def call(self, kind: int, function: Callable[..., Any], *arguments: Any) -> Any:
         """Return `function(*arguments)`, awaited if need be."""
@@ -75,7 +79,7 @@ class Caller:
             result = self._thread.run(function, arguments)
             result = await self._wait(kind, result, give_up=not self._context.worker)
         else:
-            with Blocking(self._vitals, self._slot, kind, hide_loop=not self.shares_loop):
+            with Blocking(self._heartbeat, self._slot, kind, hide_loop=not self.shares_loop):
                 result = function(*arguments)
         if inspect.isawaitable(result):
             result = await self._wait(kind, self._watch(kind, result), give_up=True)
@@ -86,11 +90,13 @@ class Caller:
             self._thread.close()
 
     async def _wait(self, kind: int, result: Awaitable[Any], *, give_up: bool) -> Any:
-        name, vitals, where = CALLS[kind], self._vitals, None
+        name, heartbeat, where = CALLS[kind], self._heartbeat, None
         limit = self._timeouts[name]
         # One that we cancel gets a while to unwind, before its process is killed.
-        vitals.due[self._slot] = monotonic() + limit + (self._timeouts["close"] if give_up else 0)
-        vitals.awaited[self._slot] = kind
+        heartbeat.due[self._slot] = (
+            monotonic() + limit + (self._timeouts["close"] if give_up else 0)
+        )
+        heartbeat.awaited[self._slot] = kind
         try:
             with anyio.move_on_after(limit if give_up else None):
                 try:
@@ -101,7 +107,7 @@ class Caller:
                         raise as_fault(error) from error
                     raise
         finally:
-            vitals.awaited[self._slot] = IDLE
+            heartbeat.awaited[self._slot] = IDLE
         hung = Hung(f"hung in {name} for over {limit:g} s (faults.{name}_timeout)")
         raise hung.with_traceback(where)
 
@@ -109,7 +115,7 @@ class Caller:
     def _watch(self, kind: int, result: Awaitable[Any]) -> Generator[Any, Any, Any]:
         """Await `result`, showing each stretch that it runs for, as it may block or crash."""
         steps: Any = result if inspect.isgenerator(result) else result.__await__()
-        head, slot = self._vitals.head, self._slot
+        head, slot = self._heartbeat.head, self._slot
         resume, value = steps.send, None
         while True:
             head[0], head[1], head[2] = monotonic(), slot, kind
@@ -118,7 +124,7 @@ class Caller:
             except StopIteration as stop:
                 return stop.value
             finally:
-                self._vitals.rest()
+                self._heartbeat.rest()
             try:
                 resume, value = steps.send, (yield request)
             except BaseException as error:

@@ -12,7 +12,12 @@ from asyncrl.data.rows import Rows
 from asyncrl.data.spaces import Space
 from asyncrl.data.trees import Array
 from asyncrl.envs.context import RestartEnv
-from asyncrl.envs.edge import (
+from asyncrl.envs.heartbeat import Heartbeat
+from asyncrl.envs.infos import plain_info
+from asyncrl.envs.logs import EpisodeLogs
+from asyncrl.envs.raw_rewards import connect_meter
+from asyncrl.envs.spec import EnvGroupSpec
+from asyncrl.envs.validation import (
     BadValue,
     NotFinite,
     Observations,
@@ -21,11 +26,6 @@ from asyncrl.envs.edge import (
     reset_values,
     step_values,
 )
-from asyncrl.envs.infos import plain_info
-from asyncrl.envs.logs import EpisodeLogs
-from asyncrl.envs.plan import GroupPlan
-from asyncrl.envs.raw_rewards import connect_meter
-from asyncrl.envs.vitals import Vitals
 from asyncrl.errors import UsageError
 
 
@@ -34,8 +34,8 @@ class RowColumns:
 
     observations: Observations
 
-    def __init__(self, plan: GroupPlan, vitals: Vitals) -> None:
-        count = len(plan.indices)
+    def __init__(self, spec: EnvGroupSpec, heartbeat: Heartbeat) -> None:
+        count = len(spec.indices)
         self.finished: list[tuple[float, int]] = []
         """The return and length of each episode that ended, for the caller to take away."""
         self.logs: list[dict[str, float]] = []
@@ -51,23 +51,23 @@ class RowColumns:
         """False for an env whose episodes are played to confirm a stop, and not to train."""
         self.crashes: dict[int, Exception] = {}
         """Errors to raise in place of a reset, such as those that `crash_reward` put off."""
-        self._plan = plan
-        self._vitals = vitals
+        self._spec = spec
+        self._heartbeat = heartbeat
         self._reward, self._return = np.zeros((2, count))
         self._raw_reward: Array | None = None  # If wrappers rescale rewards.
         self._metered = np.zeros(count)
         self._rewards = self._reward.data.cast("B").cast("d")  # Faster, one at a time.
         self._is_first, self.is_last, self._is_terminal = np.zeros((3, count), bool)
-        self._infos: list[Any] | None = [None] * count if plan.infos else None
+        self._infos: list[Any] | None = [None] * count if spec.infos else None
         self._heard_at, self._longest_pause = np.zeros((2, count))
 
     def allocate(self, space: Space, logs: Space | None) -> None:
         count = len(self._reward)
-        stackings = sum(kind is FrameStackObservation for kind, _ in self._plan.recipe.wrappers)
+        stackings = sum(kind is FrameStackObservation for kind, _ in self._spec.recipe.wrappers)
         self._logs = None if logs is None else EpisodeLogs(logs, count, stackings)
         self.observations = Observations(space, count, self._logs.newest if self._logs else None)
         self._is_joint = is_joint(space)
-        if self._plan.crash_reward is not None:
+        if self._spec.crash_reward is not None:
             if self._is_joint:
                 raise UsageError(
                     "in an env of many agents, no one action can be given faults.crash_reward. "
@@ -85,14 +85,14 @@ class RowColumns:
     def turn(self, slots: Array) -> Array:
         """Begin a move of `slots`. Return which of them are to reset, rather than step."""
         self._is_first[slots] = ended = self.is_last[slots]
-        if self._plan.crash_reward is not None:
+        if self._spec.crash_reward is not None:
             self._before.put(slots, self.observations.take(slots))
         return ended
 
     def abandon(self, slots: Array) -> None:
         """End these episodes where they are, unscored, so that the next move is a reset."""
         self.is_last[slots] = True
-        self._vitals.episode_length[slots] = 0
+        self._heartbeat.episode_length[slots] = 0
 
     def write_reset(self, slot: int, result: Any) -> None:
         observation, info = reset_values(result)
@@ -146,7 +146,7 @@ class RowColumns:
         for slot, error in self.observations.check(slots).items():
             errors.setdefault(slot, error)
         stepped = slots[~self._is_first[slots]]
-        self._vitals.steps[np.setdiff1d(stepped, list(errors)) if errors else stepped] += 1
+        self._heartbeat.steps[np.setdiff1d(stepped, list(errors)) if errors else stepped] += 1
         if self._raw_reward is not None:
             self._raw_reward[slots] = self._metered[slots] * ~self._is_first[slots]
             self._metered[slots] = 0
@@ -154,8 +154,8 @@ class RowColumns:
             for slot, fault in errors.items():
                 if isinstance(fault, BadValue) and not self._is_first[slot]:
                     fault.ended_episode = bool(self.is_last[slot])
-            if self._plan.crash_reward is not None:
-                self._end_in_crash(stepped, self._plan.crash_reward, errors)
+            if self._spec.crash_reward is not None:
+                self._end_in_crash(stepped, self._spec.crash_reward, errors)
             self.interrupted += int(np.isin(stepped, list(errors)).sum())
             slots, stepped = (part[~np.isin(part, list(errors))] for part in (slots, stepped))
         self._keep_score(slots, stepped)
@@ -165,7 +165,7 @@ class RowColumns:
         """Return a copy of the newest row of each of `slots`."""
         infos = self._infos
         return Rows(
-            slots + self._plan.indices.start,
+            slots + self._spec.indices.start,
             self.observations.take(slots),
             self._reward[slots],
             self._is_first[slots],
@@ -194,7 +194,7 @@ class RowColumns:
                 self._infos[slot] = {}
 
     def _keep_score(self, slots: Array, stepped: Array) -> None:
-        lengths, timeout = self._vitals.episode_length, self._plan.episode_timeout
+        lengths, timeout = self._heartbeat.episode_length, self._spec.episode_timeout
         if self._logs:
             self._logs.add(stepped, lengths[stepped] == 0)
         if timeout:

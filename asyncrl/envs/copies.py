@@ -10,14 +10,14 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
 from asyncrl.data.spaces import MASK, has_mask
-from asyncrl.envs.edge import reset_values, step_values
 from asyncrl.envs.generators import global_states, restore_global_states, seed_globals
+from asyncrl.envs.heartbeat import RESET, STEP
 from asyncrl.envs.instance import EnvInstance
 from asyncrl.envs.joint import JointEnv
 from asyncrl.envs.masks import add_mask
 from asyncrl.envs.module_state import CodeSurvey, is_mutable
 from asyncrl.envs.recipe import EnvRecipe
-from asyncrl.envs.vitals import RESET, STEP
+from asyncrl.envs.validation import reset_values, step_values
 from asyncrl.errors import SharedCopies
 
 _MOST_STEPS, _FEWEST_STEPS, _SECONDS = 20, 3, 1.0

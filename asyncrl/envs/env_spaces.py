@@ -27,7 +27,7 @@ class EnvSpaces:
         leaves(self._declared.observation)
         leaves(self._declared.action)
 
-    def settle(self) -> Spaces:
+    def finalize(self) -> Spaces:
         """Return the spaces as the first `reset` left them."""
         recipe, declared, now = self._recipe, self._declared, self._current()
         mask_key = self._env.found_mask_key() if isinstance(self._env, WithMask) else None

@@ -20,11 +20,11 @@ from asyncrl.envs.calls import Caller, Wrap
 from asyncrl.envs.context import EnvContext
 from asyncrl.envs.env_spaces import EnvSpaces
 from asyncrl.envs.generators import OwnGenerators
+from asyncrl.envs.heartbeat import CLOSE, RESET, START, Heartbeat
 from asyncrl.envs.joint import JointEnv
 from asyncrl.envs.masks import WithMask
-from asyncrl.envs.plan import GroupPlan
-from asyncrl.envs.taps import then
-from asyncrl.envs.vitals import CLOSE, RESET, START, Vitals
+from asyncrl.envs.proxy_wrappers import then
+from asyncrl.envs.spec import EnvGroupSpec
 from asyncrl.envs.watch import Findings
 from asyncrl.stats.journal import Journal
 
@@ -41,17 +41,17 @@ class EnvInstance:
     step: Callable[[Any], Any]
     spaces: EnvSpaces
 
-    def __init__(self, plan: GroupPlan, context: EnvContext, vitals: Vitals) -> None:
+    def __init__(self, spec: EnvGroupSpec, context: EnvContext, heartbeat: Heartbeat) -> None:
         self.context = context
         self.env: Any = None
         self.base: Any = None
         """The env within all wrappers."""
         self.journal: Journal | None = None
         self.is_coroutine = False
-        self._plan = plan
-        own = plan.deterministic and not plan.threads
+        self._spec = spec
+        own = spec.deterministic and not spec.threads
         self._wrap: Wrap = OwnGenerators(context.seed).around if own else _unchanged
-        self._caller = Caller(plan, context, vitals, self._wrap)
+        self._caller = Caller(spec, context, heartbeat, self._wrap)
         self.call = self._caller.call
         self._seed: int | None = context.seed
         self._children: set[int] = set()
@@ -59,7 +59,7 @@ class EnvInstance:
 
     async def build(self) -> None:
         """Construct the env."""
-        self._caller.shares_loop = has_coroutines(self._plan.recipe.creator())
+        self._caller.shares_loop = has_coroutines(self._spec.recipe.creator())
         collections = _count_promotions()
         try:
             await self.call(START, self._construct)
@@ -72,17 +72,17 @@ class EnvInstance:
         self._caller.shares_loop = self.is_coroutine
         if isinstance(env, JointEnv):
             await self.call(RESET, self._find_masks)
-        self.spaces = EnvSpaces(self._plan.recipe, env, self._bare)
+        self.spaces = EnvSpaces(self._spec.recipe, env, self._bare)
 
     def watch(self, findings: Findings) -> None:
         """Make the env ready to play, within any monitor and recorder."""
-        plan = self._plan.watch
-        if plan.declared is not None:
-            self.journal = Journal(plan.declared, findings.inbox)
+        spec = self._spec.watch
+        if spec.declared is not None:
+            self.journal = Journal(spec.declared, findings.inbox)
         on_error = findings.write_errors.append
-        self.env = plan.attach(self.env, self.journal, self.context.index, on_error)
+        self.env = spec.attach(self.env, self.journal, self.context.index, on_error)
         self.step, self._reset = self._wrap(self.env.step), self._wrap(self.env.reset)
-        if not self._plan.recipe.is_vector:
+        if not self._spec.recipe.is_vector:
             _seed_spaces(self.base, self.context.seed)
 
     def seed_next_reset(self) -> None:
@@ -106,7 +106,7 @@ class EnvInstance:
             self.env = self.base = self._bare = None
             for name in ("step", "_reset", "spaces"):  # The env's finaliser may free a port.
                 self.__dict__.pop(name, None)
-            if self._plan.threads:
+            if self._spec.threads:
                 end_children(thread_children(self._thread))
             else:
                 end_children(self._children | marked_children(_OWNER, str(id(self))))
@@ -115,7 +115,7 @@ class EnvInstance:
     def _construct(self) -> None:
         self._thread = threading.get_native_id()
         with self.claiming_children():
-            self.env, self._bare = self._wrap(self._plan.recipe.build)(len(self._plan.indices))
+            self.env, self._bare = self._wrap(self._spec.recipe.build)(len(self._spec.indices))
 
     def _find_masks(self) -> Any:
         with self.claiming_children():
@@ -127,7 +127,7 @@ class EnvInstance:
     @contextmanager
     def claiming_children(self) -> Iterator[None]:
         """Take the processes that begin within the block for this env's, to be ended with it."""
-        if self._plan.threads:  # Others are at work too, but a thread's children can be listed.
+        if self._spec.threads:  # Others are at work too, but a thread's children can be listed.
             yield
             return
         others = child_pids() - self._children

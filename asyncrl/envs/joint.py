@@ -6,10 +6,10 @@ from collections.abc import Generator, Mapping
 from typing import Any
 
 from asyncrl.data.spaces import Space
+from asyncrl.envs.agent_states import AgentStates, mask_in
 from asyncrl.envs.awaited import has_coroutines
-from asyncrl.envs.edge import BadValue, reset_values, step_values
-from asyncrl.envs.seats import Seats, mask_in
-from asyncrl.envs.taps import takes_turns
+from asyncrl.envs.proxy_wrappers import takes_turns
+from asyncrl.envs.validation import BadValue, reset_values, step_values
 
 Calls = Generator[Any, Any, Any]
 """Yields the result of each call into the env and gets it back, awaited if need be."""
@@ -27,7 +27,7 @@ class JointEnv:
         self.env = env
         self.unwrapped = getattr(env, "unwrapped", env)
         self._takes_turns = takes_turns(env)
-        self._seats = Seats(env)
+        self._seats = AgentStates(env)
 
     @property
     def observation_space(self) -> Space:
@@ -70,7 +70,7 @@ class JointEnv:
             else:
                 infos = reset_values(result)[1] or {}
             found = any(mask_in(infos.get(agent)) is not None for agent in self._seats.maskable)
-            self._seats = Seats(self.env, masks_in_info=found)
+            self._seats = AgentStates(self.env, masks_in_info=found)
 
     def _reset(self, seed: int | None) -> Calls:
         self._seats.begin_episode()

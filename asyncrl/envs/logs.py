@@ -5,7 +5,7 @@ from gymnasium import spaces
 
 from asyncrl.data.spaces import NUMERIC, Space, leaves
 from asyncrl.data.trees import Array, follow, path_name
-from asyncrl.envs.edge import Observations
+from asyncrl.envs.validation import Observations
 
 _PREFIX = "log/"
 

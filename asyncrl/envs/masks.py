@@ -13,8 +13,8 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from asyncrl.data.spaces import MASK, Space, entry_names, has_mask, leaves
 from asyncrl.data.trees import Array, as_array, follow
-from asyncrl.envs.edge import reset_values, step_values
-from asyncrl.envs.taps import Tap, changed, layers_of, then
+from asyncrl.envs.proxy_wrappers import ProxyWrapper, changed, layers_of, then
+from asyncrl.envs.validation import reset_values, step_values
 from asyncrl.errors import UsageError, suggest
 
 MaskSetting = str | Literal[False] | None
@@ -81,7 +81,7 @@ def add_mask(env: Any, setting: MaskSetting, *, is_vector: bool = False) -> Any:
     return WithMask(env, setting, is_vector=is_vector)
 
 
-class WithMask(Tap):
+class WithMask(ProxyWrapper):
     """Stands outside all wrappers. Its first `reset` shows if there is a mask, and sets its spaces.
 
     It looks in the observation of each layer, then for `action_masks()`, and then in `info`.
@@ -191,7 +191,7 @@ class WithMask(Tap):
         return None
 
 
-class _Spy(Tap):
+class _Spy(ProxyWrapper):
     """Remembers the observation beneath a wrapper that flattens or stacks it."""
 
     newest_observation: Any = None

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from asyncrl.data.roster import agent_name
+from asyncrl.data.policy_map import agent_name
 from asyncrl.data.spaces import Space, leaves
 from asyncrl.data.trees import Path, follow, path_name
-from asyncrl.envs.edge import step_values
-from asyncrl.envs.taps import Tap, has_many_agents, takes_turns, then
+from asyncrl.envs.proxy_wrappers import ProxyWrapper, has_many_agents, takes_turns, then
+from asyncrl.envs.validation import step_values
 from asyncrl.errors import UsageError
 from asyncrl.stats.journal import HOOK, Journal
 
@@ -36,7 +36,7 @@ class Switches:
     info: bool | Sequence[str] = False
 
 
-class Monitor(Tap):
+class Monitor(ProxyWrapper):
     """Wrappers can reach the base env in many ways, so its own `step` is replaced until `close`."""
 
     def __init__(self, env: Any, journal: Journal, switches: Switches) -> None:

@@ -29,12 +29,12 @@ from asyncrl.data.trees import (
 from asyncrl.envs.attributes import Query, ask_vector
 from asyncrl.envs.calls import Blocking
 from asyncrl.envs.context import CURRENT
-from asyncrl.envs.edge import as_batch, reset_values, step_values
-from asyncrl.envs.group import EnvGroup, Unit
+from asyncrl.envs.group import EnvGroup, EnvHandle
+from asyncrl.envs.heartbeat import CALL, RESET, STEP, Heartbeat
 from asyncrl.envs.infos import split_infos
 from asyncrl.envs.masks import count_options, with_mask
-from asyncrl.envs.plan import GroupPlan
-from asyncrl.envs.vitals import CALL, RESET, STEP, Vitals
+from asyncrl.envs.spec import EnvGroupSpec
+from asyncrl.envs.validation import as_batch, reset_values, step_values
 from asyncrl.errors import UsageError
 
 _FINAL_OBSERVATION = "final_obs", "final_observation"
@@ -46,18 +46,18 @@ _ENDINGS = 4  # Of episodes, before observations alone can show the mode.
 class NativeEnvs(EnvGroup):
     """It steps once every sub-env has an action, and fails and restarts as a whole."""
 
-    def __init__(self, plan: GroupPlan, vitals: Vitals) -> None:
-        self._all = np.arange(len(plan.indices))
-        self._unit = Unit(plan.name_at(0), range(len(self._all)))
+    def __init__(self, spec: EnvGroupSpec, heartbeat: Heartbeat) -> None:
+        self._all = np.arange(len(spec.indices))
+        self._handle = EnvHandle(spec.name_at(0), range(len(self._all)))
         self._ended = np.zeros(len(self._all), bool)
         self._device: Any = None
         self._observed_mode = AutoresetMode.NEXT_STEP
         self._jumps_at_end = np.zeros(len(self._all))
         self._evidence = np.zeros(3)  # Endings, and their squared jumps at the end and just after.
         self._unpaid: Array | None = None  # Rewards of steps that were taken for resets.
-        super().__init__(plan, vitals, [self._unit])
+        super().__init__(spec, heartbeat, [self._handle])
 
-    def move(self, slots: Array, action: Tree) -> None:
+    def step(self, slots: Array, action: Tree) -> None:
         self._ended[slots] = ended = self.columns.turn(slots)
         tree_put(self._orders, slots, self._actions.fit(action))
         if self._mode != AutoresetMode.NEXT_STEP and ended.any():
@@ -76,27 +76,27 @@ class NativeEnvs(EnvGroup):
         self.busy.clear()
 
     def _attempt(self, kind: int, move: Callable[[Array], None], slots: Array) -> None:
-        CURRENT.set(self._unit.instance.context)
+        CURRENT.set(self._handle.instance.context)
         try:
             if 0 in self.columns.crashes:
                 raise self.columns.crashes.pop(0)
-            with Blocking(self._vitals, 0, kind):
+            with Blocking(self._heartbeat, 0, kind):
                 move(slots)
         except Exception as error:
             self._errors |= dict.fromkeys(slots.tolist(), error)
-        self.moved += slots.tolist()
+        self.stepped += slots.tolist()
 
     def _step(self, slots: Array) -> None:
         columns, stepping = self.columns, slots[~self._ended]
         action = tree_map(np.copy, self._orders)
         if self._device is not None:  # An env that gives tensors takes them too.
             action = tree_map(partial(sys.modules["torch"].as_tensor, device=self._device), action)
-        self._vitals.head[3] += len(stepping)
+        self._heartbeat.head[3] += len(stepping)
         is_in_doubt = not self._declares_mode and self._mode == AutoresetMode.NEXT_STEP
         previous = None
         if self._needs_previous or is_in_doubt:
             previous = columns.observations.take(self._all)
-        result = step_values(self._unit.instance.step(action))
+        result = step_values(self._handle.instance.step(action))
         if self._unpaid is not None:
             result = result[0], self._rewards(result) + self._unpaid, *result[2:]
             self._unpaid = None
@@ -159,11 +159,11 @@ class NativeEnvs(EnvGroup):
             self.columns.write_resets(slots, *self._fresh)
         else:
             options = {"reset_mask": np.isin(self._all, slots)}
-            observations, infos = reset_values(self._unit.instance.env.reset(options=options))
+            observations, infos = reset_values(self._handle.instance.env.reset(options=options))
             self.columns.write_resets(slots, observations, self._split(infos))
 
     def _reset_all(self, slots: Array) -> None:
-        self._take_reset(self._unit.instance.reset())
+        self._take_reset(self._handle.instance.reset())
 
     def _take_reset(self, result: Any) -> None:
         observations, infos = reset_values(result)
@@ -174,17 +174,17 @@ class NativeEnvs(EnvGroup):
         self._device = first.device if hasattr(first, "detach") else None
 
     def _split(self, infos: Any) -> list[Any]:
-        if not self.plan.infos:
+        if not self.spec.infos:
             return []
         if isinstance(infos, Mapping):
             infos = {k: v for k, v in infos.items() if str(k).removeprefix("_") not in _FINAL}
         return split_infos(infos, len(self._all))
 
-    def _begin(self, unit: Unit, first: Any) -> None:
+    def _begin(self, handle: EnvHandle, first: Any) -> None:
         assert self.spaces is not None
         space = self.spaces.action
         self._orders = assemble(space, (empty_column(s, len(self._all)) for _, s in leaves(space)))
-        declared = _autoreset_mode(unit.instance.env)
+        declared = _autoreset_mode(handle.instance.env)
         self._declares_mode = declared is not None
         self._set_mode(declared or self._observed_mode)
         self._take_reset(first)
@@ -192,15 +192,15 @@ class NativeEnvs(EnvGroup):
     def _set_mode(self, mode: AutoresetMode) -> None:
         self._mode = mode
         self._needs_previous = mode == AutoresetMode.SAME_STEP
-        if self.plan.keeps_pace and self._mode != AutoresetMode.NEXT_STEP:
+        if self.spec.keeps_pace and self._mode != AutoresetMode.NEXT_STEP:
             raise UsageError(
                 f"in the autoreset mode {self._mode.name}, sub-envs make rows at different rates, "
                 "which learn.max_lag=0 and deterministic=true don't allow. Use the mode "
                 "NEXT_STEP, or leave both settings at their defaults."
             )
 
-    async def _answer(self, unit: Unit, query: Query) -> list[Any]:
-        return list(await unit.instance.call(CALL, ask_vector, unit.instance.env, query))
+    async def _answer(self, handle: EnvHandle, query: Query) -> list[Any]:
+        return list(await handle.instance.call(CALL, ask_vector, handle.instance.env, query))
 
 
 def _final_observations(infos: Any) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import wrappers
 
 from asyncrl.data.trees import Array, as_array
-from asyncrl.envs.taps import layers_of
+from asyncrl.envs.proxy_wrappers import layers_of
 
 _RESCALING = (
     wrappers.NormalizeReward,

@@ -19,13 +19,13 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
 from asyncrl.data.spaces import Spaces
+from asyncrl.envs.agent_states import AgentStates
 from asyncrl.envs.awaited import adapt_wrappers, has_coroutines
 from asyncrl.envs.joint import join_agents
 from asyncrl.envs.masks import MaskSetting, add_mask
 from asyncrl.envs.module_state import Place, capture_values, restore_values
+from asyncrl.envs.proxy_wrappers import has_many_agents
 from asyncrl.envs.raw_rewards import insert_meter
-from asyncrl.envs.seats import Seats
-from asyncrl.envs.taps import has_many_agents
 from asyncrl.envs.wrappers import EachAgent
 from asyncrl.errors import UsageError, suggest
 from asyncrl.secret_values import fill_secrets
@@ -108,7 +108,7 @@ class EnvRecipe:
     def spaces_of(self, env: Any) -> Spaces:
         """Return those of the env within the run's wrappers."""
         if has_many_agents(env):
-            return Seats(env).spaces
+            return AgentStates(env).spaces
         if self.is_vector:
             return Spaces(env.single_observation_space, env.single_action_space)
         limit = getattr(getattr(env, "spec", None), "max_episode_steps", None)

@@ -15,10 +15,10 @@ from asyncrl.data.episodes import RANDOM, Recording
 from asyncrl.data.spaces import Spaces
 from asyncrl.data.trees import Array, Tree, tree_leaves, tree_map
 from asyncrl.envs.attributes import Query, ask_env
-from asyncrl.envs.edge import BadValue, Copier, as_reward, reset_values, step_values
 from asyncrl.envs.infos import plain_info
 from asyncrl.envs.logs import split_logs
-from asyncrl.envs.taps import Tap, then
+from asyncrl.envs.proxy_wrappers import ProxyWrapper, then
+from asyncrl.envs.validation import BadValue, Copier, as_reward, reset_values, step_values
 from asyncrl.errors import UsageError
 from asyncrl.stats.journal import Journal
 
@@ -27,7 +27,7 @@ MAX_STEPS, MAX_BYTES = 1 << 16, 1 << 28
 
 
 @dataclass(frozen=True)
-class RecordPlan:
+class RecordSpec:
     """`writer` makes what takes the episodes. `states` names an attribute or method of the env."""
 
     writer: Callable[[], Any]
@@ -43,21 +43,21 @@ class _Row:
     frame: Array | None
 
 
-class Recorder(Tap):
+class Recorder(ProxyWrapper):
     """An episode is written when it ends, or the env is reset or closed, if it has a step."""
 
     def __init__(
         self,
         env: Any,
-        plan: RecordPlan,
+        spec: RecordSpec,
         index: int,
         journal: Journal | None,
         on_error: Callable[[Exception], None] | None,
     ) -> None:
         """A writer's errors go to `on_error`, if there is one. A `journal` gives the ids."""
         super().__init__(env)
-        self._plan, self._index, self._journal, self._on_error = plan, index, journal, on_error
-        self._writer = plan.writer()
+        self._spec, self._index, self._journal, self._on_error = spec, index, journal, on_error
+        self._writer = spec.writer()
         if inspect.iscoroutinefunction(self._writer.write):
             raise UsageError("record.writer's write is async, and can't be awaited. Make it plain.")
         self._ids = count(secrets.randbits(62))
@@ -117,10 +117,10 @@ class Recorder(Tap):
 
     def _read(self, observation: Any, info: Any) -> _Row:
         observation, state = self._copy_observation(observation), None
-        if name := self._plan.states:
+        if name := self._spec.states:
             state = ask_env(self.env, Query("get", name, 0, 1, [], {}))
             state = plain_info(state() if callable(state) else state, whole_objects=True)
-        frame = as_frame(self.env.render()) if self._plan.frames else None
+        frame = as_frame(self.env.render()) if self._spec.frames else None
         return _Row(observation, plain_info(info), state, frame)
 
     def _end(self, **how: bool) -> None:
@@ -148,8 +148,8 @@ class Recorder(Tap):
             versions=np.full(len(steps), RANDOM),
             state=(),
             spaces=self._spaces,
-            domain_states=[row.state for row in rows] if self._plan.states else None,
-            frames=_join(*(row.frame for row in rows)) if self._plan.frames else None,
+            domain_states=[row.state for row in rows] if self._spec.states else None,
+            frames=_join(*(row.frame for row in rows)) if self._spec.frames else None,
             **how,
         )
         try:

@@ -8,18 +8,18 @@ import gymnasium
 
 from asyncrl.envs.joint import JointEnv
 from asyncrl.envs.monitor import Monitor, Switches
-from asyncrl.envs.recorder import Recorder, RecordPlan
+from asyncrl.envs.recorder import Recorder, RecordSpec
 from asyncrl.stats.journal import Journal
 from asyncrl.stats.rollup import Declared, Inbox
 
 
 @dataclass(frozen=True)
-class WatchPlan:
+class WatchSpec:
     """With `declared` None, envs have no journal, and so pay nothing for one."""
 
     declared: Declared | None = None
     switches: Switches = field(default_factory=Switches)
-    record: RecordPlan | None = None
+    record: RecordSpec | None = None
 
     def attach(
         self,

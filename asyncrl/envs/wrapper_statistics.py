@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.vector import SyncVectorEnv
 
 from asyncrl.envs.context import env_context
-from asyncrl.envs.taps import layers_of
+from asyncrl.envs.proxy_wrappers import layers_of
 
 ATTRIBUTE = "asyncrl/wrapper_statistics"
 """The name under which they are read and set like an env's attribute."""

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from asyncrl.data.spaces import MASK, Space, Spaces, has_mask, leaves
 from asyncrl.data.trees import Path, follow, path_name
-from asyncrl.envs.taps import StandIn, Tap, layers_of, takes_turns
+from asyncrl.envs.proxy_wrappers import ProxyWrapper, SpacesOnlyEnv, layers_of, takes_turns
 from asyncrl.errors import UsageError, suggest
 
 Env = gymnasium.Env[Any, Any]
@@ -177,14 +177,14 @@ class TimeLimit(gymnasium.wrappers.TimeLimit[Any, Any]):
         self._cached_spec = None
 
 
-class EachAgent(Tap):
+class EachAgent(ProxyWrapper):
     """Gives each agent of a PettingZoo env an action wrapper of its own."""
 
     def __init__(self, env: Any, wrap: Callable[[Env], Any]) -> None:
         super().__init__(env)
         self._wrappers, missing = {}, []
         for agent in env.possible_agents:
-            own = StandIn(Spaces(env.observation_space(agent), env.action_space(agent)))
+            own = SpacesOnlyEnv(Spaces(env.observation_space(agent), env.action_space(agent)))
             try:
                 self._wrappers[agent] = wrap(own)
             except NoSuchHead as error:

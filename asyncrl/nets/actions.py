@@ -11,7 +11,7 @@ from asyncrl.nets.distributions import Gaussian, SquashedGaussian
 from asyncrl.nets.heads import ActionHeads
 
 
-class Choice:
+class DiscreteHead:
     """One Discrete action, as an index from 0."""
 
     def __init__(self, spec: AgentSpec) -> None:
@@ -36,7 +36,7 @@ class Choice:
         return np.asarray(follow(action, self._path).astype(np.int64) - self._start)
 
 
-class Controls:
+class ContinuousHead:
     """Any nesting of bounded Boxes, as one vector whose entries go from -1 to 1."""
 
     def __init__(self, space: Space) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from asyncrl.data.spaces import Opaque, Space, leaves
 from asyncrl.data.trees import Array, Tree, tree_leaves, tree_map
-from asyncrl.envs.edge import example
+from asyncrl.envs.validation import example
 from asyncrl.errors import UsageError
 from asyncrl.nets.dense import is_unchanged
 from asyncrl.nets.images import Images

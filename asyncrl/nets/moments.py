@@ -58,7 +58,7 @@ class RunningMoments:
             self.mean, self.variance = self.mean + share * shift, variance
 
     def as_weights(self, prefix: str) -> dict[str, Array]:
-        """Return what `BorrowedMoments.borrow` takes."""
+        """Return what `SharedMoments.borrow` takes."""
         return {f"{prefix}/{name}": np.array(value) for name, value in self.save().items()}
 
     def save(self) -> dict[str, Any]:
@@ -74,7 +74,7 @@ def measure(values: Array) -> dict[str, Any]:
     return {"count": len(values), "mean": mean, "variance": np.square(values - mean).mean(0)}
 
 
-class BorrowedMoments(RunningMoments):
+class SharedMoments(RunningMoments):
     """A worker's copy of the learner's statistics. New values are also kept, to be sent there."""
 
     def __init__(self, shape: tuple[int, ...] = ()) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim.adam import adam  # Unlike the class, the function doesn't import the compiler.
 
 from asyncrl.data.trees import Array
-from asyncrl.nets.crew import Crew
+from asyncrl.nets.data_parallel import DataParallelGroup
 from asyncrl.nets.tensors import to_numpy
 
 # An idle unit's averages decay into subnormal numbers and stay there, which slows a CPU badly.
@@ -34,9 +34,12 @@ class FlatAdam:
     """Moves `parameters` into one buffer, so make it after they have reached their device."""
 
     def __init__(
-        self, parameters: Iterable[nn.Parameter], eps: float = 1e-5, crew: Crew | None = None
+        self,
+        parameters: Iterable[nn.Parameter],
+        eps: float = 1e-5,
+        data_parallel: DataParallelGroup | None = None,
     ) -> None:
-        self._crew = crew if crew and crew.size > 1 else None
+        self._data_parallel = data_parallel if data_parallel and data_parallel.size > 1 else None
         self._parameters = _trainable(parameters)
         self._eps, self._calls = eps, 0
         flat = flatten(self._parameters)
@@ -72,7 +75,9 @@ class FlatAdam:
     def _descend(self, loss: float, gradient: Tensor, lr: float, max_norm: float) -> float:
         if not math.isfinite(loss):
             gradient.fill_(math.nan)  # So that every learner skips this step.
-        return self.apply(self._crew.average(gradient) if self._crew else gradient, lr, max_norm)
+        return self.apply(
+            self._data_parallel.average(gradient) if self._data_parallel else gradient, lr, max_norm
+        )
 
     def gradient(self, loss: Tensor) -> Tensor:
         """Return the gradient of `loss`, as one vector."""

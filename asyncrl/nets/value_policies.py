@@ -4,7 +4,7 @@ import numpy as np
 
 from asyncrl.data import AgentSpec, Decision, Rows
 from asyncrl.data.trees import Array, Tree
-from asyncrl.nets.actions import Choice, Controls
+from asyncrl.nets.actions import ContinuousHead, DiscreteHead
 from asyncrl.nets.policy import NumPyPolicy
 
 LOG_STD_RANGE = -20.0, 2.0
@@ -15,7 +15,7 @@ class GreedyPolicy(NumPyPolicy):
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
-        self.choice = Choice(spec)
+        self.choice = DiscreteHead(spec)
 
     def act(self, rows: Rows, state: Tree, explore: bool) -> Decision:
         # A duelling network's last output is the state's value, which changes no choice.
@@ -43,7 +43,7 @@ class NoisyPolicy(NumPyPolicy):
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
-        self.controls = Controls(spec.action_space)
+        self.controls = ContinuousHead(spec.action_space)
 
     def act(self, rows: Rows, state: Tree, explore: bool) -> Decision:
         if explore and self.weights["untrained"]:

@@ -17,7 +17,7 @@ FORMAT = 1
 _MAX_BYTES, _MAX_ROWS = 1 << 25, 1 << 16  # Of a file, which is copied in one go.
 
 
-class Shelf(Protocol):
+class ChunkStore(Protocol):
     """Where the files are. Both methods raise `OSError`."""
 
     async def put(self, data: bytes) -> int:
@@ -26,7 +26,7 @@ class Shelf(Protocol):
     async def get(self, number: int) -> bytes: ...
 
 
-class FolderShelf:
+class FolderChunkStore:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -49,8 +49,8 @@ class FolderShelf:
 class Archive:
     """`buffer` may go on changing while it is saved."""
 
-    def __init__(self, shelf: Shelf, buffer: Buffer) -> None:
-        self._shelf = shelf
+    def __init__(self, chunk_store: ChunkStore, buffer: Buffer) -> None:
+        self._chunk_store = chunk_store
         self._buffer = buffer
         self._files: list[dict[str, Any]] = []
         self._written = 0  # The first id that is in no file.
@@ -62,7 +62,7 @@ class Archive:
         while (start := max(self._written, storage.ids.start)) < held.stop:
             ids = range(start, min(start + size, held.stop))
             data, checksum = await anyio.to_thread.run_sync(_pack, self._buffer.export(ids))
-            file = {"number": await self._shelf.put(data), "sha256": checksum}
+            file = {"number": await self._chunk_store.put(data), "sha256": checksum}
             self._files.append(file | {"start": ids.start, "stop": ids.stop})
             self._written = ids.stop
         self._files = [file for file in self._files if file["stop"] > held.start]
@@ -73,7 +73,7 @@ class Archive:
         problems = []
         for file in state["files"]:
             try:
-                data = await self._shelf.get(file["number"])
+                data = await self._chunk_store.get(file["number"])
                 rows = await anyio.to_thread.run_sync(_unpack, data, file)
             except (OSError, ValueError) as error:
                 problems.append(f"left out {file['stop'] - file['start']:,} rows: {error}")

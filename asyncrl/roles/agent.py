@@ -16,15 +16,15 @@ from pydantic import ValidationError
 from asyncrl.actors.platform import keep_freed_memory
 from asyncrl.algorithms.joint_learner import JointLearner
 from asyncrl.data import AgentSpec, Learner
-from asyncrl.data.protocols import AgentPlan
+from asyncrl.data.protocols import AgentTemplate
 from asyncrl.data.samples import PRIORITIES
 from asyncrl.data.spaces import Spaces
 from asyncrl.data.trees import Array, as_array
 from asyncrl.errors import UsageError
 from asyncrl.roles.averaging import WeightAverage
-from asyncrl.roles.loan import Loan
 from asyncrl.roles.messages import Begin, Learned, Snapshot
 from asyncrl.roles.threads import ThreadTuner
+from asyncrl.roles.warm_start import WarmStart
 from asyncrl.stats.faults import Fault
 from asyncrl.wire import WireError, decode, encode
 
@@ -45,12 +45,12 @@ class Followers(Protocol):
 
 
 @dataclass(frozen=True)
-class LearnerPlan:
+class LearnerSpec:
     algorithm: Callable[[AgentSpec], Learner]
-    agent: AgentPlan
+    agent: AgentTemplate
     report_every: float
-    loan: Loan | None
-    crew: Followers | None = field(default=None, kw_only=True)
+    warm_start: WarmStart | None
+    data_parallel: Followers | None = field(default=None, kw_only=True)
     weight_averaging: float = field(default=0.0, kw_only=True)
     most_threads: int = field(default=0, kw_only=True)
     """How many a learner that has `set_threads` may be given, if that proves faster."""
@@ -59,24 +59,24 @@ class LearnerPlan:
 class Agent:
     """A `Learner`, and what it has done since `account` was last called."""
 
-    def __init__(self, plan: LearnerPlan, begin: Begin) -> None:
+    def __init__(self, plan: LearnerSpec, begin: Begin) -> None:
         keep_freed_memory()
         spaces, build = Spaces.restore(begin.spaces), partial(_build, plan.algorithm)
         learner: Learner = (
             JointLearner(build, plan.agent, spaces)
-            if spaces.roster
+            if spaces.policy_map
             else build(plan.agent.spec(spaces))
         )
         self._learner = learner
         if begin.state is not None:
             learner.load(copy.deepcopy(begin.state))  # Its own to write to.
-        elif plan.loan:
+        elif plan.warm_start:
             fresh = decode(_encode_state(learner.save()))  # In the same containers as the lent.
             keys = getattr(learner, "weight_keys", fresh.keys())
-            learner.load(copy.deepcopy(plan.loan.apply(fresh, keys)))
-        self._crew = plan.crew
-        if plan.crew:
-            plan.crew.give(Begin(begin.spaces, decode(_encode_state(learner.save())), {}))
+            learner.load(copy.deepcopy(plan.warm_start.apply(fresh, keys)))
+        self._data_parallel = plan.data_parallel
+        if plan.data_parallel:
+            plan.data_parallel.give(Begin(begin.spaces, decode(_encode_state(learner.save())), {}))
         self._tuner = None
         if plan.most_threads > plan.agent.threads and hasattr(learner, "set_threads"):
             self._tuner = ThreadTuner(plan.agent.threads, plan.most_threads, learner.set_threads)
@@ -90,8 +90,8 @@ class Agent:
 
     def learn(self, batch: Any) -> Array | None:
         """Train on `batch`, and return its priorities if the learner gave any."""
-        if self._crew:
-            self._crew.give(batch)
+        if self._data_parallel:
+            self._data_parallel.give(batch)
         began, before = monotonic(), self._updates
         steps, priorities = self._learner.learn(batch), None
         if steps is None or isinstance(steps, Mapping):
@@ -108,8 +108,8 @@ class Agent:
                     priorities = np.array(as_array(value), np.float64)
                 else:
                     self._history[name].append(value)
-        if self._crew:
-            self._crew.done()
+        if self._data_parallel:
+            self._data_parallel.done()
         if self._tuner:
             self._tuner.note(self._updates - before, monotonic() - began)
         return priorities

@@ -12,8 +12,8 @@ from asyncrl.actors import Actor
 from asyncrl.concurrency import Bell, open_tasks
 from asyncrl.data.scores import step_limit
 from asyncrl.data.trees import Array
+from asyncrl.roles.coordinator import Coordinator
 from asyncrl.roles.messages import ROUNDS, Played, Resume, Round
-from asyncrl.roles.reporter import Reporter
 from asyncrl.wire import Link, Outbox, Switchboard
 
 log = logging.getLogger("asyncrl")
@@ -66,9 +66,11 @@ class _Outcome:
 class Confirmation:
     """Has every inference server play rounds of one episode an env, until there are `episodes`."""
 
-    def __init__(self, reporter: Reporter, *, episodes: int, explore: bool, max_steps: int) -> None:
+    def __init__(
+        self, coordinator: Coordinator, *, episodes: int, explore: bool, max_steps: int
+    ) -> None:
         self.confirmed: Confirmed | None = None
-        self._reporter = reporter
+        self._coordinator = coordinator
         self._episodes, self._explore, self._max_steps = episodes, explore, max_steps
         self._servers: set[Outbox] = set()
         self._awaited: set[Outbox] = set()
@@ -77,11 +79,13 @@ class Confirmation:
 
     async def serve(self, board: Switchboard, actor: Actor) -> None:
         """Serve `ROUNDS`, and confirm whenever the reporter asks, until cancelled."""
-        reporter = self._reporter
+        coordinator = self._coordinator
         async with open_tasks() as tasks:
             tasks.start_soon(board.serve, ROUNDS, self._attend)
             while True:
-                await reporter.changed.until(lambda: reporter.is_confirming and not reporter.reason)
+                await coordinator.changed.until(
+                    lambda: coordinator.is_confirming and not coordinator.reason
+                )
                 await self._confirm()
 
     async def _attend(self, link: Link) -> None:
@@ -102,10 +106,10 @@ class Confirmation:
             self._bell.ring()
 
     async def _confirm(self) -> None:
-        reporter, target = self._reporter, self._reporter.rule.return_target
-        await reporter.refresh_snapshot()
-        assert reporter.snapshot is not None and target is not None
-        weights, explore = reporter.snapshot.weights, self._explore
+        coordinator, target = self._coordinator, self._coordinator.rule.return_target
+        await coordinator.refresh_snapshot()
+        assert coordinator.snapshot is not None and target is not None
+        weights, explore = coordinator.snapshot.weights, self._explore
         outcome = usual = await self._play(weights, explore, target)
         if not explore and usual.is_clearly_under(target):
             sampled = await self._play(weights, True, target)
@@ -113,13 +117,13 @@ class Confirmation:
                 # A few unlucky episodes must not leave a good greedy policy sampling for ever.
                 usual = await self._play(weights, False, target)
                 outcome = sampled if usual.is_clearly_under(target) else usual
-        if reporter.reason:
+        if coordinator.reason:
             return
         if not outcome.meets(target):
             log.info("the policy as it would be saved played %s, so training goes on", usual)
             for server in self._servers:
                 server.post(Resume())
-            reporter.end_confirming(None)
+            coordinator.end_confirming(None)
             return
         log.info("the saved policy played %s", outcome)
         if outcome is not usual:
@@ -129,16 +133,16 @@ class Confirmation:
                 usual,
             )
         self.confirmed = Confirmed(weights, needs_sampling=outcome is not usual)
-        reporter.end_confirming(outcome.mean)
+        coordinator.end_confirming(outcome.mean)
 
     async def _play(self, weights: dict[str, Array], explore: bool, target: float) -> _Outcome:
         """Stop early if the target is out of reach, or if no env is up to play."""
-        version = self._reporter.ledger.counts["iterations"] - 1
-        max_steps = step_limit(self._max_steps, self._reporter.ledger.save()["recent"])
+        version = self._coordinator.metrics.counts["iterations"] - 1
+        max_steps = step_limit(self._max_steps, self._coordinator.metrics.save()["recent"])
         order, outcome = Round(weights, explore, max_steps, version), _Outcome()
         while len(outcome.returns) < self._episodes and len(outcome.crashed) <= self._episodes:
             await self._bell.until(lambda: self._servers)
-            loans = self._reporter.loans
+            loans = self._coordinator.loans
             self._awaited, self._answers = set(self._servers), []
             for server in self._servers:
                 server.post(order)
@@ -156,8 +160,8 @@ class Confirmation:
 
     async def _outlast_loan(self, loans: int) -> bool:
         """If an evaluation has had the envs' place since there were `loans`, wait for its end."""
-        reporter = self._reporter
-        if not reporter.is_lending() and reporter.loans == loans:
+        coordinator = self._coordinator
+        if not coordinator.is_lending() and coordinator.loans == loans:
             return False
-        await reporter.changed.until(lambda: not reporter.is_lending() or reporter.reason)
-        return not reporter.reason
+        await coordinator.changed.until(lambda: not coordinator.is_lending() or coordinator.reason)
+        return not coordinator.reason

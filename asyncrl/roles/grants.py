@@ -9,7 +9,7 @@ from asyncrl.data.digests import Digest
 from asyncrl.data.rows import Unrolls
 from asyncrl.replay.gate import Gate
 from asyncrl.replay.queue import UnrollQueue
-from asyncrl.roles.messages import Ask, Away, Grant
+from asyncrl.roles.messages import Ask, Grant, StreamsDown
 from asyncrl.wire import Link, Outbox
 
 
@@ -37,7 +37,7 @@ class Grants:
                         case Ask(streams):
                             self._owners |= dict.fromkeys(streams, outbox)
                             self._pacer.ask(streams)
-                        case Away(streams):
+                        case StreamsDown(streams):
                             own = [s for s in streams if self._owners.get(s, outbox) is outbox]
                             self._pacer.forget(own)  # Another's word may be out of date.
                         case Unrolls() | Digest() as unrolls:

@@ -16,30 +16,33 @@ from asyncrl.algorithms.joint_policy import build_policy
 from asyncrl.concurrency import Bell, open_tasks
 from asyncrl.data import AgentSpec, Decision, Policy, Rows, Unrolls
 from asyncrl.data.digests import Digest
-from asyncrl.data.protocols import AgentPlan, check_decision
+from asyncrl.data.protocols import AgentTemplate, check_decision
 from asyncrl.data.seeds import derive_seed
 from asyncrl.data.spaces import Space, Spaces
 from asyncrl.data.table import UnrollTable
 from asyncrl.data.trees import Array
 from asyncrl.errors import UsageError
-from asyncrl.roles.lines import WorkerLines
-from asyncrl.roles.loads import report_loads
+from asyncrl.roles.connections import WorkerConnections
 from asyncrl.roles.messages import (
     ACTIONS,
     ROUNDS,
     UNROLLS,
     WEIGHTS,
     Ask,
-    Away,
     Described,
+    FromInference,
+    FromWorker,
     Grant,
     Resume,
     Round,
+    StreamsDown,
+    ToWorker,
     Weights,
 )
 from asyncrl.roles.rounds import PendingResets, RoundPlayer
-from asyncrl.stats.loads import INFERENCE_BATCH, INFERENCE_BUSY, Loads
-from asyncrl.wire import Link, LinkBroken, Outbox, Switchboard
+from asyncrl.roles.utilisation import report_utilisation
+from asyncrl.stats.utilisation import INFERENCE_BATCH, INFERENCE_BUSY, Utilisation
+from asyncrl.wire import Link, LinkBroken, Outbox, Service, Switchboard
 
 
 @dataclass(frozen=True)
@@ -52,35 +55,35 @@ class Batching:
 
 
 @dataclass(frozen=True)
-class InferencePlan:
+class InferenceSpec:
     """With `lockstep`, all streams act in one batch, with exactly the weights they were granted."""
 
     policy: Callable[[AgentSpec], Policy]
-    agent: AgentPlan
+    agent: AgentTemplate
     streams: range
     unroll: int
     explore: bool = True
     lockstep: bool = False
     batching: Batching = Batching()
     keeps_states: bool = False
-    actions: str = ACTIONS
-    unrolls: str = UNROLLS
+    actions: Service[FromWorker, ToWorker] = ACTIONS
+    unrolls: Service[FromInference, Grant] = UNROLLS
     digests: bool = False
     """Whether the policy's digest of each unroll is sent in its place."""
-    overdraft: int = 0
+    prefetched_credit: int = 0
     """How many unrolls a stream may go on to make while its next grant is on its way."""
-    reports_loads: bool = False
+    reports_utilisation: bool = False
     plays_rounds: bool = False
     """Whether the run has a `return` stop, which this server is to help confirm."""
     coupled: bool = False
     """Whether the envs of a worker move only together, as in a native vector env."""
 
 
-async def run_inference(plan: InferencePlan, board: Switchboard, actor: Actor) -> None:
+async def run_inference(plan: InferenceSpec, board: Switchboard, actor: Actor) -> None:
     """Serve `plan.actions` until cancelled."""
     while True:  # The policy is built from the spaces, which come with the weights.
         with suppress(LinkBroken), await board.connect(WEIGHTS) as link:
-            described: Described = await link.receive()
+            described = await link.expect(Described)
             break
     seed = derive_seed(plan.agent.seed, "policy", actor.incarnation)
     spaces = Spaces.restore(described.spaces)
@@ -89,9 +92,9 @@ async def run_inference(plan: InferencePlan, board: Switchboard, actor: Actor) -
     async with open_tasks() as tasks:
         tasks.start_soon(board.stay_linked, WEIGHTS, server.follow_weights)
         tasks.start_soon(board.stay_linked, plan.unrolls, server.feed_replay)
-        tasks.start_soon(board.serve, plan.actions, server.lines.attend)
-        if plan.reports_loads:
-            tasks.start_soon(report_loads, server.loads, board)
+        tasks.start_soon(board.serve, plan.actions, server.connections.attend)
+        if plan.reports_utilisation:
+            tasks.start_soon(report_utilisation, server.utilisation, board)
         if plan.plays_rounds:
             tasks.start_soon(board.stay_linked, ROUNDS, server.take_rounds)
         await server.act_forever()
@@ -100,7 +103,7 @@ async def run_inference(plan: InferencePlan, board: Switchboard, actor: Actor) -
 class _Server:
     """A stream is acted for when it has both a row that waits and a grant. Arrays are by slot."""
 
-    def __init__(self, plan: InferencePlan, policy: Any, space: Space, actor: Actor) -> None:
+    def __init__(self, plan: InferenceSpec, policy: Any, space: Space, actor: Actor) -> None:
         self._plan = plan
         self._policy = policy
         self._space = space
@@ -109,14 +112,14 @@ class _Server:
         self._table = UnrollTable(
             plan.unroll, policy.initial_state(1), keeps_states=plan.keeps_states
         )
-        self._waiting, self._granted, self._asked, self._away = np.zeros((4, 0), bool)
+        self._waiting, self._granted, self._asked, self._down = np.zeros((4, 0), bool)
         self._since = np.zeros(0)  # When each row that waits came.
-        self._overdraft = np.zeros(0, np.int64)
+        self._prefetched_credit = np.zeros(0, np.int64)
         self._grow(len(plan.streams))
         self._is_plain = plan.batching == Batching()
         self._is_checked = False
-        self.lines = WorkerLines(plan.streams, self._on_news)
-        self._resets = PendingResets(self.lines)
+        self.connections = WorkerConnections(plan.streams, self._on_news)
+        self._resets = PendingResets(self.connections)
         self._orders: deque[tuple[Round | Resume, Outbox]] = deque()
         self._is_playing_rounds = False
         self._acts_at_once: bool = False  # Until the policy is seen not to be async.
@@ -125,7 +128,7 @@ class _Server:
         self._weights: deque[Weights] = deque(maxlen=None if plan.lockstep else 1)
         self._in_use: Weights | None = None
         self._oldest_allowed = 0
-        self.loads = Loads()
+        self.utilisation = Utilisation()
         self._bell = Bell()
 
     async def act_forever(self) -> None:
@@ -143,12 +146,12 @@ class _Server:
                 self._act_now()
             else:
                 await self._act_in_tasks()
-            self.loads.add_work(INFERENCE_BUSY, began)
+            self.utilisation.add_work(INFERENCE_BUSY, began)
 
     async def feed_replay(self, link: Link) -> None:
         # What was posted for an earlier link is void: this replay knows nothing of it.
         self._replay = Outbox()
-        self._tell(Away, np.flatnonzero(self._away))
+        self._tell(StreamsDown, np.flatnonzero(self._down))
         self._tell(Ask, np.flatnonzero(self._asked))
         async with open_tasks() as tasks:
             tasks.start_soon(self._replay.deliver, link)
@@ -157,7 +160,7 @@ class _Server:
                 slots = np.array(grant.streams) - self._first
                 slots = slots[self._asked[slots]]
                 self._asked[slots], self._granted[slots] = False, True
-                self._overdraft[slots] = self._plan.overdraft
+                self._prefetched_credit[slots] = self._plan.prefetched_credit
                 self._oldest_allowed = max(self._oldest_allowed, grant.version)
                 self._bell.ring()
 
@@ -196,7 +199,7 @@ class _Server:
             return
         self._is_playing_rounds = True
         self._drop_waiting_rows(np.arange(len(self._waiting)))
-        away = set(np.flatnonzero(self._away).tolist())
+        down = set(np.flatnonzero(self._down).tolist())
         while True:
             await self._bell.until(lambda: self._orders)
             order, answers = self._orders.popleft()
@@ -205,7 +208,7 @@ class _Server:
             player = RoundPlayer(
                 order,
                 self._policy,
-                self.lines,
+                self.connections,
                 self._resets,
                 first_stream=self._first,
                 coupled=self._plan.coupled,
@@ -213,12 +216,12 @@ class _Server:
                 batch=self._plan.batching.batch,
                 in_thread=self._plan.batching.threads > 0,
             )
-            answers.post(await player.play(away, self._bell))
+            answers.post(await player.play(down, self._bell))
         self._is_playing_rounds, self._in_use = False, None
         self._resets.send(scored=True)
         self._read_news()
-        is_back = self._waiting[list(away)]
-        self._send_away(np.array(list(away), np.int64)[~is_back])
+        is_back = self._waiting[list(down)]
+        self._mark_down(np.array(list(down), np.int64)[~is_back])
 
     def _on_news(self) -> None:
         if self._is_playing_rounds:
@@ -228,33 +231,33 @@ class _Server:
         began = monotonic()
         self._read_news()
         # With several workers, others' rows may have come too, and can share the batch.
-        if len(self.lines) == 1 and self._acts_at_once and self._can_act():
+        if len(self.connections) == 1 and self._acts_at_once and self._can_act():
             self._act_now()
         elif self._can_act() or self._orders:
             self._bell.ring()
-        self.loads.add_work(INFERENCE_BUSY, began)
+        self.utilisation.add_work(INFERENCE_BUSY, began)
 
     def _grow(self, slots: int) -> None:
         self._table.grow(self._first + np.arange(had := len(self._waiting), slots))
-        for name in ("_waiting", "_granted", "_asked", "_away", "_since", "_overdraft"):
+        for name in ("_waiting", "_granted", "_asked", "_down", "_since", "_prefetched_credit"):
             setattr(self, name, np.pad(getattr(self, name), (0, slots - had)))
 
     def _read_news(self) -> None:
-        if self.lines.slots > len(self._waiting):
-            self._grow(self.lines.slots)
-        for piece in self.lines.read():
+        if self.connections.slots > len(self._waiting):
+            self._grow(self.connections.slots)
+        for piece in self.connections.read():
             slots, news = self._resets.sift(*piece)
             if not len(slots):
                 continue
             if isinstance(news, Rows):
                 self._take_rows(slots, news)
             else:
-                self._send_away(slots)
+                self._mark_down(slots)
 
     def _take_rows(self, slots: Array, news: Rows) -> None:
         self._drop_waiting_rows(slots)
         full, unrolls = self._table.add(slots, news)
-        self._waiting[slots], self._away[slots] = True, False
+        self._waiting[slots], self._down[slots] = True, False
         if not self._is_plain:
             self._since[slots] = monotonic()
         if unrolls is not None:
@@ -265,9 +268,9 @@ class _Server:
             asking = slots[~(self._granted[slots] | self._asked[slots])]
             self._asked[asking] = True
             self._tell(Ask, asking)
-            if self._plan.overdraft:
-                self._granted[full] = self._overdraft[full] > 0
-                self._overdraft[full] -= 1
+            if self._plan.prefetched_credit:
+                self._granted[full] = self._prefetched_credit[full] > 0
+                self._prefetched_credit[full] -= 1
 
     def _digest(self, unrolls: Unrolls) -> Digest:
         results = getattr(self._policy, "digest", lambda _: None)(unrolls)
@@ -281,7 +284,7 @@ class _Server:
     async def _fill_batch(self) -> None:
         """Wait for a full batch, until the row that has waited longest has waited `max_wait`."""
         batching = self._plan.batching
-        count = max(len(self._plan.streams), self.lines.linked_streams)
+        count = max(len(self._plan.streams), self.connections.linked_streams)
         size = count if batching.batch < 0 else min(batching.batch, count)
         waited = monotonic() - self._since[self._ready()].min()
         with anyio.move_on_after(batching.max_wait - waited):
@@ -330,22 +333,22 @@ class _Server:
             self._is_checked = True
         self._table.record(slots, decision, self._in_use.version)
         self._waiting[slots] = False
-        self.lines.send_actions(slots, decision)
-        self.loads.add(INFERENCE_BATCH, len(slots))
+        self.connections.send_actions(slots, decision)
+        self.utilisation.add(INFERENCE_BATCH, len(slots))
 
-    def _send_away(self, slots: Array) -> None:
+    def _mark_down(self, slots: Array) -> None:
         self._drop_waiting_rows(slots)
         if not self._plan.lockstep:
             self._granted[slots] = self._asked[slots] = False
-            self._away[slots] = True
-            self._tell(Away, slots)
+            self._down[slots] = True
+            self._tell(StreamsDown, slots)
 
     def _drop_waiting_rows(self, slots: Array) -> None:
         if (waiting := self._waiting[slots]).any():
             self._table.retract(slots[waiting])
             self._waiting[slots] = False
 
-    def _tell(self, kind: type[Ask | Away], slots: Array) -> None:
+    def _tell(self, kind: type[Ask | StreamsDown], slots: Array) -> None:
         if len(slots):
             self._replay.post(kind((slots + self._first).tolist()))
 

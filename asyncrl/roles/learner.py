@@ -11,16 +11,16 @@ from asyncrl.data import Batch, Results
 from asyncrl.data.digests import Digest
 from asyncrl.data.rows import Unrolls, slice_unrolls
 from asyncrl.data.scores import Scorekeeper
-from asyncrl.roles.agent import Agent, LearnerPlan
-from asyncrl.roles.loads import report_loads
+from asyncrl.roles.agent import Agent, LearnerSpec
 from asyncrl.roles.messages import BATCHES, CONTROL, WEIGHTS, Begin, Learned, Ready, Weights
-from asyncrl.roles.publisher import Publisher
-from asyncrl.stats.loads import LAG, LEARNER_BATCH, LEARNER_BUSY, Loads
+from asyncrl.roles.utilisation import report_utilisation
+from asyncrl.roles.weights import Publisher
+from asyncrl.stats.utilisation import LAG, LEARNER_BATCH, LEARNER_BUSY, Utilisation
 from asyncrl.wire import Link, Switchboard
 
 
 @dataclass(frozen=True)
-class OnPolicyPlan(LearnerPlan):
+class OnPolicyPlan(LearnerSpec):
     """With `lockstep`, no version of the weights is skipped, and episodes are scored here."""
 
     streams: int
@@ -33,14 +33,14 @@ async def run_learner(plan: OnPolicyPlan, board: Switchboard, actor: Actor) -> N
     trainer = _Trainer(plan, board, actor)
     async with open_tasks() as tasks:
         tasks.start_soon(board.serve, WEIGHTS, trainer.publisher.attend)
-        tasks.start_soon(report_loads, trainer.loads, board)
+        tasks.start_soon(report_utilisation, trainer.utilisation, board)
         await board.stay_linked(CONTROL, trainer.train)
 
 
 class _Trainer:
     def __init__(self, plan: OnPolicyPlan, board: Switchboard, actor: Actor) -> None:
         self.publisher = Publisher(1 + plan.max_lag if plan.lockstep else 1)
-        self.loads = Loads()
+        self.utilisation = Utilisation()
         self._plan = plan
         self._board = board
         self._actor = actor
@@ -67,8 +67,8 @@ class _Trainer:
                 news, began = await batches.receive(), monotonic()
                 batch, counts = self._prepare(news, version, env_steps)
                 learned = await thread.call(self._iterate, agent, batch, counts)
-                self.loads.add_work(LEARNER_BUSY, began)
-                self.loads.add(LEARNER_BATCH, counts["trained_steps"])
+                self.utilisation.add_work(LEARNER_BUSY, began)
+                self.utilisation.add(LEARNER_BATCH, counts["trained_steps"])
                 version, env_steps = version + 1, env_steps + sum(counts.values())
                 self._actor.progressed()
 
@@ -80,7 +80,7 @@ class _Trainer:
         if self._plan.lockstep:  # They come in the order in which the workers finished.
             news = slice_unrolls(news, np.argsort(news.streams))
         valid = news.stepped & (version - news.version <= self._plan.max_lag)
-        self.loads.add(LAG, version - float(news.version.mean()))
+        self.utilisation.add(LAG, version - float(news.version.mean()))
         trained, stepped = int(valid.sum()), int(news.stepped.sum())
         counts = {"trained_steps": trained, "stale_steps": stepped - trained}
         return Batch(**vars(news), valid=valid, env_steps=env_steps), counts

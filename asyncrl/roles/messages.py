@@ -1,60 +1,19 @@
-"""The services that roles offer, and what is said on each. `Rows` and `Unrolls` are in `data`."""
+"""The messages that roles exchange, and at the end, the services on which they do so.
+
+`Rows` and `Unrolls`, which users see too, are in `data`.
+"""
 
 from dataclasses import field
 from typing import Any
 
+from asyncrl.data.digests import Digest
+from asyncrl.data.rows import Rows, Unrolls
 from asyncrl.data.samples import Samples, Sequences
 from asyncrl.data.trees import Array, Tree
+from asyncrl.envs.attributes import Query
+from asyncrl.roles.answers import Answer
 from asyncrl.stats.faults import Fault
-from asyncrl.wire import message
-
-ACTIONS = "actions"
-"""Workers send `Described`, then `Rows` and `Away`; whoever acts sends `Actions` and `Reset`."""
-
-ENVS = "envs"
-"""A worker sends `Seated`; the desk sends `Assigned`, then each `Query`, which gets an `Answer`."""
-
-QUERIES = "queries"
-"""Anyone sends the desk one `Query`, and gets an `Answer`."""
-
-UNROLLS = "unrolls"
-"""Inference servers send `Ask`, `Away`, and `Unrolls` or a `Digest`; replay sends `Grant`."""
-
-ROUNDS = "rounds"
-"""To confirm a `return` stop, inference servers are sent each `Round`, and answer with `Played`.
-
-`Resume` has them go back to training.
-"""
-
-EVAL_ACTIONS, EVAL_UNROLLS = "eval-actions", "eval-unrolls"
-"""The same two, for the evaluation envs that run beside training."""
-
-BATCHES = "batches"
-"""On-policy, the learner sends `Ready`, and replay answers with `Unrolls` or a `Digest`.
-
-Off-policy, it sends `Trained`, and replay keeps it stocked with `Sampled`; `Peek` gets `Peeked`.
-"""
-
-ARCHIVE = "archive"
-"""The reporter sends off-policy replay `Restore`, then each `Store`. All get `Stored`."""
-
-SHELF = "shelf"
-"""Replay on a guest sends the head one file's bytes, or its number, and gets an `Answer`."""
-
-CREW = "crew"
-"""The first of several learners tells each other one where their process group meets."""
-
-WEIGHTS = "weights"
-"""The learner sends each inference server `Described`, then `Weights` as they change."""
-
-REPORTS = "reports"
-"""Workers send the reporter `Described`, then each `Tally`."""
-
-CONTROL = "control"
-"""The reporter sends `Begin`, and the learner each `Learned`.
-
-On-policy, each holds a snapshot, and waits for `Proceed`. Off-policy, `Save` asks for a snapshot.
-"""
+from asyncrl.wire import Service, message
 
 
 @message
@@ -99,7 +58,7 @@ class Resume:
 
 
 @message
-class Away:
+class StreamsDown:
     """These streams' envs are down for a while, so nobody should wait for them."""
 
     streams: list[int]
@@ -181,7 +140,7 @@ class Described:
 
 
 @message
-class Seated:
+class RegisterEnvs:
     first: int
     """The index of the worker's first env."""
 
@@ -199,7 +158,7 @@ class Weights:
 
 
 @message
-class Tally:
+class WorkerStats:
     """News from a worker. `step_calls` is its total, so it can be repeated or missed harmlessly."""
 
     worker: int = -1
@@ -215,8 +174,8 @@ class Tally:
     """For each episode of many agents, what each earned; NaN if it took no part."""
     statistics: dict[str, Any] | None = None
     """What the envs' events have added to the epoch, if they are monitored."""
-    loads: dict[str, tuple[float, float]] = field(default_factory=dict)
-    """For `Loads.merge`. Other roles send tallies of these alone."""
+    utilisation: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """For `Utilisation.merge`. Other roles send tallies of these alone."""
     mistake: str | None = None
     """What is wrong with how the env is written, should it prove to work nowhere."""
     envs_down: int = 0
@@ -262,3 +221,43 @@ class Save:
 @message
 class Proceed:
     pass
+
+
+FromWorker = Described | Rows | StreamsDown | Reset
+ToWorker = Actions | Reset
+ACTIONS: Service[FromWorker, ToWorker] = Service("actions")
+"""Served by whoever acts. A worker sends `Described`, and then `Rows`, which get `Actions`."""
+
+FromInference = Ask | StreamsDown | Unrolls | Digest
+UNROLLS: Service[FromInference, Grant] = Service("unrolls")
+"""Served by replay. An inference server sends `Ask` for each unroll, and gets a `Grant`."""
+
+EVAL_ACTIONS: Service[FromWorker, ToWorker] = Service("eval-actions")
+EVAL_UNROLLS: Service[FromInference, Grant] = Service("eval-unrolls")
+"""The same two, for the evaluation envs that run beside training."""
+
+WEIGHTS: Service[None, Described | Weights] = Service("weights")
+"""Served by the learner. An inference server gets `Described`, then `Weights` as they change."""
+
+ROUNDS: Service[Played, Round | Resume] = Service("rounds")
+"""To confirm a `return` stop, each inference server gets a `Round`, and answers with `Played`."""
+
+Report = Described | WorkerStats | None
+REPORTS: Service[Report, None] = Service("reports")
+"""Served by the coordinator. A worker sends `Described`, each `WorkerStats`, and at last None."""
+
+ENVS: Service[RegisterEnvs | Answer, Assigned | Query] = Service("envs")
+"""Served by the env RPC. `RegisterEnvs` gets `Assigned`; then each `Query` gets an `Answer`."""
+
+QUERIES: Service[Query, Answer] = Service("queries")
+"""Served by the env RPC. Anyone sends one `Query`, and gets its `Answer`."""
+
+CHUNKS: Service[bytes | int, Answer] = Service("chunks")
+"""Served by the head. Replay on a guest sends a file's bytes to store, or its number to fetch."""
+
+DATA_PARALLEL: Service[None, str] = Service("data-parallel")
+"""Served by the first of several learners. It tells the others where their process group meets."""
+
+BATCHES: Service = Service("batches")
+ARCHIVE: Service = Service("archive")
+CONTROL: Service = Service("control")

@@ -10,9 +10,9 @@ from asyncrl.replay.digests import DigestQueue
 from asyncrl.replay.gate import EvaluationGate
 from asyncrl.replay.queue import UnrollQueue
 from asyncrl.roles.grants import Grants
-from asyncrl.roles.loads import report_loads
 from asyncrl.roles.messages import BATCHES, EVAL_UNROLLS, UNROLLS, Ready
-from asyncrl.stats.loads import QUEUED, Loads
+from asyncrl.roles.utilisation import report_utilisation
+from asyncrl.stats.utilisation import QUEUED, Utilisation
 from asyncrl.wire import Link, Outbox, Switchboard
 
 Queue = UnrollQueue | DigestQueue
@@ -27,14 +27,14 @@ async def run_queue(
         tasks.start_soon(board.serve, UNROLLS, server.training.attend)
         tasks.start_soon(board.serve, EVAL_UNROLLS, server.evaluation.attend)
         tasks.start_soon(board.serve, BATCHES, server.attend_learner)
-        tasks.start_soon(report_loads, server.loads, board)
+        tasks.start_soon(report_utilisation, server.utilisation, board)
 
 
 class _Server:
     def __init__(self, queue: Queue, pace: EvaluationGate, actor: Actor) -> None:
         self.training = Grants(queue, self._take_training, self._dispatch)
         self.evaluation = Grants(pace, self._take_evaluation, self._dispatch)
-        self.loads = Loads()
+        self.utilisation = Utilisation()
         self._queue = queue
         self._pace = pace
         self._actor = actor
@@ -46,7 +46,7 @@ class _Server:
             tasks.start_soon(self._learner.deliver, link)
             while True:
                 ready: Ready = await link.receive()
-                self.loads.add(QUEUED, self._queue.depth)
+                self.utilisation.add(QUEUED, self._queue.depth)
                 self._queue.learner_is_free(ready.version)
                 self._dispatch()
 

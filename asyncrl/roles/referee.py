@@ -15,10 +15,19 @@ from asyncrl.data.scores import Score, Scorekeeper
 from asyncrl.data.spaces import Spaces
 from asyncrl.data.trees import Array
 from asyncrl.errors import RunFailed
-from asyncrl.roles.listener import Listener
-from asyncrl.roles.messages import REPORTS, UNROLLS, WEIGHTS, Ask, Described, Grant, Tally, Weights
+from asyncrl.roles.messages import (
+    REPORTS,
+    UNROLLS,
+    WEIGHTS,
+    Ask,
+    Described,
+    Grant,
+    Weights,
+    WorkerStats,
+)
+from asyncrl.roles.worker_reports import WorkerReports
 from asyncrl.stats.faults import FaultLog
-from asyncrl.stats.ledger import Ledger
+from asyncrl.stats.metrics import Metrics
 from asyncrl.wire import Link, Outbox, Switchboard
 
 
@@ -40,7 +49,7 @@ class Match:
 
 
 class Referee:
-    """Grants unrolls of one row. Scores go to `on_score`, and all other statistics to `ledger`.
+    """Grants unrolls of one row. Scores go to `on_score`, and all other statistics to `metrics`.
 
     Episode n belongs to env n % `envs`. Taking the first to finish would favour short ones, and
     playing a crashed one again would favour the survivors. Only an env that keeps failing
@@ -50,7 +59,7 @@ class Referee:
     def __init__(
         self,
         match: Match,
-        ledger: Ledger,
+        metrics: Metrics,
         on_score: Callable[[Score], None],
         on_episode: Callable[[Recording], None] | None,
     ) -> None:
@@ -58,11 +67,11 @@ class Referee:
         self.steps = 0
         self.before_grant: Callable[[], Awaitable[None]] | None = None
         """Called while the envs that are to move next are at rest."""
-        self.on_tally: Callable[[Tally], None] = lambda tally: None
+        self.on_stats: Callable[[WorkerStats], None] = lambda stats: None
         envs = len(match.streams)
-        self._listener = Listener(self.take_tally, match.spaces)
-        self._match, self._ledger = match, ledger
-        self._is_joint = bool(match.spaces and match.spaces.roster)
+        self._reports = WorkerReports(self.take_stats, match.spaces)
+        self._match, self._metrics = match, metrics
+        self._is_joint = bool(match.spaces and match.spaces.policy_map)
         self._on_episode = on_episode
         self._recorder = Recorder()
         self._on_score = on_score
@@ -79,7 +88,7 @@ class Referee:
         async with open_tasks() as tasks:
             tasks.start_soon(board.serve, WEIGHTS, self._publish)
             tasks.start_soon(board.serve, UNROLLS, self._attend_inference)
-            tasks.start_soon(board.serve, REPORTS, self._listener.attend)
+            tasks.start_soon(board.serve, REPORTS, self._reports.attend)
 
     async def wait(self) -> None:
         """Wait until the quota has been played."""
@@ -87,11 +96,11 @@ class Referee:
         for stream in filter(self._has_share_left, self._recorder.unfinished()):
             self._record(stream)
 
-    def take_tally(self, tally: Tally) -> None:
-        for fault in tally.faults:
+    def take_stats(self, stats: WorkerStats) -> None:
+        for fault in stats.faults:
             self._faults.add(fault)
-        self._listener.add_statistics(tally, self._ledger)
-        self.on_tally(tally)
+        self._reports.add_statistics(stats, self._metrics)
+        self.on_stats(stats)
 
     def hand_on(self, indices: Iterable[int]) -> None:
         """Deal out to the other envs, if there are any, what these had yet to play."""
@@ -112,7 +121,7 @@ class Referee:
         return len(self.scores) >= self._match.episodes or self.steps >= self._match.steps
 
     async def _publish(self, link: Link) -> None:
-        await link.send(Described(await self._listener.described()))
+        await link.send(Described(await self._reports.described()))
         await link.send(Weights(0, self._match.weights))
         await link.receive()
 
@@ -156,7 +165,7 @@ class Referee:
 
     def _record(self, stream: int) -> None:
         if self._on_episode:
-            spaces = self._listener.spaces
+            spaces = self._reports.spaces
             assert spaces is not None
             self._on_episode(self._recorder.take(stream, self._current_episode(stream), spaces))
 

@@ -15,14 +15,13 @@ from asyncrl.data.samples import split_samples
 from asyncrl.data.spaces import Space, Spaces
 from asyncrl.data.trees import Array
 from asyncrl.errors import UsageError
-from asyncrl.replay.archive import Archive, Shelf
+from asyncrl.replay.archive import Archive, ChunkStore
 from asyncrl.replay.buffer import Buffer, ReplaySpec
 from asyncrl.replay.frames import Frames
 from asyncrl.replay.gate import EvaluationGate, Gate
 from asyncrl.replay.limiter import Limiter
 from asyncrl.replay.storage import check_room
 from asyncrl.roles.grants import Grants
-from asyncrl.roles.loads import report_loads
 from asyncrl.roles.messages import (
     ARCHIVE,
     BATCHES,
@@ -35,9 +34,10 @@ from asyncrl.roles.messages import (
     Stored,
     Trained,
 )
+from asyncrl.roles.utilisation import report_utilisation
 from asyncrl.stats.faults import Fault
-from asyncrl.stats.ledger import EVAL
-from asyncrl.stats.loads import LAG, Loads
+from asyncrl.stats.metrics import EVAL
+from asyncrl.stats.utilisation import LAG, Utilisation
 from asyncrl.wire import Link, Outbox, Switchboard, WireError
 
 _STOCK_BYTES = 1 << 26  # Of the batches that a learner holds, unless that is fewer than two.
@@ -57,20 +57,20 @@ class ReplayPlan:
     beta: Schedule
     report_batches: int
     report_length: int
-    shelf: Callable[[Switchboard], Shelf] | None
+    chunk_store: Callable[[Switchboard], ChunkStore] | None
     """Gives the place where rows are saved, if they are."""
 
 
 async def run_replay(plan: ReplayPlan, board: Switchboard, actor: Actor) -> None:
     """Go on from the newest save; then serve `UNROLLS`, `EVAL_UNROLLS` and `BATCHES`."""
-    server = _Server(plan, plan.shelf(board) if plan.shelf else None, actor)
+    server = _Server(plan, plan.chunk_store(board) if plan.chunk_store else None, actor)
     async with open_tasks() as tasks:
         tasks.start_soon(board.stay_linked, ARCHIVE, server.keep_archives)
         await server.bell.until(lambda: server.buffers)
         tasks.start_soon(board.serve, UNROLLS, server.training.attend)
         tasks.start_soon(board.serve, EVAL_UNROLLS, server.evaluation.attend)
         tasks.start_soon(board.serve, BATCHES, server.attend_learner)
-        tasks.start_soon(report_loads, server.loads, board)
+        tasks.start_soon(report_utilisation, server.utilisation, board)
 
 
 def _build_buffers(plan: ReplayPlan, space: Space) -> dict[str, Buffer]:
@@ -84,9 +84,9 @@ def _build_buffers(plan: ReplayPlan, space: Space) -> dict[str, Buffer]:
 
 
 class _Server:
-    def __init__(self, plan: ReplayPlan, shelf: Shelf | None, actor: Actor) -> None:
+    def __init__(self, plan: ReplayPlan, chunk_store: ChunkStore | None, actor: Actor) -> None:
         self._plan = plan
-        self._shelf = shelf
+        self._chunk_store = chunk_store
         self._actor = actor
         self._learn = learn = OffPolicySettings(**plan.learn)
         self._limiter = Limiter(learn.train_ratio, plan.batch_rows, learn.warmup, learn.ahead)
@@ -100,7 +100,7 @@ class _Server:
         self._learner: Outbox | None = None
         self._handed_out: deque[Array] = deque(maxlen=max(learn.ahead, 2))  # Each batch's keys.
         self._env_steps = self._version = 0
-        self.loads = Loads()
+        self.utilisation = Utilisation()
 
     async def keep_archives(self, link: Link) -> None:
         restore: Restore = await link.receive()
@@ -132,8 +132,8 @@ class _Server:
         plan, space = self._plan, Spaces.restore(restore.spaces).observation
         buffers = _build_buffers(plan, space)
         problems = []
-        if self._shelf:
-            self._archives = {name: Archive(self._shelf, b) for name, b in buffers.items()}
+        if self._chunk_store:
+            self._archives = {name: Archive(self._chunk_store, b) for name, b in buffers.items()}
             if state := restore.state:
                 self._limiter.load(state["limiter"])
                 for name in buffers.keys() & state["buffers"].keys():
@@ -161,7 +161,7 @@ class _Server:
         self._pace.count(unrolls, evaluation=False)
         self._limiter.add_steps(steps := int(unrolls.stepped.sum()))
         self._env_steps += steps
-        self.loads.add(LAG, max(self._version - float(unrolls.version.mean()), 0))
+        self.utilisation.add(LAG, max(self._version - float(unrolls.version.mean()), 0))
         self._actor.progressed()
 
     def _take_evaluation(self, unrolls: Unrolls, sender: Link) -> None:

@@ -11,8 +11,7 @@ from asyncrl.concurrency import Bell, OwnThread, open_tasks
 from asyncrl.data.samples import PRIORITIES, Samples
 from asyncrl.data.trees import Array
 from asyncrl.errors import UsageError
-from asyncrl.roles.agent import Agent, LearnerPlan
-from asyncrl.roles.loads import report_loads
+from asyncrl.roles.agent import Agent, LearnerSpec
 from asyncrl.roles.messages import (
     BATCHES,
     CONTROL,
@@ -26,8 +25,9 @@ from asyncrl.roles.messages import (
     Trained,
     Weights,
 )
-from asyncrl.roles.publisher import Publisher
-from asyncrl.stats.loads import LEARNER_BATCH, LEARNER_BUSY, QUEUED, Loads
+from asyncrl.roles.utilisation import report_utilisation
+from asyncrl.roles.weights import Publisher
+from asyncrl.stats.utilisation import LEARNER_BATCH, LEARNER_BUSY, QUEUED, Utilisation
 from asyncrl.wire import Link, Outbox, Switchboard
 
 _STINT = 0.05  # Seconds in the thread, after which it begins no further batch.
@@ -36,7 +36,7 @@ _PUBLISHING_RATIO = 10
 
 
 @dataclass(frozen=True)
-class OffPolicyPlan(LearnerPlan):
+class OffPolicyPlan(LearnerSpec):
     batch_rows: int
 
 
@@ -50,7 +50,7 @@ async def run_replay_learner(plan: OffPolicyPlan, board: Switchboard, actor: Act
             agent = await thread.call(Agent, plan, begin)
             trainer = _Trainer(plan, agent, thread, begin, publisher)
             tasks.start_soon(trainer.take_orders, control)
-            tasks.start_soon(report_loads, trainer.loads, board)
+            tasks.start_soon(report_utilisation, trainer.utilisation, board)
             tasks.start_soon(board.stay_linked, BATCHES, trainer.take_batches)
             await trainer.work(control, actor)
 
@@ -70,7 +70,7 @@ class _Trainer:
         begin: Begin,
         publisher: Publisher,
     ) -> None:
-        self.loads = Loads()
+        self.utilisation = Utilisation()
         self._plan = plan
         self._agent = agent
         self._thread = thread
@@ -135,14 +135,14 @@ class _Trainer:
 
     async def _train(self) -> Learned:
         replay, began = self._replay, monotonic()
-        self.loads.add(QUEUED, len(self._stock))
+        self.utilisation.add(QUEUED, len(self._stock))
         count, priorities, weights = await self._thread.call(self._stint, self._stock)
         (counts, metrics), rows = self._agent.account(), count * self._plan.batch_rows
         self._updates, self._rows = self._updates + counts["updates"], self._rows + rows
         priorities = priorities if replay is self._replay else []
         self._replay.post(Trained(self._rows, priorities, self._updates))
-        self.loads.add_work(LEARNER_BUSY, began)
-        self.loads.add(LEARNER_BATCH, rows, count)
+        self.utilisation.add_work(LEARNER_BUSY, began)
+        self.utilisation.add(LEARNER_BATCH, rows, count)
         if weights is not None:
             self._publisher.publish(self._spaces, Weights(self._updates, weights))
         return Learned(counts=counts | {"trained_steps": rows}, metrics=metrics)

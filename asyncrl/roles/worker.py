@@ -16,20 +16,28 @@ from asyncrl.actors.specs import USUAL_RESTARTS
 from asyncrl.concurrency import Bell, open_tasks
 from asyncrl.envs.calls import Hung
 from asyncrl.envs.context import RestartEnv
-from asyncrl.envs.edge import BadValue, LossyCast, NotFinite
-from asyncrl.envs.group import Lent, Unit
+from asyncrl.envs.group import EnvHandle, Released
+from asyncrl.envs.heartbeat import CANARIES, Heartbeat
 from asyncrl.envs.native import NativeEnvs
-from asyncrl.envs.plan import GroupPlan
-from asyncrl.envs.singles import SingleEnvs
-from asyncrl.envs.vitals import SCOUTS, Vitals
+from asyncrl.envs.spec import EnvGroupSpec
+from asyncrl.envs.sync import SyncEnvs
+from asyncrl.envs.validation import BadValue, LossyCast, NotFinite
 from asyncrl.errors import RunFailed, UsageError
-from asyncrl.roles.desk import answer_queries
-from asyncrl.roles.exchange import Exchange
-from asyncrl.roles.messages import ACTIONS, ENVS, REPORTS, Described, Tally
+from asyncrl.roles.env_rpc import answer_queries
+from asyncrl.roles.inference_client import InferenceClient
+from asyncrl.roles.messages import (
+    ACTIONS,
+    ENVS,
+    REPORTS,
+    Described,
+    FromWorker,
+    ToWorker,
+    WorkerStats,
+)
 from asyncrl.stats.faults import Fault
-from asyncrl.wire import Link, LinkBroken, LinkClosed, Switchboard
+from asyncrl.wire import Link, LinkBroken, LinkClosed, Service, Switchboard
 
-TALLY_INTERVAL = 0.02
+STATS_INTERVAL = 0.02
 _GOODBYE = 1.0
 _PROOF_OF_A_MISTAKE = 5  # The same bad value from this many lives of one env.
 PATIENCE_FACTOR = 10
@@ -39,16 +47,16 @@ _LOOK_EVERY, _LOOK_WHILE_DOWN = 0.02, 1.0
 
 
 @dataclass(frozen=True)
-class WorkerPlan:
+class WorkerSpec:
     """`in_halves` steps half of the envs while a distant inference server acts for the rest."""
 
-    group: GroupPlan
+    group: EnvGroupSpec
     budget: Budget
     restart: bool = True
     in_halves: bool = False
-    actions: str = ACTIONS
+    actions: Service[FromWorker, ToWorker] = ACTIONS
     """The service that acts for these envs."""
-    tally_interval: float = TALLY_INTERVAL
+    stats_interval: float = STATS_INTERVAL
 
     @property
     def never_gives_up(self) -> bool:
@@ -60,14 +68,14 @@ class EnvWornOut(Exception):
     """An env that once worked in this worker no longer does. A fresh worker may cure that."""
 
 
-async def run_worker(plan: WorkerPlan, vitals: Vitals, board: Switchboard) -> None:
+async def run_worker(plan: WorkerSpec, heartbeat: Heartbeat, board: Switchboard) -> None:
     """Keep the envs of `plan` stepping until cancelled, and close them however that ends."""
-    worker = _Worker(plan, vitals)
+    worker = _Worker(plan, heartbeat)
     try:
         async with open_tasks() as tasks:
             tasks.start_soon(board.stay_linked, REPORTS, worker.report)
             tasks.start_soon(board.stay_linked, ENVS, worker.answer)
-            tasks.start_soon(board.stay_linked, plan.actions, worker.exchange.trade)
+            tasks.start_soon(board.stay_linked, plan.actions, worker.inference_client.trade)
             await worker.supervise()
     finally:
         with anyio.move_on_after(_GOODBYE, shield=True):
@@ -75,30 +83,32 @@ async def run_worker(plan: WorkerPlan, vitals: Vitals, board: Switchboard) -> No
 
 
 class _Worker:
-    def __init__(self, plan: WorkerPlan, vitals: Vitals) -> None:
+    def __init__(self, plan: WorkerSpec, heartbeat: Heartbeat) -> None:
         self._plan = plan
-        self._vitals = vitals
-        kind = NativeEnvs if plan.group.recipe.is_vector else SingleEnvs
-        self._group = kind(plan.group, vitals)
-        self._units = {unit.name: unit for unit in self._group.units}
+        self._heartbeat = heartbeat
+        kind = NativeEnvs if plan.group.recipe.is_vector else SyncEnvs
+        self._group = kind(plan.group, heartbeat)
+        self._handles = {handle.name: handle for handle in self._group.handles}
         self._news = Bell()
-        self.exchange = Exchange(self._group, self._news.ring, in_halves=plan.in_halves)
+        self.inference_client = InferenceClient(
+            self._group, self._news.ring, in_halves=plan.in_halves
+        )
         self._reporting, self._assigned, self._has_worked = (anyio.Event() for _ in range(3))
         self._terminated = False
         self._counts: Counter[str] = Counter()
         self._faults: list[Fault] = []
         self._mistakes: Counter[str] = Counter()
         self._mistake: str | None = None
-        self._told_calls = vitals.step_calls
+        self._told_calls = heartbeat.step_calls
         self._has_env_news = False
-        self._unsent: Tally | None = None
-        self._reporter: Link | None = None
+        self._unsent: WorkerStats | None = None
+        self._coordinator: Link | None = None
 
     async def supervise(self) -> None:
         supervisor = Supervisor(
             [
-                Child(name, partial(self._keep_env, unit), budget=self._plan.budget)
-                for name, unit in self._units.items()
+                Child(name, partial(self._keep_env, handle), budget=self._plan.budget)
+                for name, handle in self._handles.items()
             ],
             fatal=(UsageError, RunFailed, EnvWornOut),
             on_exit=self._on_exit,
@@ -111,7 +121,7 @@ class _Worker:
         except Escalation as escalation:
             name, error = escalation.last.name, escalation.last.error
             fault = self._describe(name, error)
-            if self._vitals.steps[self._units[name].slots.start]:
+            if self._heartbeat.steps[self._handles[name].slots.start]:
                 raise EnvWornOut(f"{escalation}, and last {fault.what}") from error
             raise RunFailed(f"{escalation}. The last time, {fault}") from error
 
@@ -121,152 +131,154 @@ class _Worker:
     async def report(self, link: Link) -> None:
         """Tell the reporter the spaces, and then what happens."""
         described, born = False, anyio.current_time()
-        self._has_env_news, self._reporter = True, link
+        self._has_env_news, self._coordinator = True, link
         self._reporting.set()
         while True:
-            await self._news.until(self._has_news)
+            await self._news.until(self._has_messages)
             self._has_env_news = False
             if not described and self._group.spaces is not None:
                 await link.send(Described(self._group.spaces.describe()))
                 described = True
-            await self._send_tally(link)
+            await self._send_stats(link)
             # A young worker reports more often, in case its envs always kill it young.
-            await anyio.sleep(min(self._plan.tally_interval, (anyio.current_time() - born) / 8))
+            await anyio.sleep(min(self._plan.stats_interval, (anyio.current_time() - born) / 8))
 
     async def say_goodbye(self, board: Switchboard) -> None:
         """Stay until the last tally has been read, since its reader is the next to be stopped."""
-        if self._has_news() or self._plan.group.watch.declared is not None:
+        if self._has_messages() or self._plan.group.watch.declared is not None:
             with suppress(OSError, LinkBroken), await board.connect(REPORTS) as link:
                 if self._unsent:
-                    await self._send_tally(link)
-                await self._send_tally(link)
+                    await self._send_stats(link)
+                await self._send_stats(link)
                 await link.send(None)
                 await link.receive()
 
-    async def _send_tally(self, link: Link) -> None:
+    async def _send_stats(self, link: Link) -> None:
         """One whose sending is cancelled goes first the next time."""
-        self._unsent = self._unsent or self._take_tally()
+        self._unsent = self._unsent or self._take_stats()
         await link.send(self._unsent)
         self._unsent = None
 
     async def _report_now(self) -> None:
-        if self._reporter is not None and self._reporter.is_open:
+        if self._coordinator is not None and self._coordinator.is_open:
             with anyio.move_on_after(_GOODBYE, shield=True), suppress(LinkBroken, LinkClosed):
-                await self._reporter.send(self._take_tally())
+                await self._coordinator.send(self._take_stats())
 
-    async def _keep_env(self, unit: Unit, actor: Actor) -> None:
+    async def _keep_env(self, handle: EnvHandle, actor: Actor) -> None:
         """Keep an env until it fails. Making way for an evaluation is no failure."""
-        if unit.slots.start >= SCOUTS:
+        if handle.slots.start >= CANARIES:
             await self._has_worked.wait()
         if not actor.incarnation:  # One that may kill the worker lets the others go first.
-            await anyio.sleep(min(self._vitals.failures(unit.span)[0], USUAL_RESTARTS) / 1000)
+            await anyio.sleep(min(self._heartbeat.failures(handle.span)[0], USUAL_RESTARTS) / 1000)
         while True:
-            await self._wait_for_turn(unit)
-            with suppress(Lent):
-                await self._live(unit, actor)
+            await self._wait_for_turn(handle)
+            with suppress(Released):
+                await self._live(handle, actor)
 
-    async def _wait_for_turn(self, unit: Unit) -> None:
-        vitals, slot = self._vitals, unit.slots.start
+    async def _wait_for_turn(self, handle: EnvHandle) -> None:
+        heartbeat, slot = self._heartbeat, handle.slots.start
         while True:
-            is_wanted = bool(vitals.builds[slot] and vitals.is_wanted[unit.span].any())
-            wait = vitals.retry_at[slot] - monotonic()
-            if not is_wanted and wait <= 0:
+            release_requested = bool(
+                heartbeat.builds[slot] and heartbeat.release_requested[handle.span].any()
+            )
+            wait = heartbeat.retry_at[slot] - monotonic()
+            if not release_requested and wait <= 0:
                 break
-            self.exchange.delayed(unit)
+            self.inference_client.delayed(handle)
             if wait > 0:
-                await self._group.set_down(unit)
-            if vitals.is_lent[slot] != is_wanted:
-                vitals.is_lent[unit.span] = is_wanted
+                await self._group.set_down(handle)
+            if heartbeat.is_released[slot] != release_requested:
+                heartbeat.is_released[handle.span] = release_requested
                 self._tell_of_envs()
-            await anyio.sleep(_LOOK_EVERY if is_wanted else min(wait, _LOOK_WHILE_DOWN))
+            await anyio.sleep(_LOOK_EVERY if release_requested else min(wait, _LOOK_WHILE_DOWN))
         if self._terminated:  # Cancellation is on its way, but a start might block it for minutes.
             await anyio.sleep_forever()
 
-    async def _live(self, unit: Unit, actor: Actor) -> None:
+    async def _live(self, handle: EnvHandle, actor: Actor) -> None:
         """Build an env, step it until it fails or is lent, and close it."""
-        slot, began = unit.slots.start, monotonic()
-        steps = self._vitals.steps[slot]
+        slot, began = handle.slots.start, monotonic()
+        steps = self._heartbeat.steps[slot]
         try:
-            await self._start(unit)
-            await self._group.keep(unit)
+            await self._start(handle)
+            await self._group.keep(handle)
         except Terminated:
             self._terminated = True
             raise
-        except (UsageError, Lent):
+        except (UsageError, Released):
             raise
         except Exception as error:
-            await self._take_failure(unit, error, monotonic() - began)
+            await self._take_failure(handle, error, monotonic() - began)
             raise
         finally:
-            self.exchange.stopped(unit)
-            inherited = actor.incarnation == 0 and self._vitals.had_stepped[slot]
-            if inherited or self._vitals.steps[slot] > steps:
+            self.inference_client.stopped(handle)
+            inherited = actor.incarnation == 0 and self._heartbeat.had_stepped[slot]
+            if inherited or self._heartbeat.steps[slot] > steps:
                 actor.progressed()
-            await self._close(unit)
+            await self._close(handle)
 
-    async def _start(self, unit: Unit) -> None:
+    async def _start(self, handle: EnvHandle) -> None:
         try:
-            await self._group.start(unit)
-            self.exchange.started(unit)
+            await self._group.start(handle)
+            self.inference_client.started(handle)
             self._has_worked.set()
         finally:
-            self._vitals.is_lent[unit.span] = False
+            self._heartbeat.is_released[handle.span] = False
             self._tell_of_envs()
 
     def _tell_of_envs(self) -> None:
         self._has_env_news = True
         self._news.ring()
 
-    async def _take_failure(self, unit: Unit, error: Exception, seconds: float) -> None:
+    async def _take_failure(self, handle: EnvHandle, error: Exception, seconds: float) -> None:
         """Record the end of a life that lasted `seconds`. Raise if it is to have no other."""
         if isinstance(error, BadValue):
-            self._refuse_if_incurable(unit, error)
+            self._refuse_if_incurable(handle, error)
         is_waiting = isinstance(error, RestartEnv) and error.delay > 0
-        failures = 0 if is_waiting else self._vitals.note_failure(unit.span)
-        self._faults.append(fault := self._describe(unit.name, error))
+        failures = 0 if is_waiting else self._heartbeat.note_failure(handle.span)
+        self._faults.append(fault := self._describe(handle.name, error))
         await self._report_now()  # Closing or rebuilding a broken env may well kill us.
         if not (self._plan.restart or isinstance(error, RestartEnv)):
             raise RunFailed(str(fault)) from error
-        if not (self._plan.never_gives_up and self._vitals.is_down(unit.slots.start)):
+        if not (self._plan.never_gives_up and self._heartbeat.is_down(handle.slots.start)):
             return
-        if failures == USUAL_RESTARTS + 1 and self._vitals.steps[unit.slots.start]:
+        if failures == USUAL_RESTARTS + 1 and self._heartbeat.steps[handle.slots.start]:
             raise EnvWornOut(
-                f"{unit.name} failed {failures} times in a row, and last {fault.what}"
+                f"{handle.name} failed {failures} times in a row, and last {fault.what}"
             ) from error
         if not (self._group.overlaps or is_waiting):
-            self._vitals.hold_back(unit.span, PATIENCE_FACTOR * seconds)
-        await self._group.set_down(unit)
+            self._heartbeat.hold_back(handle.span, PATIENCE_FACTOR * seconds)
+        await self._group.set_down(handle)
 
-    def _refuse_if_incurable(self, unit: Unit, error: BadValue) -> None:
+    def _refuse_if_incurable(self, handle: EnvHandle, error: BadValue) -> None:
         """Raise `UsageError` if the env is written wrongly, so that no restart will help.
 
         That shows when it has never completed a step, or never an episode's last one.
         """
-        vitals, recipe = self._vitals, self._plan.group.recipe
-        has_stepped = vitals.has_stepped or self._plan.budget.proven
+        heartbeat, recipe = self._heartbeat, self._plan.group.recipe
+        has_stepped = heartbeat.has_stepped or self._plan.budget.proven
         never_ends = error.ended_episode and not self._group.columns.has_finished_episode
         if not isinstance(error, NotFinite) and (never_ends or not has_stepped):
-            self._mistakes[unit.name] += 1
-        if isinstance(error, LossyCast) or self._mistakes[unit.name] >= _PROOF_OF_A_MISTAKE:
+            self._mistakes[handle.name] += 1
+        if isinstance(error, LossyCast) or self._mistakes[handle.name] >= _PROOF_OF_A_MISTAKE:
             when = " at the end of each episode" if never_ends and has_stepped else ""
             self._mistake = f"{recipe.name}{when} {error}. `asyncrl check` may say more."
             may_work_elsewhere = self._plan.never_gives_up and not has_stepped
             if isinstance(error, LossyCast) or not may_work_elsewhere:
                 raise UsageError(self._mistake) from error
 
-    async def _close(self, unit: Unit) -> None:
+    async def _close(self, handle: EnvHandle) -> None:
         try:
-            await self._group.close(unit)
+            await self._group.close(handle)
         except Exception as error:
-            self._faults.append(self._describe(f"{unit.name}, in close,", error))
+            self._faults.append(self._describe(f"{handle.name}, in close,", error))
 
     def _on_exit(self, exit: Exit) -> None:
         self._counts["env_restarts"] += exit.delay is not None
         if exit.delay:
-            self.exchange.delayed(self._units[exit.name])
-            if not self._has_worked.is_set() and self._vitals.down().all():
-                for unit in self._group.units[SCOUTS:]:
-                    self.exchange.delayed(unit)
+            self.inference_client.delayed(self._handles[exit.name])
+            if not self._has_worked.is_set() and self._heartbeat.down().all():
+                for handle in self._group.handles[CANARIES:]:
+                    self.inference_client.delayed(handle)
         self._news.ring()
 
     def _describe(self, name: str, error: Exception | None) -> Fault:
@@ -276,8 +288,8 @@ class _Worker:
             return Fault(name, str(error), "".join(traceback.format_tb(error.__traceback__)))
         return Fault.of(name, error)
 
-    def _has_news(self) -> bool:
-        stepped = self._vitals.step_calls != self._told_calls or self._group.columns.finished
+    def _has_messages(self) -> bool:
+        stepped = self._heartbeat.step_calls != self._told_calls or self._group.columns.finished
         findings = self._group.findings
         return bool(
             stepped
@@ -290,13 +302,13 @@ class _Worker:
             or any(self._counts.values())
         )
 
-    def _take_tally(self) -> Tally:
-        self._told_calls, columns = self._vitals.step_calls, self._group.columns
+    def _take_stats(self) -> WorkerStats:
+        self._told_calls, columns = self._heartbeat.step_calls, self._group.columns
         group, findings = self._plan.group, self._group.findings
         while findings.write_errors:
             self._faults.append(Fault.of("the recorder", findings.write_errors.pop()))
         cut = {"interrupted_episodes": columns.interrupted, "silent_episodes": columns.silent}
-        tally = Tally(
+        stats = WorkerStats(
             worker=group.worker,
             step_calls=self._told_calls,
             episodes=columns.finished,
@@ -306,10 +318,10 @@ class _Worker:
             evaluation=group.evaluation,
             agent_returns=columns.agent_returns,
             statistics=None if group.watch.declared is None else findings.inbox.take(),
-            loads=self._group.loads.take(),
+            utilisation=self._group.utilisation.take(),
             mistake=self._mistake,
         )
         columns.agent_returns = []
         columns.finished, columns.logs, columns.interrupted, columns.silent = [], [], 0, 0
         self._counts, self._faults = Counter(), []
-        return tally
+        return stats

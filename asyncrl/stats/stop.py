@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from asyncrl.errors import UsageError, suggest
-from asyncrl.stats.ledger import EVAL, POLICY, Ledger, Row
+from asyncrl.stats.metrics import EVAL, POLICY, Metrics, Row
 from asyncrl.stats.rollup import STATS, TOTALS
 
 _ALIASES = {"steps": "env_steps", "return": "episode_return"}
@@ -54,7 +54,7 @@ class StopRule:
         for name in self._limits:
             check_metric(name, known, "stop")
 
-    def met(self, ledger: Ledger, *, between_iterations: bool) -> str | None:
+    def met(self, metrics: Metrics, *, between_iterations: bool) -> str | None:
         """Return the name of a limit that has been reached, if there is one.
 
         `steps` waits for the end of an iteration, so that even a short run learns something.
@@ -62,22 +62,22 @@ class StopRule:
         """
         for name, limit in self._limits.items():
             metric = metric_of(name)
-            value = ledger.value(metric)
+            value = metrics.value(metric)
             if metric == "env_steps" and self._in_batches:
-                value = self._steps(ledger) if between_iterations else None
+                value = self._steps(metrics) if between_iterations else None
             elif name in _RETURN_NAMES:
-                value = ledger.confirmed_return if ledger.is_settled(metric) else None
-            elif not ledger.is_settled(metric):
+                value = metrics.confirmed_return if metrics.is_settled(metric) else None
+            elif not metrics.is_settled(metric):
                 value = None
             if isinstance(value, int | float) and value >= limit:
                 return name
         return None
 
-    def is_ready_to_confirm(self, ledger: Ledger) -> bool:
+    def is_ready_to_confirm(self, metrics: Metrics) -> bool:
         """Say whether the training return has reached its target."""
-        if self.return_target is None or not ledger.is_settled("episode_return"):
+        if self.return_target is None or not metrics.is_settled("episode_return"):
             return False
-        return bool(ledger.value("episode_return") >= self.return_target)
+        return bool(metrics.value("episode_return") >= self.return_target)
 
     def seconds_left(self, row: Row) -> float | None:
         """Estimate how long the nearest limit on time, steps or iterations is away."""
@@ -90,10 +90,10 @@ class StopRule:
                 estimates.append(row["seconds"] * (limit / row[metric] - 1))
         return max(min(estimates), 0.0) if estimates else None
 
-    def _steps(self, ledger: Ledger) -> int:
+    def _steps(self, metrics: Metrics) -> int:
         # The workers' own count can be a few milliseconds late, which may be several batches.
-        trained = ledger.counts["trained_steps"] + ledger.counts["stale_steps"]
-        return trained if self._reproducible else max(trained, ledger.counts["env_steps"])
+        trained = metrics.counts["trained_steps"] + metrics.counts["stale_steps"]
+        return trained if self._reproducible else max(trained, metrics.counts["env_steps"])
 
 
 def check_metric(name: str, known: list[str], setting: str) -> None:

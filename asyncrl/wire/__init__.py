@@ -3,13 +3,14 @@
 from asyncrl.wire.codec import WireError, decode, encode, message
 from asyncrl.wire.links import Link, LinkBroken, LinkClosed, Outbox, channel_pair, splice
 from asyncrl.wire.sockets import socket_link
-from asyncrl.wire.switchboard import Switchboard, bind_service, open_switchboard
+from asyncrl.wire.switchboard import Service, Switchboard, bind_service, open_switchboard
 
 __all__ = [
     "Link",
     "LinkBroken",
     "LinkClosed",
     "Outbox",
+    "Service",
     "Switchboard",
     "WireError",
     "bind_service",

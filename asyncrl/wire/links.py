@@ -4,11 +4,17 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Generic, Self
 
 import anyio.lowlevel
+from typing_extensions import TypeVar
 
 from asyncrl.concurrency import Bell, open_tasks
+from asyncrl.wire.codec import WireError
+
+Sent = TypeVar("Sent", contravariant=True, default=Any)
+Received = TypeVar("Received", covariant=True, default=Any)
+Expected = TypeVar("Expected")
 
 WINDOW = 16
 """How many messages a sender may be ahead of its receiver."""
@@ -25,7 +31,7 @@ class LinkClosed(Exception):
     """This end was closed by its own user."""
 
 
-class Link(ABC):
+class Link(ABC, Generic[Sent, Received]):
     """One end of a link. Any number of tasks may use it at once.
 
     A message belongs to the link once sent: change neither it nor what you receive, since
@@ -36,21 +42,21 @@ class Link(ABC):
     """Whether the peer gets a copy of each message, rather than the object itself."""
 
     def __init__(self) -> None:
-        self._inbox: deque[Any] = deque()
+        self._inbox: deque[Received] = deque()
         self._credits = WINDOW
         self._taken = 0
         self._closed = False
         self._broken: str | None = None
         self._bell = Bell()
 
-    async def send(self, message: Any) -> None:
+    async def send(self, message: Sent) -> None:
         """Send `message`, waiting while the peer has `WINDOW` of them unread."""
         await anyio.lowlevel.checkpoint_if_cancelled()
         await self._bell.until(lambda: self._credits or not self.is_open)
         self._check_open()
         await self._transmit(message)
 
-    async def receive(self) -> Any:
+    async def receive(self) -> Received:
         """Return the next message. All that the peer sent comes out before `LinkBroken`."""
         await anyio.lowlevel.checkpoint_if_cancelled()
         await self._bell.until(lambda: self._inbox or not self.is_open)
@@ -62,8 +68,15 @@ class Link(ABC):
             self._refund()
         return self._inbox.popleft()
 
+    async def expect(self, kind: type[Expected]) -> Expected:
+        """Return the next message, where the protocol allows only one kind."""
+        message = await self.receive()
+        if not isinstance(message, kind):
+            raise WireError(f"expected {kind.__name__}, but got {type(message).__name__}")
+        return message
+
     @abstractmethod
-    def offer(self, message: Any) -> bool:
+    def offer(self, message: Sent) -> bool:
         """Send `message` if that can begin with no wait at all, and say whether it did."""
 
     def close(self) -> None:
@@ -116,23 +129,24 @@ class Link(ABC):
         """Get word to the peer's `_on_break`."""
 
 
-class Outbox:
+class Outbox(Generic[Sent]):
     """Lets a server answer one peer without waiting for it, so that a stuck peer stalls no other.
 
     Post only answers to the peer's own requests: those are what bound the queue.
     """
 
     def __init__(self) -> None:
-        self._messages: deque[Any] = deque()
+        self._messages: deque[Sent] = deque()
         self._bell = Bell()
-        self._idle_link: Link | None = None
+        self._idle_link: Link[Sent, object] | None = None
 
-    def post(self, message: Any) -> None:
+    def post(self, message: Sent) -> None:
+        """Send `message` now if that takes no wait, or else queue it for `deliver`."""
         if self._messages or not (self._idle_link and self._idle_link.offer(message)):
             self._messages.append(message)
             self._bell.ring()
 
-    async def deliver(self, link: Link) -> None:
+    async def deliver(self, link: Link[Sent, object]) -> None:
         """Send what is posted, until the link breaks. Its reader is left to notice that."""
         with suppress(LinkBroken):
             while True:
@@ -142,8 +156,10 @@ class Outbox:
                 await link.send(self._messages.popleft())
 
 
-async def splice(near: Link, far: Link, vet: Callable[[Any], None] = lambda message: None) -> None:
-    """Pass messages both ways until either link ends. `vet` sees those from `far` first."""
+async def splice(
+    near: Link, far: Link, validate: Callable[[Any], None] = lambda message: None
+) -> None:
+    """Pass messages both ways until either link ends. `validate` sees those from `far` first."""
 
     async def carry(source: Link, target: Link, check: Callable[[Any], None]) -> None:
         with suppress(LinkBroken):
@@ -158,7 +174,7 @@ async def splice(near: Link, far: Link, vet: Callable[[Any], None] = lambda mess
 
     async with open_tasks() as tasks:
         tasks.start_soon(carry, near, far, lambda message: None)
-        tasks.start_soon(carry, far, near, vet)
+        tasks.start_soon(carry, far, near, validate)
 
 
 class _ChannelLink(Link):

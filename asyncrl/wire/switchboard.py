@@ -8,17 +8,33 @@ import socket
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, Generic, NoReturn
 
 import anyio
 from anyio.abc import TaskGroup
+from typing_extensions import TypeVar
 
 from asyncrl.concurrency import Bell, open_tasks
 from asyncrl.wire.links import Link, LinkBroken, channel_pair
 from asyncrl.wire.sockets import socket_link
 
-Handler = Callable[[Link], Awaitable[None]]
+Request = TypeVar("Request", default=Any)
+Reply = TypeVar("Reply", default=Any)
+
+
+@dataclass(frozen=True)
+class Service(Generic[Request, Reply]):
+    """A service's name, with the types of what its clients send and of what it sends them.
+
+    A bare name does as well, but then a type checker can't tell what is said on its links.
+    """
+
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
 
 
 def bind_service(folder: Path, name: str) -> socket.socket:
@@ -45,9 +61,10 @@ class Switchboard:
             if listener is not None:
                 tasks.start_soon(self._accept, name, listener)
 
-    async def connect(self, name: str) -> Link:
-        """Return a new link to the service `name`."""
+    async def connect(self, service: Service[Request, Reply] | str) -> Link[Request, Reply]:
+        """Return a new link to `service`."""
         await anyio.lowlevel.checkpoint()
+        name = str(service)
         if name in self._callers:
             ours, theirs = channel_pair()
             self._hold(name, theirs)
@@ -62,19 +79,27 @@ class Switchboard:
             raise
         return socket_link(sock, self._tasks)
 
-    async def serve(self, name: str, handler: Handler) -> NoReturn:
-        """Run `handler` on each link to `name`. A link that breaks ends only its own handler."""
-        callers = self._callers[name]
+    async def serve(
+        self,
+        service: Service[Request, Reply] | str,
+        handler: Callable[[Link[Reply, Request]], Awaitable[None]],
+    ) -> NoReturn:
+        """Run `handler` on each link to `service`. One that breaks ends only its own handler."""
+        callers = self._callers[str(service)]
         async with open_tasks() as tasks:
             while True:
                 await self._bell.until(lambda: callers)
                 tasks.start_soon(_handle, handler, callers.popleft())
         raise AssertionError("unreachable")
 
-    async def stay_linked(self, name: str, handler: Handler) -> NoReturn:
-        """Run `handler` on a link to `name`, and again on a new link whenever that one ends."""
+    async def stay_linked(
+        self,
+        service: Service[Request, Reply] | str,
+        handler: Callable[[Link[Request, Reply]], Awaitable[None]],
+    ) -> NoReturn:
+        """Run `handler` on a link to `service`, and on a new link whenever that one ends."""
         while True:
-            await _handle(handler, await self.connect(name))
+            await _handle(handler, await self.connect(service))
 
     async def _accept(self, name: str, listener: socket.socket) -> None:
         listener.setblocking(False)
@@ -88,7 +113,7 @@ class Switchboard:
         self._bell.ring()
 
 
-async def _handle(handler: Handler, link: Link) -> None:
+async def _handle(handler: Callable[[Link], Awaitable[None]], link: Link) -> None:
     with link, suppress(LinkBroken):
         await handler(link)
 

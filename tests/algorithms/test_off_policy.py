@@ -8,9 +8,9 @@ from gymnasium import spaces
 
 import asyncrl
 from asyncrl.algorithms.settings import ModelSettings
+from asyncrl.config.registry import find_algorithm
 from asyncrl.data import AgentSpec, Rows, Transitions
-from asyncrl.run import checkpoints
-from asyncrl.run.parts import find_algorithm
+from asyncrl.storage import checkpoints
 from asyncrl.wire import decode, encode
 
 ALGORITHMS = ["dqn", "ddpg", "td3", "sac"]

@@ -8,9 +8,9 @@ from gymnasium import spaces
 import asyncrl
 from asyncrl.algorithms.ppo import PPO
 from asyncrl.algorithms.settings import ModelSettings
+from asyncrl.config.sources import read_config
 from asyncrl.data import AgentSpec, Batch, Rows
-from asyncrl.run import checkpoints
-from asyncrl.run.config import read_config
+from asyncrl.storage import checkpoints
 from asyncrl.wire import decode, encode
 from tests.runs import in_turn, read_lines
 from tests.simulators import Everything, Guess

@@ -11,7 +11,7 @@ from asyncrl.algorithms.dqn import DQN
 from asyncrl.algorithms.ppo import PPO
 from asyncrl.algorithms.sac import SAC
 from asyncrl.algorithms.td3 import TD3
-from asyncrl.run import checkpoints
+from asyncrl.storage import checkpoints
 from tests import cues, tasks
 
 pytestmark = pytest.mark.anyio

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from asyncrl.run import checkpoints
+from asyncrl.storage import checkpoints
 from tests.runs import CHECKED, FLAKY, call, flags, launch, read_lines
 from tests.waiting import wait_until
 
@@ -106,7 +106,7 @@ def test_the_time_limit_exits_75_and_the_same_command_goes_on(tmp_path):
     call(*command, "--stop", "iterations=1e9", "--time-limit", 2, status=75)
     assert "unfinished" in call("status", tmp_path)[0]
     done = read_lines(tmp_path / "metrics.jsonl")[-1]["iterations"]
-    assert checkpoints.find(tmp_path).ledger["counts"]["iterations"] == done
+    assert checkpoints.find(tmp_path).metrics["counts"]["iterations"] == done
     assert "resuming" in call(*command, "--stop", f"iterations={done + 1}")[0]
 
 

@@ -1,10 +1,10 @@
 import pytest
 
 from asyncrl.cli.display import _lay_out
-from asyncrl.run.progress import describe_row
-from asyncrl.stats.ledger import Ledger
+from asyncrl.stats.metrics import Metrics
+from asyncrl.training.progress import describe_row
 
-ROW = Ledger(1).row() | {"env_steps": 12_345_678, "episode_return": -1.5, "stats/picked": 3}
+ROW = Metrics(1).row() | {"env_steps": 12_345_678, "episode_return": -1.5, "stats/picked": 3}
 
 
 @pytest.mark.parametrize("width", [20, 40, 200])

@@ -17,8 +17,8 @@ import psutil
 import pytest
 
 import asyncrl
-from asyncrl.actors import outlets
-from asyncrl.run import checkpoints
+from asyncrl.actors import stream_writer
+from asyncrl.storage import checkpoints
 from tests.runs import CHECKED, call, flags, launch, read_lines
 from tests.simulators import Counting
 from tests.waiting import wait_until
@@ -52,7 +52,7 @@ def steps(folder):
 
 
 def assert_it_saved(folder):
-    assert checkpoints.find(folder).ledger["counts"]["env_steps"] == steps(folder) > 0
+    assert checkpoints.find(folder).metrics["counts"]["env_steps"] == steps(folder) > 0
     assert read_lines(folder / "faults.jsonl") == []
 
 
@@ -182,17 +182,17 @@ def test_a_result_that_cannot_be_written_is_an_error():
         assert "No space left" in call("settings", "faults", status=1, stdout=full)[1]
 
 
-def test_an_outlet_drops_what_a_stalled_reader_leaves_and_says_so(monkeypatch):
-    monkeypatch.setattr(outlets, "MAX_UNSENT", 1000)
+def test_a_stream_writer_drops_what_a_stalled_reader_leaves_and_says_so(monkeypatch):
+    monkeypatch.setattr(stream_writer, "MAX_UNSENT", 1000)
     reading, writing = os.pipe()
-    outlet = outlets.Outlet(writing)
+    writer = stream_writer.StreamWriter(writing)
     for _ in range(300):
-        outlet.write(b"x" * 1000)
+        writer.write(b"x" * 1000)
     data = b""
     while b"dropped]\n" not in data:
         data += os.read(reading, 1 << 16)
     assert data.count(b"x") < 300_000
-    outlet.drain(patiently=True)
+    writer.drain(patiently=True)
     os.close(reading)
     os.close(writing)
 

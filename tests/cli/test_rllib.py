@@ -10,8 +10,8 @@ import pytest
 
 import asyncrl
 from asyncrl.cli.rllib import translate_config
-from asyncrl.run import checkpoints
-from asyncrl.run.layers import Layer
+from asyncrl.config.layers import Layer
+from asyncrl.storage import checkpoints
 from asyncrl.wire import decode, encode
 from tests.runs import CHECKED, ROOT, call, read_lines
 
@@ -101,7 +101,7 @@ def test_restore_goes_on_from_an_older_checkpoint_and_overwrites_no_run(tmp_path
     run = CHECKED["algo"], "tests.simulators:Slow", config
     train(tmp_path / "a", *run, {"training_iteration": 8})
     oldest, *later = checkpoints.numbered(tmp_path / "a")
-    before = checkpoints.load(oldest).ledger["counts"]["iterations"]
+    before = checkpoints.load(oldest).metrics["counts"]["iterations"]
     assert before < 8 and later
     stop, restore = {"training_iteration": before + 1}, f"--restore={oldest}"
     assert (

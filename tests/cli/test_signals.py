@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 import psutil
 import pytest
 
-from asyncrl.run import checkpoints
+from asyncrl.storage import checkpoints
 from tests.runs import CHECKED, FLAKY, call, flags, launch, read_lines
 from tests.waiting import is_running, wait_until
 
@@ -50,7 +50,7 @@ def test_a_signal_saves_and_closes_every_env(tmp_path, scratch, workers, number,
     assert (process.returncode, err) == (status, "")
     assert len(events(scratch, "closed")) == 4
     last = read_lines(tmp_path / "metrics.jsonl")[-1]
-    assert checkpoints.find(tmp_path).ledger["counts"]["env_steps"] == last["env_steps"]
+    assert checkpoints.find(tmp_path).metrics["counts"]["env_steps"] == last["env_steps"]
     assert_nothing_is_left(family, scratch)
 
 
@@ -108,8 +108,8 @@ def test_a_folder_resumes_after_kills_amid_constant_saving(tmp_path):
         with launch(*command):
             wait_until(lambda goal=goal: newest() >= goal)
         saved = [checkpoints.load(path) for path in checkpoints.numbered(tmp_path)][-1]
-        assert saved.snapshot.state["iterations"] == saved.ledger["counts"]["iterations"]
-    call(*command, "--stop", f"iterations={saved.ledger['counts']['iterations'] + 5}")
+        assert saved.snapshot.state["iterations"] == saved.metrics["counts"]["iterations"]
+    call(*command, "--stop", f"iterations={saved.metrics['counts']['iterations'] + 5}")
     rows = read_lines(tmp_path / "metrics.jsonl")
     for name in ("seconds", "env_steps", "iterations"):
         assert [row[name] for row in rows] == sorted(row[name] for row in rows)

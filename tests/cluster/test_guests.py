@@ -11,12 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import asyncrl
-from asyncrl.cluster.messages import PROTOCOL, VISIT, Knock, Prepared
-from asyncrl.cluster.shares import Shares
+from asyncrl.cluster.allocation import Allocator
+from asyncrl.cluster.protocol import PROTOCOL, SESSION, Hello, Prepared
 from asyncrl.data.rows import Rows, Unrolls
 from asyncrl.data.spaces import Spaces
-from asyncrl.roles.messages import ACTIONS, CONTROL, UNROLLS, Ask, Grant, Tally
-from asyncrl.stats.loads import LAG
+from asyncrl.roles.messages import ACTIONS, CONTROL, UNROLLS, Ask, Grant, WorkerStats
+from asyncrl.stats.utilisation import LAG
 from asyncrl.wire.addresses import Address
 from asyncrl.wire.credentials import client_credentials
 from asyncrl.wire.handshake import call
@@ -24,7 +24,7 @@ from asyncrl.wire.trunk import open_trunk
 from tests import cues
 from tests.agents import Checker
 from tests.cluster.guests import HEAD, REPLAYING, faults_of, open_guests, until_it_learns
-from tests.run.test_confirmation import Scripted
+from tests.roles.test_confirmation import Scripted
 from tests.runs import in_turn, launch, on_asyncio, on_trio
 from tests.simulators import Counting, Guess
 from tests.waiting import until
@@ -219,16 +219,24 @@ def make_counting(length=None):
 
 async def test_whatever_an_admitted_peer_says_costs_only_its_own_visit(tmp_path):
     spaces = Spaces(Counting.observation_space, Counting.action_space).describe()
-    knock, ready = Knock("x\nforged", [], 1, 1, 2, None), Prepared(spaces)
+    knock, ready = Hello("x\nforged", [], 1, 1, 2, None), Prepared(spaces)
     cases = [
         ([None], None, "was lost"),
-        ([Knock("x", ["king"], 1, None, None, None)], None, "was refused"),
-        ([Knock("x", [], 1, 1, 1 << 40, None)], None, "envs at most"),
+        ([Hello("x", ["king"], 1, None, None, None)], None, "was refused"),
+        ([Hello("x", [], 1, 1, 1 << 40, None)], None, "envs at most"),
         ([knock, Prepared({"observation": 1})], None, "was lost"),
-        ([knock, ready, Tally(0, 0, [], {"unknown": 1}, [])], None, "was lost"),
-        ([knock, Tally(0, 0, [(None, 1)], {}, [])], None, "wrong type"),
-        ([knock, Tally(0, 0, [], {}, [], statistics={"base_steps": "1"})], None, "wrong type"),
-        ([knock, Tally(0, 0, [], {}, [], loads={LAG: (np.ones(2), 1.0)})], None, "wrong type"),
+        ([knock, ready, WorkerStats(0, 0, [], {"unknown": 1}, [])], None, "was lost"),
+        ([knock, WorkerStats(0, 0, [(None, 1)], {}, [])], None, "wrong type"),
+        (
+            [knock, WorkerStats(0, 0, [], {}, [], statistics={"base_steps": "1"})],
+            None,
+            "wrong type",
+        ),
+        (
+            [knock, WorkerStats(0, 0, [], {}, [], utilisation={LAG: (np.ones(2), 1.0)})],
+            None,
+            "wrong type",
+        ),
         ([knock, ready], (UNROLLS, Unrolls(np.array([1]), *[np.zeros(1)] * 9)), "and shapes"),
         ([knock, ready], (ACTIONS, Rows(np.array([1]), *[np.zeros(1)] * 5)), "and shapes"),
         ([knock], (UNROLLS, Ask([1])), "may not call 'unrolls'"),
@@ -242,13 +250,13 @@ async def test_whatever_an_admitted_peer_says_costs_only_its_own_visit(tmp_path)
         for number, (words, trespass, complaint) in enumerate(cases):
             sock = await call(Address.parse(run.address), PROTOCOL, credentials)
             async with open_trunk(sock, is_caller=True, timeout=60) as trunk:
-                link = trunk.open(VISIT)
+                link = trunk.open(SESSION)
                 for word in words:
                     await link.send(word)
                 if trespass:
                     for _ in words:
                         await link.receive()
-                    await trunk.open(trespass[0]).send(trespass[1])
+                    await trunk.open(str(trespass[0])).send(trespass[1])
                 await until(lambda number=number: len(faults_of(run)) > number)
             assert complaint in faults_of(run)[number] and "\n" not in faults_of(run)[number]
         await until_it_learns(run, guests=0)
@@ -297,14 +305,14 @@ async def test_settings_that_cannot_work_are_refused_at_once(tmp_path):
 
 @given(st.lists(st.tuples(st.sampled_from(["new", "leave", "return"]), st.integers(1, 9))))
 def test_no_two_guests_share_an_env_or_a_worker(events):
-    shares, present, gone = Shares(5, 3, 4, "sync"), [], []
+    shares, present, gone = Allocator(5, 3, 4, "sync"), [], []
     for event, count in events:
         if event == "leave" and present:
             gone.append(present.pop(count % len(present)))
             continue
         former = gone.pop() if event == "return" and gone else None
         sizes = (former.workers, former.envs) if former else (2, count)
-        share = shares.allot(Knock("", [], 1, *sizes, former), present)
+        share = shares.allot(Hello("", [], 1, *sizes, former), present)
         taken = {index for other in present for index in other.indices}
         assert not former or (share == former) == taken.isdisjoint(former.indices)
         assert share.first >= 5 and taken.isdisjoint(share.indices)

@@ -12,13 +12,13 @@ import asyncrl
 from asyncrl.actors import Actor, open_fork_server
 from asyncrl.algorithms.settings import ModelSettings
 from asyncrl.concurrency import open_tasks
+from asyncrl.config.registry import find_algorithm
 from asyncrl.data import Batch, Transitions
-from asyncrl.data.protocols import AgentPlan
+from asyncrl.data.protocols import AgentTemplate
 from asyncrl.data.spaces import Spaces
-from asyncrl.roles import crew
-from asyncrl.roles.agent import Agent, LearnerPlan
+from asyncrl.roles import data_parallel
+from asyncrl.roles.agent import Agent, LearnerSpec
 from asyncrl.roles.messages import Begin
-from asyncrl.run.parts import find_algorithm
 from asyncrl.wire import decode, encode
 from tests.cluster.guests import until_it_learns
 from tests.runs import on_asyncio, on_trio
@@ -56,9 +56,9 @@ def learn_each(plan):
     results = {}
     for name, (model, learn) in CASES.items():
         actions = spaces.Box(-1, 1, (1,)) if name in ("td3", "sac") else spaces.Discrete(2)
-        own = AgentPlan(ModelSettings(**model).model_dump(), learn, 0, "cpu", 1, *plan)
+        own = AgentTemplate(ModelSettings(**model).model_dump(), learn, 0, "cpu", 1, *plan)
         begin = Begin(Spaces(spaces.Box(-9, 9, (3,)), actions).describe(), None, {})
-        agent = Agent(LearnerPlan(find_algorithm(name, stored=False).value, own, 1, None), begin)
+        agent = Agent(LearnerSpec(find_algorithm(name, stored=False).value, own, 1, None), begin)
         before, rng = agent.weights(), np.random.default_rng(0)
         priorities = [agent.learn(make_batch(name, rng)) for _ in range(3)][-1]
         results[name] = before, agent.weights(), priorities
@@ -66,8 +66,8 @@ def learn_each(plan):
 
 
 async def be_one_of_two(folder, rank, actor):
-    plan = LearnerPlan(None, AgentPlan({}, {}, 0, learners=2), 1, None)
-    crew._join_group(plan, str(folder / "meeting"), rank)
+    plan = LearnerSpec(None, AgentTemplate({}, {}, 0, learners=2), 1, None)
+    data_parallel._join_group(plan, str(folder / "meeting"), rank)
     (folder / str(rank)).write_bytes(encode(await anyio.to_thread.run_sync(learn_each, (2, rank))))
 
 

@@ -10,10 +10,10 @@ from ruamel.yaml import YAML
 
 from asyncrl.cli import commands
 from asyncrl.cli.app import app
+from asyncrl.cluster.guest_settings import read_settings
+from asyncrl.config.layers import check, merge
+from asyncrl.config.schema import Settings
 from asyncrl.errors import UsageError
-from asyncrl.joining.settings import read_settings
-from asyncrl.run.layers import check, merge
-from asyncrl.run.settings import Settings
 from asyncrl.wire.addresses import Address
 from asyncrl.wire.credentials import TOKEN_VARIABLE, server_token
 from tests.runs import ROOT

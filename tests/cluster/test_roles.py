@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import asyncrl
-from asyncrl.run import checkpoints
+from asyncrl.storage import checkpoints
 from asyncrl.wire import decode
 from tests.cluster.guests import HEAD, REPLAYING, faults_of, open_guests, until_it_learns
 from tests.cluster.test_guests import Quick

@@ -17,9 +17,9 @@ from anyio.streams.tls import TLSAttribute
 
 import asyncrl
 from asyncrl.data import Decision
-from asyncrl.deploy import protocol
+from asyncrl.deploy import connection
 from asyncrl.roles.messages import Snapshot
-from asyncrl.run import checkpoints
+from asyncrl.storage import checkpoints
 from asyncrl.wire import handshake
 from asyncrl.wire.addresses import Address
 from asyncrl.wire.credentials import client_credentials
@@ -158,7 +158,7 @@ async def test_a_bad_request_is_answered_and_the_episode_goes_on(abacus):
     "data", [b"\xc1", b"\x91" * 2000, b"\xdd\xff\xff\xff\xff", b"\xc6\x7f\0\0\0" + bytes(5000)]
 )
 async def test_garbage_costs_only_its_own_connection(abacus, monkeypatch, data):
-    monkeypatch.setattr(protocol, "MAX_REQUEST", 4096)
+    monkeypatch.setattr(connection, "MAX_REQUEST", 4096)
     async with abacus(clients=2) as server, connect(server) as good:
         await good.ask()
         async with connect(server) as bad, connect(server) as third:
@@ -241,7 +241,7 @@ async def test_with_a_token_only_those_who_prove_it_are_served(abacus, monkeypat
     async with abacus(tls=tls) as server:
         with pytest.raises(asyncrl.UsageError, match="token is wrong"):
             wrong = client_credentials("guess", tls=tls)
-            await handshake.call(Address(*server.address), protocol.PROTOCOL, wrong)
+            await handshake.call(Address(*server.address), connection.PROTOCOL, wrong)
         async with await anyio.connect_tcp(*server.address) as stream:
             assert "error" in await Client(stream).ask()
         options = {"ssl_context": context, "tls_standard_compatible": False}

@@ -4,7 +4,7 @@ import pytest
 from gymnasium import spaces
 
 import asyncrl
-from asyncrl.run.parts import find_env
+from asyncrl.config.registry import find_env
 from tests.kinds import MODES, Awaited, Levelled, Tensors
 from tests.runs import ROOT, in_turn, on_asyncio
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import asyncrl
-from asyncrl.run.parts import find_env
+from asyncrl.config.registry import find_env
 from tests import cues
 from tests.runs import call, read_lines
 

@@ -4,8 +4,8 @@ import gymnasium
 import pytest
 
 import asyncrl
+from asyncrl.config.sources import read_config
 from asyncrl.envs.module_state import CodeSurvey
-from asyncrl.run.config import read_config
 from tests import cues
 from tests.runs import call
 

@@ -8,7 +8,7 @@ import pytest
 from gymnasium import wrappers
 
 import asyncrl
-from asyncrl.run import checkpoints
+from asyncrl.storage import checkpoints
 from tests.cues import Cues, Levels, Thermostat
 
 pytestmark = pytest.mark.anyio

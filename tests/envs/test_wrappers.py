@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import asyncrl
 from asyncrl.data.spaces import Spaces
-from asyncrl.envs.taps import StandIn
+from asyncrl.envs.proxy_wrappers import SpacesOnlyEnv
 from tests.runs import on_asyncio
 from tests.shops import HEADS, Errand, Shop, SlowShop
 
@@ -34,7 +34,7 @@ NESTS = [
 
 
 def acting_in(space, observation=None):
-    return StandIn(Spaces(observation or spaces.Discrete(2), space))
+    return SpacesOnlyEnv(Spaces(observation or spaces.Discrete(2), space))
 
 
 def assert_round_trip(env, seed):
@@ -154,7 +154,7 @@ async def test_each_of_many_agents_that_has_the_head_gets_the_wrapper(tmp_path):
 
 @pytest.mark.parametrize("rewards", [[1, 2], (1.0, 2.0), np.array([1, 2], np.float32)])
 def test_several_rewards_become_one(rewards):
-    env = StandIn(Spaces(spaces.Discrete(2), spaces.Discrete(2)))
+    env = SpacesOnlyEnv(Spaces(spaces.Discrete(2), spaces.Discrete(2)))
     env.step = lambda action: (0, rewards, False, False, {})
     assert [asyncrl.SumRewards(env, w).step(0)[1] for w in (1, [10, -1])] == [3, 8]
     with pytest.raises(asyncrl.UsageError, match="3 weights for 2 rewards"):

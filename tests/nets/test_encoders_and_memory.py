@@ -14,7 +14,7 @@ from asyncrl.data.trees import tree_map
 from asyncrl.nets.encoders import Encoder
 from asyncrl.nets.features import image_axes
 from asyncrl.nets.memory import Cell
-from asyncrl.run import checkpoints
+from asyncrl.storage import checkpoints
 from tests.encoders import Reader
 from tests.tasks import Recall, Spot, Wordy
 

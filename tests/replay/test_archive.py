@@ -1,7 +1,7 @@
 import pytest
 
 from asyncrl.replay import archive
-from asyncrl.replay.archive import Archive, FolderShelf
+from asyncrl.replay.archive import Archive, FolderChunkStore
 from asyncrl.wire import decode, encode
 from tests.replay.histories import Histories, places
 from tests.replay.test_buffer import check_sequences
@@ -10,7 +10,7 @@ pytestmark = pytest.mark.anyio
 
 
 async def save_as_it_fills(history, buffer, folder):
-    saver = Archive(FolderShelf(folder), buffer)
+    saver = Archive(FolderChunkStore(folder), buffer)
     for _ in range(8):
         history.fill(buffer, rounds=5)
         samples = buffer.sample(4)
@@ -26,7 +26,7 @@ async def test_a_restored_buffer_goes_on_as_the_saved_one_would(tmp_path, select
     state = await save_as_it_fills(history, saved, tmp_path)
     archive.prune(tmp_path, [file["number"] for file in state["files"]])
     assert len(list(tmp_path.iterdir())) == len(state["files"]) < 8
-    assert await Archive(FolderShelf(tmp_path), restored).load(state) == []
+    assert await Archive(FolderChunkStore(tmp_path), restored).load(state) == []
     for _ in range(5):
         assert encode(restored.sample(4)) == encode(saved.sample(4))
         history.fill(saved, restored, rounds=2)
@@ -36,7 +36,7 @@ async def test_each_row_is_written_once(tmp_path, monkeypatch):
     monkeypatch.setattr(archive, "_MAX_ROWS", 16)
     history = Histories()
     state = await save_as_it_fills(history, history.buffer(1000, length=3), tmp_path)
-    loader = Archive(FolderShelf(tmp_path), history.buffer(1000, length=3))
+    loader = Archive(FolderChunkStore(tmp_path), history.buffer(1000, length=3))
     await loader.load(state)
     assert (await loader.save())["files"] == state["files"]
     files = [decode(path.read_bytes())["rows"] for path in sorted(tmp_path.iterdir())]
@@ -48,7 +48,7 @@ async def test_the_capacity_and_the_samples_may_change(tmp_path, capacity):
     history = Histories()
     state = await save_as_it_fills(history, history.buffer(500, selector="prioritized"), tmp_path)
     buffer = history.buffer(capacity, length=5, selector="fifo")
-    await Archive(FolderShelf(tmp_path), buffer).load(state)
+    await Archive(FolderChunkStore(tmp_path), buffer).load(state)
     batch = buffer.sample(buffer.available)
     assert sorted(places(batch.action[0])) == sorted(history.starts(capacity, 5))
 
@@ -61,7 +61,7 @@ async def test_a_damaged_file_costs_only_its_rows(tmp_path, lost):
     gone = set(places(decode(path.read_bytes())["rows"]["action"]))
     path.write_bytes(path.read_bytes()[:-1])
     buffer = history.buffer(1000, length=3, selector="fifo")
-    [problem] = await Archive(FolderShelf(tmp_path), buffer).load(state)
+    [problem] = await Archive(FolderChunkStore(tmp_path), buffer).load(state)
     assert path.name in problem and f"{len(gone)} rows" in problem
     check_sequences(buffer.peek(50, 1), history, 1)
     check_sequences(batch := buffer.sample(buffer.available), history, 3)

@@ -21,7 +21,7 @@ def credentials_in(folder, token=TOKEN, name="certificate.pem"):
 
 
 @asynccontextmanager
-async def open_door(credentials, listen="0"):
+async def open_endpoint(credentials, listen="0"):
     """`next()` gives each socket that is admitted, or the reason for each refusal."""
     send, receive = anyio.create_memory_object_stream(math.inf)
     tell = (lambda sock, _: send.send_nowait(sock)), (lambda _, why: send.send_nowait(why))
@@ -36,8 +36,8 @@ async def open_door(credentials, listen="0"):
 
 @asynccontextmanager
 async def open_trunks(folder, timeout=60):
-    async with open_door(credentials_in(folder)) as door:
-        ours, theirs = await call(door.address, TEST, CLIENT), await door.next()
+    async with open_endpoint(credentials_in(folder)) as endpoint:
+        ours, theirs = await call(endpoint.address, TEST, CLIENT), await endpoint.next()
     async with (
         open_trunk(ours, is_caller=True, timeout=timeout) as near,
         open_trunk(theirs, is_caller=False, timeout=timeout) as far,

@@ -22,7 +22,7 @@ from asyncrl.wire.credentials import (
     server_token,
 )
 from asyncrl.wire.handshake import Protocol, Refused, call
-from tests.wire.servers import CLIENT, TEST, TOKEN, credentials_in, open_door, open_proxy
+from tests.wire.servers import CLIENT, TEST, TOKEN, credentials_in, open_endpoint, open_proxy
 
 pytestmark = pytest.mark.anyio
 PLAIN = Credentials(TOKEN)
@@ -30,14 +30,17 @@ PLAIN = Credentials(TOKEN)
 
 @pytest.mark.parametrize("listen", ["localhost:0", "[::1]:0"])
 async def test_both_ends_prove_themselves_over_tls(tmp_path, listen):
-    async with open_door(credentials_in(tmp_path), listen) as door:
-        with await call(Address.parse(str(door.address)), TEST, CLIENT) as ours, await door.next():
+    async with open_endpoint(credentials_in(tmp_path), listen) as endpoint:
+        with (
+            await call(Address.parse(str(endpoint.address)), TEST, CLIENT) as ours,
+            await endpoint.next(),
+        ):
             assert ours.version() == "TLSv1.3"
 
 
 async def test_the_token_is_not_sent_even_without_tls():
-    async with open_door(PLAIN) as door, open_proxy(door.address) as proxy:
-        with await call(proxy.address, TEST, PLAIN), await door.next():
+    async with open_endpoint(PLAIN) as endpoint, open_proxy(endpoint.address) as proxy:
+        with await call(proxy.address, TEST, PLAIN), await endpoint.next():
             assert b"proof" in proxy.seen and TOKEN.encode() not in proxy.seen
     assert TOKEN not in repr(PLAIN)
 
@@ -54,10 +57,10 @@ async def test_the_token_is_not_sent_even_without_tls():
     ],
 )
 async def test_both_sides_are_told_why(tmp_path, is_tls, protocol, client, complaint):
-    async with open_door(credentials_in(tmp_path) if is_tls else PLAIN) as door:
+    async with open_endpoint(credentials_in(tmp_path) if is_tls else PLAIN) as endpoint:
         with pytest.raises(Refused, match=complaint):
-            await call(door.address, protocol, client)
-        assert complaint in await door.next()
+            await call(endpoint.address, protocol, client)
+        assert complaint in await endpoint.next()
 
 
 async def test_a_server_without_the_token_is_not_believed():
@@ -88,7 +91,7 @@ async def test_the_token_vouches_for_one_certificate_only(tmp_path):
         async with (
             await TLSStream.wrap(raw, server_side=True, ssl_context=own, **loose) as near,
             await anyio.connect_tcp(
-                *door.address, ssl_context=CLIENT.context, tls_standard_compatible=False
+                *endpoint.address, ssl_context=CLIENT.context, tls_standard_compatible=False
             ) as far,
         ):
             for _ in range(2):
@@ -96,7 +99,7 @@ async def test_the_token_vouches_for_one_certificate_only(tmp_path):
                 await near.send(await far.receive())
 
     with listen_at(Address.parse("0")) as listener:
-        async with open_door(credentials_in(tmp_path)) as door, open_tasks() as tasks:
+        async with open_endpoint(credentials_in(tmp_path)) as endpoint, open_tasks() as tasks:
             tasks.start_soon(stand_between, listener)
             with pytest.raises(Refused, match="a proxy stands in between"):
                 await call(Address(*listener.getsockname()), TEST, CLIENT)
@@ -107,14 +110,14 @@ async def test_ones_own_certificate_works_and_an_authority_can_be_demanded(tmp_p
     request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=head -addext"
     names = "subjectAltName=IP:127.0.0.1"
     await anyio.run_process([*request.split(), names, "-keyout", key, "-out", certificate])
-    async with open_door(server_credentials(TOKEN, certificate, key)) as door:
+    async with open_endpoint(server_credentials(TOKEN, certificate, key)) as endpoint:
         for client in (CLIENT, client_credentials(TOKEN, tls=True, authority=certificate)):
-            with await call(door.address, TEST, client) as ours, await door.next():
+            with await call(endpoint.address, TEST, client) as ours, await endpoint.next():
                 shown = ssl.DER_cert_to_PEM_cert(ours.getpeercert(binary_form=True))
                 assert shown == certificate.read_text()
         other = own_certificate(tmp_path / "other.pem")
         with pytest.raises(Refused, match="certificate is not accepted"):
-            await call(door.address, TEST, client_credentials(TOKEN, tls=True, authority=other))
+            await call(endpoint.address, TEST, client_credentials(TOKEN, tls=True, authority=other))
     with pytest.raises(UsageError, match="its own key"):
         server_credentials(TOKEN, certificate, other)
 
@@ -127,12 +130,12 @@ async def test_garbage_and_silence_cost_only_their_own_connections(tmp_path, mon
     garbage += [b"\x16" + rng.randbytes(99), b"GET / HTTP/1.1\r\n\r\n", b"\xdd\xff\xff\xff\xff"]
     garbage += [b"\x91" * 1000, msgpack.packb(hello)[:-5], msgpack.packb(hello | {"nonce": 1})]
     garbage += [msgpack.packb(hello) + msgpack.packb({"proof": proof}) for proof in ("", b"", None)]
-    async with open_door(credentials_in(tmp_path) if is_tls else PLAIN) as door:
+    async with open_endpoint(credentials_in(tmp_path) if is_tls else PLAIN) as endpoint:
         with ExitStack() as stack:
             for data in [*[b""] * 10, *garbage]:
-                stack.enter_context(socket.create_connection(door.address)).sendall(data)
-            with await call(door.address, TEST, CLIENT if is_tls else PLAIN) as ours:
-                while isinstance(first := await door.next(), str):
+                stack.enter_context(socket.create_connection(endpoint.address)).sendall(data)
+            with await call(endpoint.address, TEST, CLIENT if is_tls else PLAIN) as ours:
+                while isinstance(first := await endpoint.next(), str):
                     pass
                 with first:
                     assert first.getpeername() == ours.getsockname()
@@ -140,7 +143,10 @@ async def test_garbage_and_silence_cost_only_their_own_connections(tmp_path, mon
 
 async def test_a_silent_caller_is_hung_up_on(monkeypatch):
     monkeypatch.setattr(handshake, "PATIENCE", 0.01)
-    async with open_door(PLAIN) as door, await anyio.connect_tcp(*door.address) as stream:
+    async with (
+        open_endpoint(PLAIN) as endpoint,
+        await anyio.connect_tcp(*endpoint.address) as stream,
+    ):
         with pytest.raises(anyio.EndOfStream):
             await stream.receive()
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from asyncrl.data import Transitions
 from asyncrl.data.trees import Array
-from asyncrl.nets.actions import Choice
+from asyncrl.nets.actions import DiscreteHead
 from asyncrl.nets.inputs import Inputs
 from asyncrl.nets.stack import Gradients, Stack
 
@@ -16,7 +16,7 @@ class DirectDQN:
     network: Stack
     target: Stack
     inputs: Inputs
-    choice: Choice
+    choice: DiscreteHead
     double: bool
     dueling: bool
     huber: float | None

@@ -60,5 +60,5 @@ class DirectSAC:
         sac, distribution = self._sac, self._sac.controls.distribution
         mean, log_std = distribution.parameters(actor[-1][0].T)
         parameters = mean, log_std.clip(*LOG_STD_RANGE)
-        sample = distribution.sample(parameters, sac.crew.noise(sac.rng))
+        sample = distribution.sample(parameters, sac.data_parallel.noise(sac.rng))
         return np.tanh(sample).T, distribution.log_prob(parameters, sample), (sample - mean).T

@@ -1,0 +1,160 @@
+"""Read text as JSON or YAML 1.2, within limits that hold before any alias is expanded."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
+
+from asyncrl.config.layers import MAX_DEPTH
+from asyncrl.errors import UsageError
+
+MAX_EXPANDED = 1 << 20
+"""Characters, with one for each value, that a document may come to with its aliases written out."""
+_LONGEST_WITH_LINES = 1 << 14
+_REMEDIES = {
+    "'\\t'": " Use spaces.",
+    "but got '{'": " Within braces or brackets, put ${env:NAME} in quotes.",
+    "another document": " Remove the --- line, or give each part as a --config of its own.",
+    "'`'": " Remove the ``` lines.",
+    "mapping values": " Look for a missing space after a colon, or a comment with no #, above it.",
+    "duplicate key": " Keep one of the two.",
+    "unacceptable character": " Save it as UTF-8.",
+}
+
+Lines = dict[tuple[str, ...], int]
+
+
+@dataclass(frozen=True)
+class Document:
+    value: Any
+    lines: Lines
+    """The line of each key, by its path."""
+
+
+class _Constructor(SafeConstructor):
+    """Adds `!tuple`, and leaves what looks like a date as text, as YAML 1.2 does."""
+
+    def construct_text(self, node: Node) -> str:
+        """Join the two escapes in which JSON, and so much YAML, writes one character."""
+        text: str = self.construct_yaml_str(node)
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
+
+_Constructor.add_constructor("!tuple", lambda by, node: tuple(by.construct_sequence(node, True)))
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.construct_text)
+_Constructor.add_constructor("tag:yaml.org,2002:str", _Constructor.construct_text)
+
+
+def parse(text: str | bytes, source: str) -> Document:
+    """Read what is JSON as JSON, and all else as YAML. `source` names the text in errors."""
+    try:
+        value = json.loads(text, object_pairs_hook=_unique)
+    except RecursionError:
+        raise _too_large(source) from None
+    except ValueError:
+        return _parse_yaml(text, source)
+    _check_depth(value, source)
+    return Document(value, _find_json_lines(text, source))
+
+
+def _find_json_lines(text: str | bytes, source: str) -> Lines:
+    """Only the YAML parser tells of lines. It is slow, and can't read all JSON."""
+    if len(text) <= _LONGEST_WITH_LINES:
+        with suppress(YAMLError):
+            return _find_lines(YAML(typ="safe", pure=True).compose(text), source)
+    return {}
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A key that is there twice is left for YAML to explain, which gives its line."""
+    if len(values := dict(pairs)) < len(pairs):
+        raise ValueError("duplicate key")
+    return values
+
+
+def _parse_yaml(text: str | bytes, source: str) -> Document:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _Constructor
+    yaml.max_depth = MAX_DEPTH + 1
+    try:
+        if (root := yaml.compose(text)) is None:
+            return Document(None, {})
+        _measure(root, 0, {}, source)
+        lines = _find_lines(root, source)
+        return Document(yaml.constructor.construct_document(root), lines)
+    except UsageError:
+        raise
+    except MaxDepthExceededError:
+        raise _too_large(source) from None
+    except (YAMLError, ValueError, TypeError, LookupError) as error:
+        problem = " ".join(str(getattr(error, "problem", None) or error).split())
+        mark = getattr(error, "problem_mark", None)
+        where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        remedy = next((text for sign, text in _REMEDIES.items() if sign in problem), "")
+        problem = problem.partition(" with value ")[0].replace("character '\\t'", "a tab")
+        problem = problem.removesuffix(" that cannot start any token").removeprefix("but ")
+        raise UsageError(f"{source} is not valid YAML or JSON{where}: {problem}.{remedy}") from None
+
+
+def _measure(
+    node: Node, depth: int, known: dict[int, tuple[int, int]], source: str
+) -> tuple[int, int]:
+    """Return the size and the height that a node has when expanded. Each is visited once."""
+    if isinstance(node, ScalarNode):
+        return len(node.value) + 1, 0
+    if depth > MAX_DEPTH:  # As is one that holds itself.
+        raise _too_large(source)
+    if id(node) not in known:
+        is_mapping = isinstance(node, MappingNode)
+        children = [part for pair in node.value for part in pair] if is_mapping else node.value
+        measures = [_measure(child, depth + 1, known, source) for child in children]
+        size = 1 + sum(size for size, _ in measures)
+        known[id(node)] = size, 1 + max((height for _, height in measures), default=0)
+    size, height = known[id(node)]
+    if size > MAX_EXPANDED or depth + height > MAX_DEPTH:
+        raise _too_large(source)
+    return size, height
+
+
+def _check_depth(value: Any, source: str) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        level = [part for part in level if isinstance(part, dict | list)]
+        if not level:
+            return
+        level = [x for part in level for x in (part.values() if isinstance(part, dict) else part)]
+    raise _too_large(source)
+
+
+def _too_large(source: str) -> UsageError:
+    return UsageError(
+        f"{source} is nested over {MAX_DEPTH} deep, or is over 1 MiB with its aliases written "
+        "out. Give the env a path to large data instead."
+    )
+
+
+def _find_lines(root: Node, source: str) -> Lines:
+    """Also refuse a setting that is given both with dots and within its section."""
+    lines: Lines = {}
+
+    def session(node: Node, parent: tuple[str, ...]) -> None:
+        for key, value in node.value if isinstance(node, MappingNode) else ():
+            if isinstance(key, ScalarNode) and key.value != "<<":
+                path = (*parent, key.value) if parent else tuple(key.value.split("."))
+                line = key.start_mark.line + 1
+                if path in lines and not isinstance(value, MappingNode):
+                    raise UsageError(
+                        f"{source} has the duplicate key '{'.'.join(path)}', at line "
+                        f"{lines[path]} and line {line}. Keep one of the two."
+                    )
+                lines[path] = line
+                session(value, path)
+
+    session(root, ())
+    return lines

@@ -1,1 +1,0 @@
-"""`asyncrl plot`: learning curves, with bands over seeds."""

@@ -1,0 +1,1 @@
+"""Episodes on request: samplers, pools of them, and evaluation."""

@@ -1,1 +1,0 @@
-"""The entry points: from settings to a supervised team of roles, and its folder."""

@@ -1,1 +1,0 @@
-"""The sampling half alone: a sampler, and a pool of them."""

@@ -1,0 +1,305 @@
+"""Checkpoints: atomic, versioned, checksummed, and free of pickle. See docs/formats.md."""
+
+import hashlib
+import json
+import logging
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from asyncrl.data.spaces import Spaces
+from asyncrl.errors import UsageError
+from asyncrl.files import create_file, open_draft, replace_file, sync_folder
+from asyncrl.replay import archive
+from asyncrl.roles.messages import Snapshot
+from asyncrl.stats.metrics import Row
+from asyncrl.storage import migrations
+from asyncrl.wire import decode, encode
+
+log = logging.getLogger("asyncrl")
+
+FORMAT = 2
+FOLDER = "checkpoints"
+REPLAY = "replay"
+"""The folder of replay's rows, which a run's checkpoints share."""
+_MANIFEST, _REPLAY_STATE = "manifest.json", "replay.msgpack"
+_FILES = ("weights.safetensors", "learner.msgpack", "run.msgpack")
+_PACKAGES = ("asyncrl", "gymnasium", "numpy", "torch")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    settings: dict[str, Any]
+    policy: str
+    """The name of the policy's class."""
+    spaces: Spaces
+    snapshot: Snapshot
+    metrics: dict[str, Any]
+    assigned: dict[str, dict[int, Any]] = field(default_factory=dict)
+    """The envs' attributes that were set, by name and by index."""
+    replay: dict[str, Any] | None = None
+    """All of replay but its rows, and which files hold those."""
+    wrapper_statistics: dict[str, Any] = field(default_factory=dict)
+    """Those of wrappers such as `NormalizeObservation`, pooled over the envs."""
+    env_changes: int = 0
+    """How often the run was resumed with another `env_config`. Returns compare only within one."""
+
+
+class Damaged(UsageError):
+    """A checkpoint's files are not what was written."""
+
+
+def save(run: Path, checkpoint: Checkpoint, metrics: Row) -> Path:
+    """Add a checkpoint to the run's folder. It appears whole, or not at all."""
+    # safetensors would scramble an array that is not C-contiguous.
+    weights = {name: np.asarray(a, order="C") for name, a in checkpoint.snapshot.weights.items()}
+    about = {
+        "settings": checkpoint.settings,
+        "policy": checkpoint.policy,
+        "spaces": checkpoint.spaces.describe(),
+        "ledger": checkpoint.metrics,
+        "assigned": checkpoint.assigned,
+        "wrapper_statistics": checkpoint.wrapper_statistics,
+    }
+    contents = safetensors.numpy.save(weights), encode(checkpoint.snapshot.state), encode(about)
+    files = dict(zip(_FILES, contents, strict=True))
+    buffers = checkpoint.replay["buffers"].values() if checkpoint.replay else ()
+    if checkpoint.replay:
+        files[_REPLAY_STATE] = encode(checkpoint.replay)
+    manifest = {
+        "format": FORMAT,
+        "packages": {package: version(package) for package in _PACKAGES},
+        "sha256": {name: hashlib.sha256(data).hexdigest() for name, data in files.items()},
+        "metrics": metrics,
+        "env_changes": checkpoint.env_changes,
+        "replay_files": [file["number"] for buffer in buffers for file in buffer["files"]],
+    }
+    files[_MANIFEST] = json.dumps(manifest, indent=2).encode() + b"\n"
+    return _add(run, files)
+
+
+def _add(run: Path, files: dict[str, bytes]) -> Path:
+    folder = run / FOLDER
+    folder.mkdir(exist_ok=True)
+    taken = [path.stem for path in folder.iterdir() if path.stem.isdecimal()]
+    path = folder / f"{max(map(int, taken), default=0) + 1:06d}"
+    with open_draft(folder) as draft:
+        draft.mkdir()
+        for name, data in files.items():
+            create_file(draft / name, data)
+        sync_folder(draft)
+        draft.rename(path)
+    sync_folder(folder)
+    return path
+
+
+def load(path: Path) -> Checkpoint:
+    """Read one checkpoint, having verified all of it."""
+    try:
+        manifest = _read_manifest(path)
+        if manifest["format"] > FORMAT:
+            raise UsageError(
+                f"{path} has checkpoint format {manifest['format']}, and this asyncrl reads up "
+                f"to {FORMAT}. Upgrade asyncrl."
+            )
+        names = [*_FILES, *manifest["sha256"].keys() & {_REPLAY_STATE}]
+        files = {name: (path / name).read_bytes() for name in names}
+        for name, data in files.items():
+            if hashlib.sha256(data).hexdigest() != manifest["sha256"][name]:
+                raise ValueError(f"{name} does not match its checksum")
+        weights, state, about = (files[name] for name in _FILES)
+        run, learner = decode(about), decode(state)
+        if any("." in key for key in run["settings"]):
+            raise ValueError("a key of its settings has a dot")
+        if manifest["format"] == 1:
+            run = migrations.upgrade_run(run)
+            learner = migrations.upgrade_learner(learner, run["policy"])
+        return Checkpoint(
+            settings=migrations.upgrade_settings(migrations.upgrade_names(run["settings"])),
+            policy=migrations.upgrade_name(run["policy"]),
+            spaces=Spaces.restore(run["spaces"]),
+            snapshot=Snapshot(safetensors.numpy.load(weights), learner),
+            metrics=run["ledger"],
+            assigned=run["assigned"],
+            replay=decode(files[_REPLAY_STATE]) if _REPLAY_STATE in files else None,
+            wrapper_statistics=run["wrapper_statistics"],
+            env_changes=int(manifest.get("env_changes", 0)),
+        )
+    except UsageError:
+        raise
+    except PermissionError as error:
+        raise UsageError(f"can't read {error.filename}: {error.strerror}.") from None
+    except (
+        OSError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        safetensors.SafetensorError,
+    ) as error:
+        raise Damaged(f"the checkpoint {path} is damaged: {error}. Use an older one.") from None
+
+
+def load_newest(run: Path) -> tuple[Path, Checkpoint] | None:
+    """Return the run's newest whole checkpoint, or None if it has no checkpoint at all."""
+    paths = numbered(run)
+    for path in reversed(paths):
+        try:
+            return path, load(path)
+        except Damaged as damage:
+            log.warning("%s", str(damage).removesuffix(" Use an older one."))
+    if paths:
+        raise UsageError(
+            f"every checkpoint in {run} is damaged. Restore one from a backup, or begin again "
+            "in another folder."
+        )
+    return None
+
+
+def find(run_or_checkpoint: str | os.PathLike[str]) -> Checkpoint:
+    """Read a checkpoint, or the newest whole one of a run."""
+    return locate(run_or_checkpoint)[1]
+
+
+def locate(run_or_checkpoint: str | os.PathLike[str]) -> tuple[Path, Checkpoint]:
+    """`find`, with the folder that the checkpoint was read from."""
+    path = Path(run_or_checkpoint).expanduser()
+    if any(os.path.lexists(path / name) for name in (_MANIFEST, *_FILES)):
+        return path, load(path)
+    if newest := load_newest(path):
+        return newest
+    problem = "holds no checkpoint" if os.path.lexists(path) else "does not exist"
+    raise UsageError(f"{path} {problem}. Give a run's folder, or one of its checkpoints/NNNNNN.")
+
+
+def run_of(path: Path) -> Path:
+    """Return the folder of the run that a checkpoint is in, or its own if it stands alone."""
+    path = path.resolve()
+    return path.parents[1] if path.parent.name == FOLDER else path
+
+
+def is_copy(first: Path, second: Path) -> bool:
+    """Say whether two whole checkpoints are the same."""
+    return (first / _MANIFEST).read_bytes() == (second / _MANIFEST).read_bytes()
+
+
+def copy_into(run: Path, source: Path) -> list[Path]:
+    """Give `run` a copy of a whole checkpoint, with its replay files. Return all that was made."""
+    manifest, made = _read_manifest(source), []
+    try:
+        for file in archive.own_files(run_of(source) / REPLAY):
+            if int(file.stem) in manifest["replay_files"]:
+                (run / REPLAY).mkdir(exist_ok=True)
+                if os.path.lexists(copy := run / REPLAY / file.name):
+                    raise FileExistsError(f"{copy} is in the way")
+                replace_file(copy, file.read_bytes())
+                made.append(copy)
+        names = [_MANIFEST, *_FILES, *manifest["sha256"].keys() & {_REPLAY_STATE}]
+        made.append(_add(run, {name: (source / name).read_bytes() for name in names}))
+    except OSError as error:
+        discard_copy(made)
+        raise UsageError(f"can't copy {source} and its run's replay to {run}: {error}.") from None
+    return made
+
+
+def discard_copy(made: list[Path]) -> None:
+    """Undo `copy_into`."""
+    for path in reversed(made):
+        with suppress(OSError):
+            _remove(path) if path.is_dir() else path.unlink()
+            path.parent.rmdir()  # Once it is empty.
+
+
+def numbered(run: Path) -> list[Path]:
+    """List the run's checkpoints, oldest first. Another tool's numbered folders are none."""
+    paths = [
+        path
+        for path in (run / FOLDER).glob("*")
+        if path.name.isdecimal() and any(os.path.lexists(path / name) for name in _FILES[1:])
+    ]
+    return sorted(paths, key=lambda path: int(path.name))
+
+
+def metrics_of(path: Path) -> Row:
+    """Return the row of metrics that a checkpoint was saved with."""
+    return dict(_read_manifest(path)["metrics"])
+
+
+def best(run: Path) -> Path | None:
+    """Return the checkpoint with the highest `episode_return`, of the newest `env_config`."""
+    bests = _best_of_each_env(run)
+    return bests[max(bests)] if bests else None
+
+
+def prune(run: Path, keep: int, *, keeps_best: bool = True) -> None:
+    """Remove all but the last `keep` checkpoints and the best, and what only they needed.
+
+    One that can't be removed doesn't keep the others. Its `OSError` is raised at the end.
+    """
+    bests, errors = _best_of_each_env(run).values() if keeps_best else (), []
+    for path in numbered(run)[:-keep]:
+        if path not in bests and _is_all_ours(path):
+            try:
+                _remove(path)
+            except OSError as error:
+                errors.append(error)
+    needed = []
+    # The best of an earlier `env_config` is kept for its policy. Its rows are another env's.
+    outdated = set(bests) - {best(run), *numbered(run)[-keep:]}
+    for path in set(numbered(run)) - outdated:
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            needed += _read_manifest(path)["replay_files"]
+    archive.prune(run / REPLAY, needed)
+    if errors:
+        raise errors[0]
+
+
+def _best_of_each_env(run: Path) -> dict[int, Path]:
+    """Return the best by `env_changes`."""
+    returns: dict[int, dict[Path, float]] = {}
+    for path in reversed(numbered(run)):
+        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+            manifest = _read_manifest(path)
+            score = float(manifest["metrics"]["episode_return"])
+            returns.setdefault(int(manifest.get("env_changes", 0)), {})[path] = score
+    return {changes: max(own, key=own.__getitem__) for changes, own in returns.items()}
+
+
+def _is_all_ours(path: Path) -> bool:
+    """Say whether a checkpoint's folder holds nothing but what its manifest lists."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        listed = {_MANIFEST, *_read_manifest(path)["sha256"]}
+        return not path.is_symlink() and {file.name for file in path.iterdir()} <= listed
+    return False
+
+
+def _remove(path: Path) -> None:
+    with open_draft(path.parent) as trash:
+        path.rename(trash)  # First, so that a kill leaves no half of it.
+
+
+def set_aside_after(run: Path, whole: Path) -> None:
+    """Rename the damaged checkpoints that follow `whole`, so that they aren't kept in its place."""
+    paths = numbered(run)
+    for path in paths[paths.index(whole) + 1 :]:
+        path.rename(path.with_suffix(".damaged"))
+
+
+def move_all(run: Path, to: Path) -> None:
+    """Move a run's checkpoints into another folder. Anything else stays where it is."""
+    for path in numbered(run):
+        (to / FOLDER).mkdir(parents=True, exist_ok=True)
+        path.rename(to / FOLDER / path.name)
+    with suppress(OSError):
+        (run / FOLDER).rmdir()
+        run.rmdir()
+
+
+def _read_manifest(path: Path) -> Any:
+    return json.loads((path / _MANIFEST).read_bytes())

@@ -1,0 +1,91 @@
+"""What may and may not change between a checkpoint and the run that goes on from it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from asyncrl.config.layers import are_equal, differences
+from asyncrl.config.names import is_unnamed
+from asyncrl.config.schema import ReplaySettings
+from asyncrl.errors import UsageError
+from asyncrl.replay import archive
+from asyncrl.stats.metrics import EVAL
+from asyncrl.storage import checkpoints
+from asyncrl.storage.checkpoints import Checkpoint
+
+_FIXED = ("env", "wrappers", "algo", "seed", "model")
+
+
+def refuse_another_run(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    """Raise `UsageError` if `new`, which may be partial, describes a different experiment."""
+    fixed = [key for key in _FIXED if key in new]
+    for name, before, after in differences({k: old[k] for k in fixed}, {k: new[k] for k in fixed}):
+        if name in ("env", "algo", "wrappers", "model.encoder") and _is_same_code(before, after):
+            continue
+        raise UsageError(
+            f"{folder} holds a run with {name}={before}, so it can't go on with {name}={after}. "
+            f"Leave {name} as it was, or choose another --dir."
+        )
+
+
+def is_same_env(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    """Say whether two sets of settings describe envs that give the same rewards."""
+    is_same_code = old["env"] == new["env"] or _is_same_code(old["env"], new["env"])
+    return is_same_code and are_equal(_rewards_terms(old), _rewards_terms(new))
+
+
+def carry_over(
+    path: Path, checkpoint: Checkpoint, settings: Mapping[str, Any], replay: ReplaySettings
+) -> Checkpoint:
+    """Return what of the checkpoint at `path` still holds under `settings`.
+
+    Another `env_config` may be just another port, or may pay other rewards. Old returns are
+    dropped, as new ones soon come. Old replay rows are costly, so the user must say.
+    """
+    old = checkpoint.settings
+    is_same = is_same_env(old, settings)
+    if is_same and old["raw_returns"] == settings["raw_returns"]:
+        if all(
+            are_equal(old["eval"].get(key), settings["eval"][key]) for key in ("env", "env_config")
+        ):
+            return checkpoint
+        recent = {k: v for k, v in checkpoint.metrics["recent"].items() if not k.startswith(EVAL)}
+        return replace(checkpoint, metrics=checkpoint.metrics | {"recent": recent})
+    has_rows = checkpoint.replay and archive.own_files(
+        checkpoints.run_of(path) / checkpoints.REPLAY
+    )
+    if not is_same and has_rows and replay.save and replay.keep is None:
+        raise UsageError(
+            "env_config or faults.crash_reward has changed, and the saved replay has the old "
+            "env's rewards. If those still hold, as with a new port, add --set replay.keep=true. "
+            "To refill the buffer from the new env, add --set replay.keep=false."
+        )
+    return replace(
+        checkpoint,
+        metrics=checkpoint.metrics | {"recent": {}, "confirmed_return": None},
+        replay=checkpoint.replay if is_same or replay.keep else None,
+        env_changes=checkpoint.env_changes + 1,
+    )
+
+
+def _rewards_terms(settings: Mapping[str, Any]) -> tuple[Any, Any]:
+    crash_reward = (settings.get("faults") or {}).get("crash_reward")
+    return settings.get("env_config") or {}, crash_reward
+
+
+def _is_same_code(before: Any, after: Any) -> bool:
+    """Code may move between files, and a function be given again under any name."""
+    if isinstance(before, dict) and isinstance(after, dict):  # A wrapper with its arguments.
+        return list(before.values()) == list(after.values()) and _is_same_code(*before, *after)
+    if isinstance(before, list) and isinstance(after, list):
+        return len(before) == len(after) and all(map(_is_same_code, before, after))
+    if not (isinstance(before, str) and isinstance(after, str)):
+        return False
+    if is_unnamed(before) and is_unnamed(after):
+        return True
+    return _last_word(before) == _last_word(after)
+
+
+def _last_word(name: str) -> str:
+    return name.removeprefix("<unnamed ").removesuffix(">").rpartition(":")[2]

@@ -1,0 +1,1 @@
+"""What people do around runs: check an env, watch one, and plot the results."""

@@ -1,0 +1,93 @@
+"""Send a run's metrics, reports and faults wherever they go: its folder, sinks, log and caller."""
+
+from collections import deque
+
+import anyio
+
+from asyncrl.concurrency import open_tasks
+from asyncrl.config.registry import Component
+from asyncrl.data.trees import Array
+from asyncrl.stats.faults import Fault, FaultLog, kind_of
+from asyncrl.stats.metrics import EVAL, Metrics
+from asyncrl.stats.rollup import STATS
+from asyncrl.stats.usage import Usage
+from asyncrl.storage.folder import Folder
+from asyncrl.training.sinks import Sink
+from asyncrl.wire import encode
+
+_MAX_UNREAD_ROWS = 1000
+_LINES_OF_A_KIND = 32  # After these, a kind of fault gets a line only as its count doubles.
+_MAX_KINDS_UNWRITTEN = 256
+
+
+class RunLogger:
+    def __init__(
+        self, metrics: Metrics, folder: Folder, sinks: list[Component], patience: float
+    ) -> None:
+        """`patience` is the seconds that one call of a sink may take, once the run has ended."""
+        self.unread: deque[bytes] = deque(maxlen=_MAX_UNREAD_ROWS)
+        """Each row, encoded. As objects they would take five times the memory."""
+        self.sinks = [Sink(factory, folder.path, self.add_fault, patience) for factory in sinks]
+        self._metrics = metrics
+        self._folder = folder
+        self._faults = FaultLog()
+        self._unwritten: dict[str, tuple[Fault, int]] = {}  # By kind: the last, and how many.
+
+    def add_row(self, reason: str | None) -> None:
+        """`reason` is why the run has stopped, if it has."""
+        # The last row is to show the epoch that met the stop rule, if one did.
+        if not str(reason).removeprefix(EVAL).startswith(STATS):
+            self._metrics.close_epoch()
+        self._metrics.close_utilisation()
+        row = self._metrics.row()
+        self.unread.append(encode(row))
+        self._folder.add_row(row)
+        for sink in self.sinks:
+            sink.write(row)
+
+    def add_report(self, arrays: dict[str, Array]) -> None:
+        env_steps = self._metrics.counts["env_steps"]
+        self._folder.write_report(arrays, env_steps)
+        for sink in self.sinks:
+            sink.write(
+                {"seconds": self._metrics.seconds, "env_steps": env_steps, **arrays}, is_report=True
+            )
+
+    def add_fault(self, fault: Fault) -> None:
+        self._faults.add(fault)
+        kind = kind_of(fault)
+        total = self._faults.count(kind)
+        _, count = self._unwritten.pop(kind, (fault, 0))
+        if total <= _LINES_OF_A_KIND or total.bit_count() == 1:
+            self._folder.add_fault(fault, self._metrics.seconds, count + 1)
+        else:
+            self._unwritten[kind] = fault, count + 1
+            if len(self._unwritten) > _MAX_KINDS_UNWRITTEN:
+                self.flush_faults()
+
+    def flush_faults(self) -> None:
+        """Write a line for each kind of fault that has repeats which no line counts yet."""
+        for fault, count in self._unwritten.values():
+            self._folder.add_fault(fault, self._metrics.seconds, count)
+        self._unwritten.clear()
+
+    async def close_sinks(self, hurry: anyio.Event) -> None:
+        """Wait for each sink to finish; or once `hurry` is set, for only a few seconds more."""
+
+        async def hurry_when_asked() -> None:
+            await hurry.wait()
+            for sink in self.sinks:
+                sink.hurry()
+
+        async with open_tasks() as helpers:
+            helpers.start_soon(hurry_when_asked)
+            async with open_tasks() as tasks:
+                for sink in self.sinks:
+                    tasks.start_soon(sink.close)
+            helpers.cancel_scope.cancel()
+
+    async def measure_usage(self, interval: float) -> None:
+        usage = Usage()
+        while True:
+            self._metrics.usage = await anyio.to_thread.run_sync(usage.measure)
+            await anyio.sleep(interval)

@@ -1,0 +1,53 @@
+"""Keep the statistics of wrappers such as `NormalizeObservation` alike in all of a run's envs."""
+
+from contextlib import suppress
+
+import anyio
+
+from asyncrl.envs.attributes import Query
+from asyncrl.envs.wrapper_statistics import ATTRIBUTE, Statistics, pool
+from asyncrl.errors import CallFailed
+from asyncrl.roles.env_rpc import EnvRpc
+
+_INTERVAL = 1.0
+_PATIENCE = 2.0  # Seconds that a stopping run waits for envs that are down or in a long call.
+
+
+class StatisticsSync:
+    """Pools the training envs' statistics, and sets the result in every env as an attribute.
+
+    So an env that is rebuilt gets them as it does any attribute, and a checkpoint holds the ones
+    that all envs used. With `reproducible`, the training envs keep their own, as a time is no
+    repeatable cue.
+    """
+
+    def __init__(self, env_rpc: EnvRpc, evaluation: range, *, reproducible: bool) -> None:
+        self.pooled: Statistics = {}
+        self._env_rpc = env_rpc
+        self._evaluation = evaluation
+        self._reproducible = reproducible
+
+    async def run(self) -> None:
+        while True:
+            with suppress(CallFailed):  # A worker died, and its successor is asked next time.
+                await self._gather()
+                await self._scatter()
+            await anyio.sleep(_INTERVAL)
+
+    async def gather_last(self) -> None:
+        with anyio.move_on_after(_PATIENCE), suppress(CallFailed):
+            await self._gather()
+
+    async def _gather(self) -> None:
+        copies = []
+        for span in await self._env_rpc.spans(self._evaluation):
+            copies += await self._env_rpc.ask(
+                Query("get", ATTRIBUTE, span.start, span.stop, [], {})
+            )
+        self.pooled = pool([copy for copy in copies if copy]) or self.pooled
+
+    async def _scatter(self) -> None:
+        training = [] if self._reproducible else await self._env_rpc.spans(self._evaluation)
+        for span in filter(None, [*training, self._evaluation]):
+            values = [self.pooled] * len(span)
+            await self._env_rpc.ask(Query("set", ATTRIBUTE, span.start, span.stop, values, {}))

@@ -1,0 +1,102 @@
+"""Where a run's time goes, and what is made of that."""
+
+import re
+import time
+
+import pytest
+
+import asyncrl
+from asyncrl.algorithms import BUILT_IN
+from asyncrl.config.layers import Layer
+from asyncrl.config.registry import find_algorithm, find_env
+from asyncrl.config.resolve import plan_training
+from asyncrl.roles.threads import ThreadTuner
+from asyncrl.stats.utilisation import NAMES
+from asyncrl.training.bottleneck import find_bottleneck
+from tests.agents import Checker, Replaying
+from tests.runs import CHECKED, in_turn
+from tests.simulators import Counting
+
+PAUSE = 0.05
+
+
+class SlowEnv(Counting):
+    def step(self, action):
+        time.sleep(PAUSE / 10)
+        return super().step(action)
+
+
+class SlowPolicy(Checker):
+    def act(self, rows, state, explore):
+        time.sleep(PAUSE)
+        return super().act(rows, state, explore)
+
+
+class SlowLearner(Replaying):
+    def learn(self, batch):
+        time.sleep(PAUSE)
+        yield from super().learn(batch)
+
+
+@pytest.mark.slow
+@pytest.mark.anyio
+@in_turn(
+    ("settings", "busiest", "remedy"),
+    [
+        ({"env": SlowEnv}, "envs", "vectorize=threads"),
+        ({"algo": SlowPolicy}, "inference", "inference.place=worker"),
+        ({"algo": SlowLearner}, "learner", "learn.train_ratio"),
+    ],
+)
+async def test_the_role_that_is_made_slow_is_named(tmp_path, settings, busiest, remedy):
+    same = {"workers": 1, "every.log": 0.5, "stop": {"seconds": 2.5}, "dir": tmp_path}
+    result = await asyncrl.train(**CHECKED | same | settings)
+    row = result.metrics
+    assert None not in [row[name] for name in NAMES]
+    assert max(NAMES[:3], key=row.get) == f"busy/{busiest}" and row["inference_batch"] == 4
+    assert f"{busiest}. To go" in result.bottleneck and remedy in result.bottleneck
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("algo", BUILT_IN)
+def test_what_a_busy_learner_is_told_to_change_can_be_changed(algo, device):
+    def plan(settings):
+        chosen = find_env("CartPole-v1", stored=False), find_algorithm(algo, stored=False)
+        given = Layer("the test", {"device": device} | settings)
+        return plan_training(*chosen, Layer("nothing", {}), [given])
+
+    advice = find_bottleneck(plan({}), dict(zip(NAMES, (0.1, 0.1, 0.9), strict=False)), cores=1)
+    assert "was the learner" in advice
+    for key in re.findall(r"(?:raise|lower) ([\w.]+)", advice):
+        plan({key: 2})
+
+
+@pytest.mark.parametrize(
+    ("step", "wait", "expected"),
+    [
+        ({1: 0.1, 4: 0.05}, 0, 4),
+        ({1: 0.1, 4: 0.3}, 0, 1),
+        ({1: 0.001, 4: None}, 0, 1),  # Too short a step to be worth trying.
+        ({1: 0.1, 4: None}, 0.1, 1),  # It is not the bottleneck.
+    ],
+)
+def test_the_learner_mostly_has_the_threads_that_are_faster(step, wait, expected):
+    now, counts, spent = 0.0, [1], {1: 0.0, 4: 0.0}
+    tuner = ThreadTuner(1, 4, counts.append, lambda: now)
+    while now < 100:
+        now += wait + (took := step[counts[-1]])
+        spent[counts[-1]] += took
+        tuner.note(1, took)
+    assert spent[expected] > 0.9 * sum(spent.values())
+
+
+def test_threads_are_given_back_once_they_no_longer_help():
+    now, counts = 0.0, [1]
+    tuner = ThreadTuner(1, 4, counts.append, lambda: now)
+    for step, until in (({1: 0.1, 4: 0.05}, 30), ({1: 0.1, 4: 0.5}, 100)):
+        late = []
+        while now < until:
+            now += (took := step[counts[-1]])
+            tuner.note(1, took)
+            late += [counts[-1]] * (now > until - 20)
+        assert max(set(late), key=late.count) == min(step, key=step.get)
