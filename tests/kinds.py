@@ -168,6 +168,40 @@ class Tensors:
         return self.time[:, None], self.level * action.float(), self.time == 2, self.time < 0, info
 
 
+class Undeclared(gymnasium.vector.VectorEnv):
+    """A native vector env that gives no final observation, and by default declares no mode.
+
+    Each sub-env observes its time. Its episodes have its entry of `lengths`, and pay as much.
+    """
+
+    single_observation_space = spaces.Box(0, 999, (1,))
+    single_action_space = spaces.Discrete(2)
+
+    def __init__(self, num_envs, same_step, lengths, sparse=False, declares=False, reset_reward=0):
+        self.num_envs = num_envs
+        self.same_step = same_step
+        self.lengths = np.array(lengths)
+        self.sparse = sparse
+        self.reset_reward = reset_reward
+        self.resets = 0
+        mode = "SameStep" if same_step else "NextStep"
+        self.metadata = {"autoreset_mode": mode} if declares else {}
+
+    def reset(self, seed=None, options=None):
+        self.resets += 1
+        self.time = np.zeros(self.num_envs, np.float32)
+        return self.time[:, None], {}
+
+    def step(self, actions):
+        is_reset = self.time == self.lengths
+        self.time += 1
+        ends = self.time == self.lengths
+        self.time[ends if self.same_step else is_reset] = 0
+        rewards = self.lengths * ends if self.sparse else ~is_reset
+        rewards = rewards + self.reset_reward * is_reset
+        return self.time[:, None], rewards.astype(float), np.zeros_like(ends), ends, {}
+
+
 class Remembering:
     """Acts with its weights' `offset` plus the steps that it remembers of the episode."""
 

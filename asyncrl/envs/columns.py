@@ -1,5 +1,7 @@
 """Turn what a worker's envs return into rows, and keep their scores."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import isfinite
 from time import monotonic
 from typing import Any
@@ -81,6 +83,15 @@ class RowColumns:
             if self._raw_reward is None:
                 self._raw_reward = np.zeros(len(self._reward))
             self._raw_reward[slots.start : slots.stop] = self._metered[slots.start : slots.stop] = 0
+
+    @contextmanager
+    def keeping_raw_rewards(self, slots: list[int]) -> Iterator[None]:
+        """Ignore what is metered for `slots` within the block, as their rows are already made."""
+        kept = self._metered[slots]
+        try:
+            yield
+        finally:
+            self._metered[slots] = kept
 
     def turn(self, slots: Array) -> Array:
         """Begin a move of `slots`. Return which of them are to reset, rather than step."""

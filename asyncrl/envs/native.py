@@ -4,9 +4,13 @@ A stream has a row for an episode's final observation and another for the next o
 does a vector env that resets in the next step. In the other two modes, a sub-env that has ended
 makes its first row alone, while the others' actions wait for its own.
 
-An env that declares no mode is taken to reset in the next step, until it shows otherwise.
+If an env declares no mode and gives no final observation, the step that ends an episode may hold
+either a final observation or a first one. So the last rows of its first episodes are withheld for
+one step, which `ModeEvidence` judges. If that step looks like a reset, they are delivered as they
+were. If not, they are dropped and the whole env is reset, which readers see as an interruption.
 """
 
+import logging
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -16,17 +20,14 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from asyncrl.data.spaces import assemble, empty_column, leaves
-from asyncrl.data.trees import (
-    Array,
-    Tree,
-    as_array,
-    follow,
-    tree_get,
-    tree_leaves,
-    tree_map,
-    tree_put,
-)
+from asyncrl.data.trees import Array, Tree, as_array, follow, tree_get, tree_map, tree_put
 from asyncrl.envs.attributes import Query, ask_vector
+from asyncrl.envs.autoreset import (
+    FINAL_OBSERVATION_KEYS,
+    ModeEvidence,
+    declared_mode,
+    final_observations,
+)
 from asyncrl.envs.calls import Blocking
 from asyncrl.envs.context import CURRENT
 from asyncrl.envs.group import EnvGroup, EnvHandle
@@ -34,38 +35,52 @@ from asyncrl.envs.heartbeat import CALL, RESET, STEP, Heartbeat
 from asyncrl.envs.infos import split_infos
 from asyncrl.envs.masks import count_options, with_mask
 from asyncrl.envs.spec import EnvGroupSpec
-from asyncrl.envs.validation import as_batch, reset_values, step_values
+from asyncrl.envs.validation import Observations, as_batch, reset_values, step_values
 from asyncrl.errors import UsageError
 
-_FINAL_OBSERVATION = "final_obs", "final_observation"
-_FINAL = (*_FINAL_OBSERVATION, "final_info")
-_JUMP = 4  # The ratio of squared changes in the observation from which one is taken for a reset.
-_ENDINGS = 4  # Of episodes, before observations alone can show the mode.
+_FINAL_KEYS = (*FINAL_OBSERVATION_KEYS, "final_info")
+log = logging.getLogger("asyncrl")
 
 
 class NativeEnvs(EnvGroup):
-    """It steps once every sub-env has an action, and fails and restarts as a whole."""
+    """A worker's envs, as the sub-envs of one vector env.
+
+    It steps once every sub-env has an action, and it fails and restarts as a whole.
+    """
+
+    _newest: Observations  # Of the env's newest step, while the columns hold withheld rows.
 
     def __init__(self, spec: EnvGroupSpec, heartbeat: Heartbeat) -> None:
-        self._all = np.arange(len(spec.indices))
-        self._handle = EnvHandle(spec.name_at(0), range(len(self._all)))
-        self._ended = np.zeros(len(self._all), bool)
-        self._device: Any = None
-        self._observed_mode = AutoresetMode.NEXT_STEP
-        self._jumps_at_end = np.zeros(len(self._all))
-        self._evidence = np.zeros(3)  # Endings, and their squared jumps at the end and just after.
-        self._unpaid: Array | None = None  # Rewards of steps that were taken for resets.
+        count = len(spec.indices)
+        self._all = np.arange(count)
+        self._handle = EnvHandle(spec.name_at(0), range(count))
+        self._device: Any = None  # Of the env's tensors, if it gives tensors.
+        self._ended = np.zeros(count, bool)  # Whose episodes the env's newest step ended.
+        self._resets_alone: Array | None = None  # Whose first rows need no step of the env.
+        self._is_mode_in_doubt = False
+        self._evidence = ModeEvidence(count)  # It outlives each build of the env.
+        self._withheld: list[int] = []  # Whose last rows wait for the next step to be judged.
+        self._must_interrupt = False
         super().__init__(spec, heartbeat, [self._handle])
 
     def step(self, slots: Array, action: Tree) -> None:
-        self._ended[slots] = ended = self.columns.turn(slots)
-        tree_put(self._orders, slots, self._actions.fit(action))
-        if self._mode != AutoresetMode.NEXT_STEP and ended.any():
-            self._attempt(RESET, self._reset_some, slots[ended])
-            slots = slots[~ended]
+        ended = self.columns.turn(slots)
+        self._ended[slots] = ended
+        tree_put(self._pending_actions, slots, self._actions.fit(action))
+        if self._resets_alone is not None and ended.any():
+            alone = ended & self._resets_alone[slots]
+            if alone.any():
+                self._attempt(RESET, self._reset_some, slots[alone])
+                slots = slots[~alone]
         self.busy.update(slots.tolist())
-        if len(self.busy) == len(self._all):
+        if len(self.busy) < len(self._all):
+            return
+        self._attempt(STEP, self._step, self._all)
+        if len(self._withheld) == len(self._all):  # There is no action to wait for.
             self._attempt(STEP, self._step, self._all)
+        if self._must_interrupt:
+            self.stepped.clear()
+            self.restart_episodes(self._all)
 
     def restart_episodes(self, slots: Array) -> None:
         self.columns.abandon(self._all)
@@ -73,78 +88,109 @@ class NativeEnvs(EnvGroup):
         self._attempt(RESET, self._reset_all, self._all)
 
     def forget_actions(self) -> None:
-        self.busy.clear()
+        self.busy.intersection_update(self._withheld)
 
-    def _attempt(self, kind: int, move: Callable[[Array], None], slots: Array) -> None:
+    def _attempt(self, kind: int, call: Callable[[Array], None], slots: Array) -> None:
+        """Make a call into the env, and leave a row or an error of each slot for `collect`."""
         CURRENT.set(self._handle.instance.context)
         try:
             if 0 in self.columns.crashes:
                 raise self.columns.crashes.pop(0)
             with Blocking(self._heartbeat, 0, kind):
-                move(slots)
+                call(slots)
         except Exception as error:
             self._errors |= dict.fromkeys(slots.tolist(), error)
+            self._withheld = []
+            self._must_interrupt = False
+        if self._withheld:
+            slots = np.setdiff1d(slots, self._withheld)
         self.stepped += slots.tolist()
 
     def _step(self, slots: Array) -> None:
-        columns, stepping = self.columns, slots[~self._ended]
-        action = tree_map(np.copy, self._orders)
+        columns = self.columns
+        stepping = slots[~self._ended]
+        action = tree_map(np.copy, self._pending_actions)
         if self._device is not None:  # An env that gives tensors takes them too.
             action = tree_map(partial(sys.modules["torch"].as_tensor, device=self._device), action)
         self._heartbeat.head[3] += len(stepping)
-        is_in_doubt = not self._declares_mode and self._mode == AutoresetMode.NEXT_STEP
         previous = None
-        if self._needs_previous or is_in_doubt:
+        if self._needs_previous or self._is_mode_in_doubt:
             previous = columns.observations.take(self._all)
-        result = step_values(self._handle.instance.step(action))
-        if self._unpaid is not None:
-            result = result[0], self._rewards(result) + self._unpaid, *result[2:]
-            self._unpaid = None
-        infos = self._split(result[4])
-        if len(stepping) < len(slots):
+        if self._withheld:
+            with columns.keeping_raw_rewards(self._withheld):
+                result = step_values(self._handle.instance.step(action))
+        else:
+            result = step_values(self._handle.instance.step(action))
+        infos = self._split_infos(result[4])
+        if len(stepping) < len(slots) and not self._withheld:
             columns.write_resets(slots[self._ended], result[0], infos)
         over = columns.write_steps(stepping, result, infos)
-        if is_in_doubt and self._shows_same_step(result, previous, over):
-            self._observed_mode = AutoresetMode.SAME_STEP
-            self._set_mode(self._observed_mode)
-            self._unpaid = self._rewards(result) * self._ended
+        if self._is_mode_in_doubt:
+            self._judge_mode(result, previous, over)
+            self._withhold(over, first_rows=(result[0], infos))
         if self._mode == AutoresetMode.SAME_STEP and len(over):
-            self._fresh = columns.observations.take(self._all), infos
-            self._write_finals(over, result[4], previous)
+            self._first_rows = columns.observations.take(self._all), infos
+            self._write_final_observations(over, result[4], previous)
 
-    def _rewards(self, result: Any) -> Array:
-        return as_batch(result[1], len(self._all), "rewards").reshape(-1)
+    def _judge_mode(self, result: Any, previous: Tree, over: Array) -> None:
+        """Weigh a step of an env that declares no mode, and interrupt what may be wrong."""
+        evidence = self._evidence
+        follows_ending = bool(self._ended.any())
+        if final_observations(result[4]) is not None:
+            evidence.shows_same_step = True
+        elif follows_ending or len(over):
+            count = len(self._all)
+            rewards, terminated, truncated = (
+                as_batch(values, count, "rewards or flags").reshape(count) for values in result[1:4]
+            )
+            self._newest.write_batch(self._all, result[0])
+            evidence.add_step(
+                before=previous,
+                after=self._newest.take(self._all),
+                rewards=rewards,
+                had_ended=self._ended,
+                ends=np.logical_or(terminated, truncated),
+            )
+        if evidence.shows_same_step:
+            self._is_mode_in_doubt = False
+            self._set_mode(AutoresetMode.SAME_STEP)
+            self._must_interrupt = follows_ending
+            if follows_ending and not self._withheld:
+                log.warning(
+                    "%s turned out late to reset in the same step, so its episodes so far each "
+                    "lack a step. Declare that in its metadata['autoreset_mode'].",
+                    self.spec.recipe.name,
+                )
+        elif self._withheld:
+            self._must_interrupt = evidence.is_early and evidence.suggests_same_step
 
-    def _shows_same_step(self, result: Any, previous: Tree, over: Array) -> bool:
-        """Say whether a step gave a final observation, or was no reset where one was expected.
+    def _withhold(self, over: Array, first_rows: tuple[Any, list[Any]]) -> None:
+        """Let the withheld rows go, and withhold the last rows of `over` if they are in doubt."""
+        judged = self._withheld
+        self._withheld = []
+        if self._must_interrupt or not self._is_mode_in_doubt:
+            return
+        self._resets_alone = None
+        if judged:  # The step was their reset, and its rows come after those that were withheld.
+            self._resets_alone = np.isin(self._all, judged)
+            self._first_rows = first_rows
+        # Where streams keep pace, the others might get no action until the withheld row had come.
+        if self._evidence.is_early and not self.spec.keeps_pace:
+            self._withheld = over.tolist()
+            self._ended[over] = True
 
-        A reward tells of the second, unless the observation jumped then, as some envs pay for a
-        reset too. So do observations that always jump in the step before.
+    def _write_final_observations(self, over: Array, infos: Any, previous: Tree) -> None:
+        """Put final observations in the place of the first ones that a same-step reset gave.
+
+        Where the env gives none, the observation before it is the nearest there is.
         """
-        if _final_observations(result[4]) is not None:
-            return True
-        if not (len(over) or self._ended.any()):
-            return False
-        now = self.columns.observations.take(self._all)
-        jumps = np.square(_as_vectors(now) - _as_vectors(previous)).sum(1)
-        before, after = self._jumps_at_end[self._ended], jumps[self._ended]
-        self._jumps_at_end[over] = jumps[over]
-        self._evidence += [len(after), before.sum(), after.sum()]
-        is_paid = self._rewards(result)[self._ended] != 0
-        if is_paid.any() and after[is_paid].sum() < _JUMP * before[is_paid].sum() + 1e-30:
-            return True
-        endings, all_before, all_after = self._evidence
-        return bool(endings >= _ENDINGS and all_before > _JUMP * all_after > 0)
-
-    def _write_finals(self, over: Array, infos: Any, previous: Tree) -> None:
-        """Where the env gives no final observation, the one before it is the nearest there is."""
         observations = self.columns.observations
-        if (finals := _final_observations(infos)) is None:
-            self._needs_previous = True
+        finals = final_observations(infos)
+        self._needs_previous = finals is None
+        if finals is None:
             if previous is not None:
                 observations.put(over, tree_get(previous, over))
             return
-        self._needs_previous = False
         assert self.spaces is not None
         finals = tree_map(_as_rows, finals)
         for slot in over.tolist():
@@ -152,49 +198,70 @@ class NativeEnvs(EnvGroup):
             if self.spaces.mask_key:
                 final = with_mask(final, np.ones(count_options(self.spaces.action), np.int8))
             observations.write(slot, final)
-        self.columns.write_infos(over, self._split(infos.get("final_info", {})))
+        self.columns.write_infos(over, self._split_infos(infos.get("final_info", {})))
 
     def _reset_some(self, slots: Array) -> None:
-        if self._mode == AutoresetMode.SAME_STEP:
-            self.columns.write_resets(slots, *self._fresh)
-        else:
+        """Make the first rows of sub-envs whose episodes have ended, without a step."""
+        if self._mode == AutoresetMode.DISABLED:
             options = {"reset_mask": np.isin(self._all, slots)}
             observations, infos = reset_values(self._handle.instance.env.reset(options=options))
-            self.columns.write_resets(slots, observations, self._split(infos))
+            self.columns.write_resets(slots, observations, self._split_infos(infos))
+        else:
+            self.columns.write_resets(slots, *self._first_rows)
 
     def _reset_all(self, slots: Array) -> None:
-        self._take_reset(self._handle.instance.reset())
+        self._write_reset(self._handle.instance.reset())
 
-    def _take_reset(self, result: Any) -> None:
+    def _write_reset(self, result: Any) -> None:
+        """Make every sub-env's first row from the result of the env's `reset`."""
         observations, infos = reset_values(result)
-        self.columns.write_resets(self._all, observations, self._split(infos))
-        self._unpaid = None
+        self.columns.write_resets(self._all, observations, self._split_infos(infos))
+        self._withheld = []
+        self._must_interrupt = False
+        if self._is_mode_in_doubt:
+            self._evidence.add_reset(self.columns.observations.take(self._all))
         assert self.spaces is not None
-        first = follow(observations, leaves(self.spaces.observation)[0][0])
-        self._device = first.device if hasattr(first, "detach") else None
+        first_path, _ = leaves(self.spaces.observation)[0]
+        first_leaf = follow(observations, first_path)
+        self._device = first_leaf.device if hasattr(first_leaf, "detach") else None
 
-    def _split(self, infos: Any) -> list[Any]:
+    def _split_infos(self, infos: Any) -> list[Any]:
+        """Return each sub-env's `info`, less what is of a final step, if rows carry infos."""
         if not self.spec.infos:
             return []
         if isinstance(infos, Mapping):
-            infos = {k: v for k, v in infos.items() if str(k).removeprefix("_") not in _FINAL}
+            infos = {
+                key: value
+                for key, value in infos.items()
+                if str(key).removeprefix("_") not in _FINAL_KEYS
+            }
         return split_infos(infos, len(self._all))
 
     def _begin(self, handle: EnvHandle, first: Any) -> None:
         assert self.spaces is not None
+        count = len(self._all)
         space = self.spaces.action
-        self._orders = assemble(space, (empty_column(s, len(self._all)) for _, s in leaves(space)))
-        declared = _autoreset_mode(handle.instance.env)
-        self._declares_mode = declared is not None
-        self._set_mode(declared or self._observed_mode)
-        self._take_reset(first)
+        columns = (empty_column(leaf, count) for _, leaf in leaves(space))
+        self._pending_actions = assemble(space, columns)
+        mode = declared_mode(handle.instance.env)
+        if mode is None and self._evidence.shows_same_step:
+            mode = AutoresetMode.SAME_STEP
+        self._is_mode_in_doubt = mode is None
+        if self._is_mode_in_doubt:
+            self._newest = Observations(self.spaces.observation, count)
+        self._set_mode(mode or AutoresetMode.NEXT_STEP)
+        self._write_reset(first)
 
     def _set_mode(self, mode: AutoresetMode) -> None:
         self._mode = mode
         self._needs_previous = mode == AutoresetMode.SAME_STEP
-        if self.spec.keeps_pace and self._mode != AutoresetMode.NEXT_STEP:
+        if mode == AutoresetMode.NEXT_STEP:
+            self._resets_alone = None
+            return
+        self._resets_alone = np.ones(len(self._all), bool)
+        if self.spec.keeps_pace:
             raise UsageError(
-                f"in the autoreset mode {self._mode.name}, sub-envs make rows at different rates, "
+                f"in the autoreset mode {mode.name}, sub-envs make rows at different rates, "
                 "which learn.max_lag=0 and deterministic=true don't allow. Use the mode "
                 "NEXT_STEP, or leave both settings at their defaults."
             )
@@ -203,28 +270,8 @@ class NativeEnvs(EnvGroup):
         return list(await handle.instance.call(CALL, ask_vector, handle.instance.env, query))
 
 
-def _final_observations(infos: Any) -> Any:
-    if not isinstance(infos, Mapping):
-        return None
-    return next((infos[key] for key in _FINAL_OBSERVATION if key in infos), None)
-
-
-def _as_vectors(observations: Tree) -> Array:
-    """Return the numbers of a batch of observations, as [N, entries]."""
-    columns = [column for _, column in tree_leaves(observations)]
-    numbers = [x.reshape(len(x), -1) for x in columns if x.dtype != object]
-    return np.concatenate([np.zeros((len(columns[0]), 0)), *numbers], 1)
-
-
 def _as_rows(values: Any) -> Any:
-    """A list may hold None for the sub-envs that go on."""
-    return (
-        np.fromiter(values, object, len(values)) if isinstance(values, list) else as_array(values)
-    )
-
-
-def _autoreset_mode(env: Any) -> AutoresetMode | None:
-    """The attribute comes first: `metadata` is often the class's, and so may be another's."""
-    mode = getattr(getattr(env, "unwrapped", env), "autoreset_mode", None)
-    mode = mode or getattr(env, "metadata", {}).get("autoreset_mode")
-    return AutoresetMode(mode) if mode else None
+    """Return final observations as an array. A list may hold None for the sub-envs that go on."""
+    if isinstance(values, list):
+        return np.fromiter(values, object, len(values))
+    return as_array(values)

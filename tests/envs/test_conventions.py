@@ -7,6 +7,7 @@ import pytest
 import asyncrl
 from asyncrl.config.registry import find_env
 from tests import cues
+from tests.kinds import Undeclared
 from tests.runs import call, read_lines
 
 pytestmark = pytest.mark.anyio
@@ -23,8 +24,56 @@ async def test_a_vector_env_that_resets_in_the_same_step_loses_no_step(declares,
     async with asyncrl.open_sampler(env=cues.SameStep, envs=2, workers=0, **own) as sampler:
         episodes = await sampler.sample(episodes=12)
     assert {sum(episode.rewards) for episode in episodes} == {5}
-    last = episodes[-1]
-    assert last.observations.ravel().tolist() == [0, 1, 2, 3, 4, 5 if key else 4]
+    for episode in episodes:
+        assert episode.observations.ravel().tolist() == [0, 1, 2, 3, 4, 5 if key else 4]
+
+
+def undeclared(**config):
+    return {"env": Undeclared, "env_config": config, "vectorize": "vector_entry_point"}
+
+
+@pytest.mark.parametrize("lengths", [[5], [1, 1], [2, 2], [3, 3], [4, 5, 6], [300, 7]])
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("same_step", [False, True])
+async def test_every_episode_is_right_while_the_mode_is_in_doubt(same_step, sparse, lengths):
+    settings = undeclared(same_step=same_step, sparse=sparse, lengths=lengths)
+    async with asyncrl.open_sampler(**settings, envs=len(lengths), workers=0) as sampler:
+        episodes = await sampler.sample(episodes=20)
+        resets = await sampler.get_attr("resets")
+    for episode in episodes:
+        length = lengths[episode.env]
+        final = length - 1 if same_step else length
+        assert episode.observations.ravel().tolist() == [*range(length), final]
+        assert sum(episode.rewards) == length
+    assert same_step or set(resets) == {1}
+
+
+async def test_withheld_rows_reach_a_sampler_that_asks_for_few_steps_at_a_time():
+    settings = undeclared(same_step=False, lengths=[2, 3, 5])
+    async with asyncrl.open_sampler(**settings, envs=3, workers=0) as sampler:
+        chunks = [chunk for _ in range(40) for chunk in await sampler.sample(steps=3)]
+    for env, length in enumerate([2, 3, 5]):
+        times = [t for chunk in chunks if chunk.env == env for t in chunk.observations[1:, 0]]
+        assert times[:20] == [1 + step % length for step in range(20)]
+
+
+async def test_a_withheld_row_keeps_its_raw_reward_though_the_reset_pays(tmp_path):
+    env = undeclared(same_step=False, lengths=[5, 6], reset_reward=100)
+    env["wrappers"] = [{"ClipReward": {"max_reward": 0.5}}]
+    await asyncrl.train(**env, **QUICK, dir=tmp_path, stop={"iterations": 1})
+    scores = await asyncrl.evaluate(tmp_path, episodes=4, envs=2, workers=0)
+    assert scores.returns == scores.lengths
+
+
+@pytest.mark.parametrize(
+    ("same_step", "settings"),
+    [(True, {}), (False, {}), (False, {"deterministic": True}), (False, {"learn.unroll": 1})],
+)
+@pytest.mark.parametrize("sparse", [False, True])
+async def test_training_scores_only_whole_episodes_of_it(tmp_path, sparse, same_step, settings):
+    env = undeclared(same_step=same_step, sparse=sparse, lengths=[5, 5])
+    result = await asyncrl.train(**env, **QUICK | settings, dir=tmp_path, stop={"episodes": 20})
+    assert result.metrics["episode_return"] == result.metrics["episode_length"] == 5
 
 
 @pytest.mark.parametrize("name", ["PongNoFrameskip-v4", "Pong-v4"])
