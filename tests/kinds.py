@@ -15,7 +15,7 @@ from tests.simulators import Counting, Flaky, Guess
 
 
 class Levelled(Counting):
-    """Tells in `info` what it knows of itself."""
+    """A `Counting` env whose `info` holds its level, its time and its context."""
 
     level = 0
 
@@ -50,7 +50,7 @@ class Levelled(Counting):
 
 
 class Awaited(Levelled):
-    """A coroutine env. Env `stuck` never ends a step in its first life."""
+    """A coroutine env. Env `stuck` never ends a step until it is rebuilt."""
 
     def __init__(self, stuck=None, diary=None, **rest):
         super().__init__(**rest)
@@ -76,20 +76,27 @@ class Awaited(Levelled):
 
 
 class AwaitedFlaky(Flaky):
+    """`Flaky`, as a coroutine env."""
+
     async def step(self, action):
         await anyio.sleep(0)
         return super().step(action)
 
 
 class AwaitedGuess(Guess):
+    """`Guess`, as a coroutine env."""
+
     async def step(self, action):
         await anyio.sleep(0)
         return super().step(action)
 
 
 class Stuck(Levelled):
+    """Env 1 blocks in its first step, until it is rebuilt."""
+
     def step(self, action):
-        time.sleep(1000 * (self.context.index == 1 and not self.context.restarts))
+        if self.context.index == 1 and not self.context.restarts:
+            time.sleep(1000)
         return super().step(action)
 
 
@@ -156,7 +163,8 @@ class Tensors:
     def __init__(self, num_envs, level=1.0):
         import torch
 
-        self.num_envs, self.level = num_envs, torch.full((num_envs,), level)
+        self.num_envs = num_envs
+        self.level = torch.full((num_envs,), level)
         self.time = torch.zeros(num_envs)
 
     def reset(self, seed=None, options=None):

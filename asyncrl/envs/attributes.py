@@ -15,7 +15,7 @@ from asyncrl.wire import message
 
 @message
 class Query:
-    """Something to do to the envs from index `start` up to `stop`.
+    """A request to get, set or call an attribute of the envs from index `start` up to `stop`.
 
     To `set`, `arguments` are a value for each of them. To `restore` is to set again in a rebuilt
     env, which may not have the attribute until its first reset.
@@ -30,58 +30,59 @@ class Query:
 
     def narrow(self, indices: range) -> "Query | None":
         """Return the part of this that concerns `indices`, if there is one."""
-        start, stop, values = (
-            max(self.start, indices.start),
-            min(self.stop, indices.stop),
-            self.arguments,
-        )
+        start = max(self.start, indices.start)
+        stop = min(self.stop, indices.stop)
+        if start >= stop:
+            return None
+        arguments = self.arguments
         if self.verb == "set":
-            values = values[start - self.start : stop - self.start]
-        return (
-            Query(self.verb, self.name, start, stop, values, self.keywords)
-            if start < stop
-            else None
-        )
+            arguments = arguments[start - self.start : stop - self.start]
+        return Query(self.verb, self.name, start, stop, arguments, self.keywords)
 
 
 def ask_env(env: Any, query: Query) -> Any:
-    """Return one env's answer, which from an async method is awaitable."""
+    """Carry out a query on one env, and return its answer. An async method's is awaitable."""
     if query.name == statistics.ATTRIBUTE:
         return _ask_statistics(env, query)
-    holder, arguments = _holder(env, query), copy.deepcopy(query.arguments)
+    holder = _holder(env, query)
+    arguments = copy.deepcopy(query.arguments)
     if query.verb == "get":
         return getattr(holder, query.name)
     if query.verb == "call":
         return getattr(holder, query.name)(*arguments, **copy.deepcopy(query.keywords))
-    return setattr(holder, query.name, *arguments)
+    setattr(holder, query.name, *arguments)
+    return None
 
 
 def ask_vector(env: Any, query: Query) -> list[Any]:
-    """Return an answer for each sub-env.
+    """Carry out a query on a vector env, and return an answer for each sub-env.
 
-    Gymnasium's own vector envs hold sub-envs. In any other, an array with an entry for each
-    sub-env is split among them, and every other value is common to all.
+    Gymnasium's own vector envs hold sub-envs. In any other, an array with an entry for each sub-env
+    is split among them, and every other value is common to all.
     """
-    count, bare = query.stop - query.start, getattr(env, "unwrapped", env)
+    count = query.stop - query.start
+    base = getattr(env, "unwrapped", env)
     if query.name == statistics.ATTRIBUTE:
         return [_ask_statistics(env, query)] * count
-    setting = query.verb in ("set", "restore")
-    is_wrappers = not hasattr(bare, query.name) and any(
+    is_setting = query.verb in ("set", "restore")
+    belongs_to_wrapper = not hasattr(base, query.name) and any(
         hasattr(layer, query.name) for layer in layers_of(env)
     )
-    if hasattr(bare, "envs") and not is_wrappers:
+    if hasattr(base, "envs") and not belongs_to_wrapper:
         indices = range(query.start, query.stop)
-        values = [[value] for value in query.arguments] if setting else [query.arguments] * count
+        values = [[value] for value in query.arguments] if is_setting else [query.arguments] * count
         return [
-            ask_env(part, Query(query.verb, query.name, index, index + 1, own, query.keywords))
-            for part, index, own in zip(bare.envs, indices, values, strict=True)
+            ask_env(
+                sub_env, Query(query.verb, query.name, index, index + 1, arguments, query.keywords)
+            )
+            for sub_env, index, arguments in zip(base.envs, indices, values, strict=True)
         ]
-    if hasattr(bare, "set_attr") and hasattr(bare, "call") and not is_wrappers:
-        if setting:
-            bare.set_attr(query.name, copy.deepcopy(query.arguments))
+    if hasattr(base, "set_attr") and hasattr(base, "call") and not belongs_to_wrapper:
+        if is_setting:
+            base.set_attr(query.name, copy.deepcopy(query.arguments))
             return [None] * count
-        return list(bare.call(query.name, *query.arguments, **query.keywords))
-    if setting:
+        return list(base.call(query.name, *query.arguments, **query.keywords))
+    if is_setting:
         _set_column(_holder(env, query), query.name, copy.deepcopy(query.arguments))
         return [None] * count
     answer = ask_env(env, query)
@@ -89,6 +90,7 @@ def ask_vector(env: Any, query: Query) -> list[Any]:
 
 
 def _ask_statistics(env: Any, query: Query) -> statistics.Statistics | None:
+    """Get or set the wrappers' running statistics, which are queried like an attribute."""
     if query.verb == "get":
         return statistics.read_statistics(env)
     statistics.load_statistics(env, query.arguments[0])
@@ -96,6 +98,7 @@ def _ask_statistics(env: Any, query: Query) -> statistics.Statistics | None:
 
 
 def _set_column(holder: Any, name: str, values: list[Any]) -> None:
+    """Set a vector env's attribute from a value for each sub-env, as an array or as one value."""
     old: Any = getattr(holder, name, None)
     if _is_column(old, len(values)):
         column = np.array(values)
@@ -107,14 +110,16 @@ def _set_column(holder: Any, name: str, values: list[Any]) -> None:
 
 
 def _is_column(value: Any, count: int) -> bool:
+    """Say whether `value` is an array with an entry for each sub-env. A space is not."""
     return tuple(getattr(value, "shape", ()))[:1] == (count,) and not hasattr(value, "sample")
 
 
 def _holder(env: Any, query: Query) -> Any:
     """Return the outermost layer that has the attribute, as Gymnasium would."""
     layers = list(layers_of(env))
+    missing = object()
     for layer in layers:  # PettingZoo's wrappers seem to have whatever lies within them.
-        if inspect.getattr_static(layer, query.name, layers) is not layers:
+        if inspect.getattr_static(layer, query.name, missing) is not missing:
             return layer
     for layer in reversed(layers):
         if hasattr(layer, query.name):

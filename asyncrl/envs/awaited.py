@@ -8,7 +8,7 @@ from gymnasium import ActionWrapper, ObservationWrapper, RewardWrapper, Wrapper,
 from asyncrl.errors import UsageError
 
 # Each of these calls the env within exactly once, with the arguments that it was given.
-_REACTIVE = (
+_CALL_ONCE = (
     Wrapper,
     ObservationWrapper,
     RewardWrapper,
@@ -20,13 +20,16 @@ _REACTIVE = (
     wrappers.TimeAwareObservation,
     wrappers.TimeLimit,
 )
-KNOWN_STEPS = {kind.step for kind in (*_REACTIVE, ActionWrapper)}
-KNOWN_RESETS = {kind.reset for kind in _REACTIVE}
+KNOWN_STEPS = {kind.step for kind in (*_CALL_ONCE, ActionWrapper)}
+KNOWN_RESETS = {kind.reset for kind in _CALL_ONCE}
+"""The plain `step` and `reset` methods that are safe around a coroutine env."""
 
 
 def has_coroutines(env: Any) -> bool:
     """Say whether an env, or its class, itself defines `async def step` or `async def reset`."""
-    methods = (getattr(own, name, None) for own in (env, type(env)) for name in ("step", "reset"))
+    methods = (
+        getattr(owner, name, None) for owner in (env, type(env)) for name in ("step", "reset")
+    )
     return any(map(inspect.iscoroutinefunction, methods))
 
 
@@ -49,28 +52,32 @@ def adapt_wrappers(env: Any) -> Any:
 
 
 class _Awaiting(Wrapper[Any, Any, Any, Any]):
-    """Awaits the env within a wrapper, and then lets the wrapper react to the result."""
+    """Makes a plain wrapper async.
+
+    It awaits the env within the wrapper first, and then calls the wrapper, whose own call of that
+    env is answered with the result.
+    """
 
     def __init__(self, wrapper: Wrapper[Any, Any, Any, Any]) -> None:
         super().__init__(wrapper)
-        self._echo = wrapper.env = _Echo(wrapper.env)
+        self._replay = wrapper.env = _ResultReplay(wrapper.env)
 
     async def reset(self, **arguments: Any) -> Any:  # type: ignore[override]
         if not inspect.iscoroutinefunction(self.env.reset):
-            self._echo.results.append(await _result(self._echo.env.reset(**arguments)))
-        return await _result(self.env.reset(**arguments))
+            self._replay.results.append(await _awaited(self._replay.env.reset(**arguments)))
+        return await _awaited(self.env.reset(**arguments))
 
     async def step(self, action: Any) -> Any:  # type: ignore[override]
         wrapper: Any = self.env
         if type(wrapper).step is ActionWrapper.step:
-            return await _result(self._echo.env.step(wrapper.action(action)))
+            return await _awaited(self._replay.env.step(wrapper.action(action)))
         if not inspect.iscoroutinefunction(wrapper.step):
-            self._echo.results.append(await _result(self._echo.env.step(action)))
-        return await _result(wrapper.step(action))
+            self._replay.results.append(await _awaited(self._replay.env.step(action)))
+        return await _awaited(wrapper.step(action))
 
 
-class _Echo(Wrapper[Any, Any, Any, Any]):
-    """Answers a plain wrapper with the result that was awaited for it."""
+class _ResultReplay(Wrapper[Any, Any, Any, Any]):
+    """Lies just within a plain wrapper, and answers its call with the result that was awaited."""
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
@@ -83,5 +90,5 @@ class _Echo(Wrapper[Any, Any, Any, Any]):
         return self.results.pop() if self.results else self.env.step(action)
 
 
-async def _result(value: Any) -> Any:
+async def _awaited(value: Any) -> Any:
     return await value if inspect.isawaitable(value) else value

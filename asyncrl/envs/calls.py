@@ -1,6 +1,6 @@
 """Make a call into an env, whether it blocks, is awaited, or runs in a thread.
 
-Whichever it is, the worker's vitals show it, so that a deadline can be enforced from outside.
+Whichever it is, the worker's heartbeat shows it, so that a deadline can be enforced from outside.
 """
 
 import asyncio
@@ -20,10 +20,11 @@ import anyio
 
 from asyncrl.concurrency import loop_scheduler
 from asyncrl.envs.context import CURRENT, EnvContext
-from asyncrl.envs.heartbeat import CALLS, IDLE, Heartbeat
+from asyncrl.envs.heartbeat import CALL_KIND, CALL_SINCE, CALL_SLOT, CALLS, IDLE, Heartbeat
 from asyncrl.envs.spec import EnvGroupSpec
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
+"""A decorator for whatever runs an env's own code."""
 
 
 class Hung(Exception):
@@ -31,9 +32,9 @@ class Hung(Exception):
 
 
 class Blocking:
-    """A block in which envs have the worker to themselves.
+    """A `with` block in which an env blocks the worker, and the heartbeat shows that.
 
-    It hides our event loop from them, since they may well call `asyncio.run` themselves.
+    It hides our event loop from the env, which may well call `asyncio.run` itself.
     """
 
     def __init__(
@@ -44,7 +45,9 @@ class Blocking:
         if hide_loop:
             asyncio._set_running_loop(None)
         head = heartbeat.head
-        head[0], head[1], head[2] = monotonic(), slot, kind
+        head[CALL_SINCE] = monotonic()
+        head[CALL_SLOT] = slot
+        head[CALL_KIND] = kind
 
     def __enter__(self) -> None:
         pass
@@ -57,7 +60,10 @@ class Blocking:
 
 
 class Caller:
-    """Calls one incarnation of an env. `wrap` is applied to each stretch that a coroutine runs."""
+    """Makes the calls into one built env, and holds each to its deadline.
+
+    `wrap` is applied to each stretch that a coroutine runs between two waits.
+    """
 
     def __init__(
         self, spec: EnvGroupSpec, context: EnvContext, heartbeat: Heartbeat, wrap: Wrap
@@ -72,30 +78,36 @@ class Caller:
         self._thread = _Thread(context) if spec.threads else None
 
     async def call(self, kind: int, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Return `function(*arguments)`, awaited if need be."""
+        """Return `function(*arguments)`, awaited if need be. `kind` chooses the timeout."""
         CURRENT.set(self._context)
         if self._thread:
-            # Only the death of its process ends a thread. Without one, it is left behind.
+            # Only the death of its process ends a thread. In the main process, it is left behind.
             result = self._thread.run(function, arguments)
             result = await self._wait(kind, result, give_up=not self._context.worker)
         else:
             with Blocking(self._heartbeat, self._slot, kind, hide_loop=not self.shares_loop):
                 result = function(*arguments)
         if inspect.isawaitable(result):
-            result = await self._wait(kind, self._watch(kind, result), give_up=True)
+            result = await self._wait(kind, self._show_stretches(kind, result), give_up=True)
         return result
 
     def close(self) -> None:
+        """Let the env's thread end, if it has one."""
         if self._thread:
             self._thread.close()
 
     async def _wait(self, kind: int, result: Awaitable[Any], *, give_up: bool) -> Any:
-        name, heartbeat, where = CALLS[kind], self._heartbeat, None
+        """Await `result`, with its deadline on the heartbeat.
+
+        With `give_up`, raise `Hung` at the timeout. Without, only the watchdog ends the wait.
+        """
+        heartbeat = self._heartbeat
+        name = CALLS[kind]
         limit = self._timeouts[name]
-        # One that we cancel gets a while to unwind, before its process is killed.
-        heartbeat.due[self._slot] = (
-            monotonic() + limit + (self._timeouts["close"] if give_up else 0)
-        )
+        where = None
+        # A call that we cancel gets a while to unwind, before its process is killed.
+        grace = self._timeouts["close"] if give_up else 0
+        heartbeat.due[self._slot] = monotonic() + limit + grace
         heartbeat.awaited[self._slot] = kind
         try:
             with anyio.move_on_after(limit if give_up else None):
@@ -112,13 +124,17 @@ class Caller:
         raise hung.with_traceback(where)
 
     @types.coroutine
-    def _watch(self, kind: int, result: Awaitable[Any]) -> Generator[Any, Any, Any]:
-        """Await `result`, showing each stretch that it runs for, as it may block or crash."""
+    def _show_stretches(self, kind: int, result: Awaitable[Any]) -> Generator[Any, Any, Any]:
+        """Await `result`, and show each stretch that it runs as a call: it may block or crash."""
         steps: Any = result if inspect.isgenerator(result) else result.__await__()
-        head, slot = self._heartbeat.head, self._slot
-        resume, value = steps.send, None
+        head = self._heartbeat.head
+        slot = self._slot
+        resume = steps.send
+        value = None
         while True:
-            head[0], head[1], head[2] = monotonic(), slot, kind
+            head[CALL_SINCE] = monotonic()
+            head[CALL_SLOT] = slot
+            head[CALL_KIND] = kind
             try:
                 request = self._wrap(resume)(value)
             except StopIteration as stop:
@@ -126,9 +142,11 @@ class Caller:
             finally:
                 self._heartbeat.rest()
             try:
-                resume, value = steps.send, (yield request)
+                value = yield request
+                resume = steps.send
             except BaseException as error:
-                resume, value = steps.throw, error
+                value = error
+                resume = steps.throw
 
 
 class _Thread:
@@ -142,6 +160,7 @@ class _Thread:
         threading.Thread(target=serve, name=name, daemon=True).start()
 
     async def run(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        """Return what `function` does when it is called in this thread."""
         outcome: Future[Any] = Future()
         done = anyio.Event()
 
@@ -167,14 +186,14 @@ class _Thread:
 
 
 def as_fault(error: BaseException) -> Exception:
-    """From an env, `sys.exit` or a cancellation of its own is a fault like any other."""
+    """Turn an env's `sys.exit`, or a cancellation of its own, into an ordinary exception."""
     fault = RuntimeError(f"the env raised {error!r}")
     fault.__cause__ = error
     return fault
 
 
 def is_own_exit(error: BaseException) -> bool:
-    """Say whether a user's code raised this by itself, though it is no `Exception`."""
+    """Say whether `error` is an exit or a cancellation that a user's code raised by itself."""
     if isinstance(error, asyncio.CancelledError):
         return anyio.current_effective_deadline() != -math.inf
     return isinstance(error, SystemExit)

@@ -32,7 +32,10 @@ from asyncrl.errors import UsageError
 
 
 class RowColumns:
-    """The newest row of each env. A move is `turn`, a write for each env, and then `settle`."""
+    """Holds the newest row of each of a worker's envs, and the scores of their episodes.
+
+    A step is `begin_step`, a write for each env, and then `end_step`. A reset goes the same way.
+    """
 
     observations: Observations
 
@@ -51,19 +54,24 @@ class RowColumns:
         self.has_finished_episode = False
         self.is_scored = np.ones(count, bool)
         """False for an env whose episodes are played to confirm a stop, and not to train."""
-        self.crashes: dict[int, Exception] = {}
-        """Errors to raise in place of a reset, such as those that `crash_reward` put off."""
+        self.deferred_errors: dict[int, Exception] = {}
+        """By slot, errors to raise in place of the next reset: a release, or a crash put off."""
         self._spec = spec
         self._heartbeat = heartbeat
-        self._reward, self._return = np.zeros((2, count))
+        self._reward = np.zeros(count)
+        self._return = np.zeros(count)
         self._raw_reward: Array | None = None  # If wrappers rescale rewards.
-        self._metered = np.zeros(count)
-        self._rewards = self._reward.data.cast("B").cast("d")  # Faster, one at a time.
-        self._is_first, self.is_last, self._is_terminal = np.zeros((3, count), bool)
+        self._metered = np.zeros(count)  # What the reward meters have added since the last row.
+        self._reward_view = self._reward.data.cast("B").cast("d")  # Faster, one at a time.
+        self._is_first = np.zeros(count, bool)
+        self.is_last = np.zeros(count, bool)
+        self._is_terminal = np.zeros(count, bool)
         self._infos: list[Any] | None = [None] * count if spec.infos else None
-        self._heard_at, self._longest_pause = np.zeros((2, count))
+        self._last_row_at = np.zeros(count)
+        self._longest_pause = np.zeros(count)  # Between two rows of the current episode.
 
     def allocate(self, space: Space, logs: Space | None) -> None:
+        """Make the columns for observations and their `log/` entries, once the spaces are known."""
         count = len(self._reward)
         stackings = sum(kind is FrameStackObservation for kind, _ in self._spec.recipe.wrappers)
         self._logs = None if logs is None else EpisodeLogs(logs, count, stackings)
@@ -75,14 +83,16 @@ class RowColumns:
                     "in an env of many agents, no one action can be given faults.crash_reward. "
                     "Leave that out."
                 )
-            self._before = Observations(space, len(self._reward))
+            self._before_step = Observations(space, len(self._reward))
 
     def meter_rewards(self, slots: range, env: Any) -> None:
         """Score these slots by the env's own rewards, if its wrappers rescale them."""
-        if connect_meter(env, self._metered[slots.start : slots.stop]):
+        span = slice(slots.start, slots.stop)
+        if connect_meter(env, self._metered[span]):
             if self._raw_reward is None:
                 self._raw_reward = np.zeros(len(self._reward))
-            self._raw_reward[slots.start : slots.stop] = self._metered[slots.start : slots.stop] = 0
+            self._raw_reward[span] = 0
+            self._metered[span] = 0
 
     @contextmanager
     def keeping_raw_rewards(self, slots: list[int]) -> Iterator[None]:
@@ -93,71 +103,85 @@ class RowColumns:
         finally:
             self._metered[slots] = kept
 
-    def turn(self, slots: Array) -> Array:
-        """Begin a move of `slots`. Return which of them are to reset, rather than step."""
-        self._is_first[slots] = ended = self.is_last[slots]
+    def begin_step(self, slots: Array) -> Array:
+        """Begin a step of `slots`. Return which of them are to reset instead."""
+        ended = self.is_last[slots]
+        self._is_first[slots] = ended
         if self._spec.crash_reward is not None:
-            self._before.put(slots, self.observations.take(slots))
+            self._before_step.put(slots, self.observations.take(slots))
         return ended
 
     def abandon(self, slots: Array) -> None:
-        """End these episodes where they are, unscored, so that the next move is a reset."""
+        """End these episodes where they are, unscored, so that each env resets next."""
         self.is_last[slots] = True
         self._heartbeat.episode_length[slots] = 0
 
     def write_reset(self, slot: int, result: Any) -> None:
+        """Write an episode's first row, from what one env's `reset` returned."""
         observation, info = reset_values(result)
         self.observations.write(slot, observation)
-        self._open(slot)
+        self._begin_episodes(slot)
         if self._infos:
             self._infos[slot] = plain_info(info)
 
     def write_step(self, slot: int, result: Any) -> None:
-        observation, reward, terminated, truncated, info = (
-            result if type(result) is tuple and len(result) == 5 else step_values(result)
-        )
+        """Write a row from what one env's `step` returned."""
+        if type(result) is not tuple or len(result) != 5:  # The usual result is spared a call.
+            result = step_values(result)
+        observation, reward, terminated, truncated, info = result
         if terminated or truncated:
-            self.is_last[slot], self._is_terminal[slot] = True, bool(terminated)
+            self.is_last[slot] = True
+            self._is_terminal[slot] = bool(terminated)
         self.observations.write(slot, observation)
-        self._rewards[slot] = reward = reward if isinstance(reward, float) else as_reward(reward)
+        if not isinstance(reward, float):
+            reward = as_reward(reward)
+        self._reward_view[slot] = reward
         if not isfinite(reward):
             raise NotFinite(f"returned the reward {reward}")
         if self._infos:
             self._infos[slot] = plain_info(info)
 
     def write_resets(self, slots: Array, observations: Any, infos: list[Any]) -> None:
-        """Take `slots` from the results of all the envs."""
+        """Write first rows for `slots`, from a vector env's observations and infos."""
         self.observations.write_batch(slots, observations)
-        self._open(slots)
+        self._begin_episodes(slots)
         self.write_infos(slots, infos)
 
     def write_steps(self, slots: Array, result: Any, infos: list[Any]) -> Array:
-        """Take `slots` from a vector env's step. Return those whose episodes it ended."""
+        """Write rows for `slots` from a vector env's step. Return those whose episodes ended."""
         count = len(self._reward)
-        reward, terminated, truncated = (
-            as_batch(values, count, what).reshape(count)[slots]
-            for values, what in zip(result[1:4], ("rewards", "flags", "flags"), strict=True)
-        )
-        self.observations.write_batch(slots, result[0])
+        observations, rewards, terminations, truncations, _ = result
+        reward = as_batch(rewards, count, "rewards").reshape(count)[slots]
+        terminated = as_batch(terminations, count, "flags").reshape(count)[slots]
+        truncated = as_batch(truncations, count, "flags").reshape(count)[slots]
+        self.observations.write_batch(slots, observations)
         if not np.isfinite(reward).all():
             raise NotFinite("returned a reward that is NaN or infinite")
-        self._reward[slots], self._is_terminal[slots] = reward, terminated
-        self.is_last[slots] = ended = np.logical_or(terminated, truncated)
+        ended = np.logical_or(terminated, truncated)
+        self._reward[slots] = reward
+        self._is_terminal[slots] = terminated
+        self.is_last[slots] = ended
         self.write_infos(slots, infos)
         over: Array = slots[ended]
         return over
 
     def write_infos(self, slots: Array, infos: list[Any]) -> None:
+        """Copy the infos of `slots` from those of all the envs, if rows carry infos."""
         if self._infos:
             for slot in slots.tolist():
                 self._infos[slot] = plain_info(infos[slot])
 
-    def settle(self, slots: Array, errors: dict[int, Exception]) -> Array:
-        """End a move. Add bad values to `errors`, and return the slots that have a new row."""
+    def end_step(self, slots: Array, errors: dict[int, Exception]) -> Array:
+        """Check and score the rows that were written. Return the slots that have a good one.
+
+        `errors` holds the failed slots. Bad values are added to it, and errors that `crash_reward`
+        puts off are taken out.
+        """
         for slot, error in self.observations.check(slots).items():
             errors.setdefault(slot, error)
         stepped = slots[~self._is_first[slots]]
-        self._heartbeat.steps[np.setdiff1d(stepped, list(errors)) if errors else stepped] += 1
+        completed = np.setdiff1d(stepped, list(errors)) if errors else stepped
+        self._heartbeat.steps[completed] += 1
         if self._raw_reward is not None:
             self._raw_reward[slots] = self._metered[slots] * ~self._is_first[slots]
             self._metered[slots] = 0
@@ -167,8 +191,10 @@ class RowColumns:
                     fault.ended_episode = bool(self.is_last[slot])
             if self._spec.crash_reward is not None:
                 self._end_in_crash(stepped, self._spec.crash_reward, errors)
-            self.interrupted += int(np.isin(stepped, list(errors)).sum())
-            slots, stepped = (part[~np.isin(part, list(errors))] for part in (slots, stepped))
+            has_failed = np.isin(stepped, list(errors))
+            self.interrupted += int(has_failed.sum())
+            stepped = stepped[~has_failed]
+            slots = slots[~np.isin(slots, list(errors))]
         self._keep_score(slots, stepped)
         return slots
 
@@ -176,54 +202,63 @@ class RowColumns:
         """Return a copy of the newest row of each of `slots`."""
         infos = self._infos
         return Rows(
-            slots + self._spec.indices.start,
-            self.observations.take(slots),
-            self._reward[slots],
-            self._is_first[slots],
-            self.is_last[slots],
-            self._is_terminal[slots],
-            infos and [infos[slot] for slot in slots.tolist()],
+            streams=slots + self._spec.indices.start,
+            observation=self.observations.take(slots),
+            reward=self._reward[slots],
+            is_first=self._is_first[slots],
+            is_last=self.is_last[slots],
+            is_terminal=self._is_terminal[slots],
+            infos=None if infos is None else [infos[slot] for slot in slots.tolist()],
             raw_reward=() if self._raw_reward is None else self._raw_reward[slots],
         )
 
-    def _open(self, slots: int | Array) -> None:
+    def _begin_episodes(self, slots: int | Array) -> None:
         self._reward[slots] = self._return[slots] = 0.0
-        self._is_first[slots], self.is_last[slots], self._is_terminal[slots] = True, False, False
+        self._is_first[slots] = True
+        self.is_last[slots] = self._is_terminal[slots] = False
 
     def _end_in_crash(self, stepped: Array, reward: float, errors: dict[int, Exception]) -> None:
         """Give each failed step a terminal row, and put its error off until the reset."""
         blamed = [slot for slot, error in errors.items() if not isinstance(error, RestartEnv)]
         crashed = stepped[np.isin(stepped, blamed)]
-        self.observations.put(crashed, self._before.take(crashed))
+        self.observations.put(crashed, self._before_step.take(crashed))
         self._reward[crashed] = reward
         if self._raw_reward is not None:
             self._raw_reward[crashed] = reward
         self.is_last[crashed] = self._is_terminal[crashed] = True
         for slot in crashed.tolist():
-            self.crashes[slot] = errors.pop(slot)
+            self.deferred_errors[slot] = errors.pop(slot)
             if self._infos:
                 self._infos[slot] = {}
 
     def _keep_score(self, slots: Array, stepped: Array) -> None:
-        lengths, timeout = self._heartbeat.episode_length, self._spec.episode_timeout
+        """Add the new rows of `slots` to their episodes. Those of `stepped` count as steps."""
+        lengths = self._heartbeat.episode_length
         if self._logs:
             self._logs.add(stepped, lengths[stepped] == 0)
-        if timeout:
-            pauses = np.maximum(self._longest_pause[slots], monotonic() - self._heard_at[slots])
+        if self._spec.episode_timeout:
+            pauses = np.maximum(self._longest_pause[slots], monotonic() - self._last_row_at[slots])
             self._longest_pause[slots] = pauses * ~self._is_first[slots]
-            self._heard_at[slots] = monotonic()
-        paid = self._reward if self._raw_reward is None else self._raw_reward
-        self._return[stepped] += paid[stepped]
+            self._last_row_at[slots] = monotonic()
+        rewards = self._reward if self._raw_reward is None else self._raw_reward
+        self._return[stepped] += rewards[stepped]
         lengths[stepped] += 1
-        if len(ended := stepped[self.is_last[stepped]]):
-            self.has_finished_episode = True
-            trained = ended[self.is_scored[ended]]
-            scored = trained[self._longest_pause[trained] <= timeout] if timeout else trained
-            self.silent += len(trained) - len(scored)
-            scores = self._return[scored].tolist(), map(int, lengths[scored].tolist())
-            self.finished += zip(*scores, strict=True)
-            if self._logs:
-                self.logs += self._logs.summarize(scored, lengths[scored])
-            if self._is_joint:
-                self.agent_returns += agent_returns(self.observations.take(scored)).tolist()
-            lengths[ended] = 0
+        ended = stepped[self.is_last[stepped]]
+        if len(ended):
+            self._finish_episodes(ended)
+
+    def _finish_episodes(self, ended: Array) -> None:
+        """Report the episodes that have just ended, but for those that are not to be scored."""
+        lengths = self._heartbeat.episode_length
+        timeout = self._spec.episode_timeout
+        self.has_finished_episode = True
+        trained = ended[self.is_scored[ended]]
+        scored = trained[self._longest_pause[trained] <= timeout] if timeout else trained
+        self.silent += len(trained) - len(scored)
+        returns = self._return[scored].tolist()
+        self.finished += zip(returns, map(int, lengths[scored].tolist()), strict=True)
+        if self._logs:
+            self.logs += self._logs.summarize(scored, lengths[scored])
+        if self._is_joint:
+            self.agent_returns += agent_returns(self.observations.take(scored)).tolist()
+        lengths[ended] = 0

@@ -15,7 +15,7 @@ class RestartEnv(Restart):
 
 @dataclass(frozen=True)
 class EnvContext:
-    """Which copy of the env this is."""
+    """Tells an env which copy it is, and where it runs."""
 
     index: int
     """From 0; unique in the run and the same after a restart, so a port can be derived from it.
@@ -29,6 +29,7 @@ class EnvContext:
     seed: int
     """What its first `reset` is given."""
     evaluation: bool
+    """Whether it plays for an evaluation."""
 
 
 CURRENT: ContextVar[EnvContext | None] = ContextVar("asyncrl.env_context", default=None)

@@ -20,11 +20,15 @@ from asyncrl.envs.recipe import EnvRecipe
 from asyncrl.envs.validation import reset_values, step_values
 from asyncrl.errors import SharedCopies
 
-_MOST_STEPS, _FEWEST_STEPS, _SECONDS = 20, 3, 1.0
+# A trace has `_MOST_STEPS`, or as few as `_FEWEST_STEPS` if it takes over `_SECONDS`.
+_MOST_STEPS = 20
+_FEWEST_STEPS = 3
+_SECONDS = 1.0
 _REMEDY = "Set vectorize=async, which gives each copy a process."
 
 
 def refuse_one_object(name: str, first: EnvInstance, second: EnvInstance) -> None:
+    """Raise `SharedCopies` if two copies of the env called `name` are the same object."""
     if first.base is second.base:
         raise SharedCopies(
             f"{name} gives the same object for every copy, so each would undo the others' steps. "
@@ -41,7 +45,10 @@ class CopyTest:
         self._done = anyio.Event()
 
     async def join(self, instance: EnvInstance) -> None:
-        """The first env to come waits for the second, which holds the test."""
+        """Enter a newly built env in the test, and raise `SharedCopies` if it fails.
+
+        The first env to come waits for the second, whose task runs the test.
+        """
         if self._done.is_set():
             return
         if self._first is None:
@@ -61,15 +68,17 @@ class CopyTest:
             self._done.set()
 
     def give_up(self) -> None:
-        """One of the two could not be built, so the other is not to wait."""
+        """Cancel the test, as one of the two could not be built, and the other is not to wait."""
         self._done.set()
 
     def _may_share_state(self, instance: EnvInstance) -> bool:
-        """The test takes steps, so an env is spared it if its copies have nothing in common."""
+        """Say whether copies have anything in common. If not, they are spared the test's steps."""
         values = self._recipe.config.values()
-        is_given_object = any(is_mutable(v) for v in values if type(v) not in (dict, list))
+        is_given_mutable = any(
+            is_mutable(value) for value in values if type(value) not in (dict, list)
+        )
         survey = CodeSurvey([type(instance.base), self._recipe.creator()])
-        return is_given_object or survey.may_share_state()
+        return is_given_mutable or survey.may_share_state()
 
 
 async def interferes(first: EnvInstance, second: EnvInstance) -> bool:
@@ -80,27 +89,36 @@ async def interferes(first: EnvInstance, second: EnvInstance) -> bool:
     states = global_states()
     try:
         with suppress(Exception):
-            alone = await _trace(first, None, None)
-            if data_equivalence(alone, await _trace(first, second, len(alone))):
+            alone = await _trace(first)
+
+            async def repeats(beside: EnvInstance | None) -> bool:
+                return data_equivalence(alone, await _trace(first, beside, len(alone)))
+
+            if await repeats(beside=second):
                 return False
-            repeats = data_equivalence(alone, await _trace(first, None, len(alone)))
-            return repeats and not data_equivalence(alone, await _trace(first, second, len(alone)))
+            return await repeats(beside=None) and not await repeats(beside=second)
         return False
     finally:
         restore_global_states(states)
 
 
-async def _trace(env: EnvInstance, other: EnvInstance | None, length: int | None) -> list[Any]:
-    """Return what `env` does in `length` moves, or in as many as there is time for."""
+async def _trace(
+    env: EnvInstance, other: EnvInstance | None = None, length: int | None = None
+) -> list[Any]:
+    """Return the observations and rewards of `env` in `length` seeded steps.
+
+    Without a `length`, it takes as many as there is time for. `other` steps in between.
+    """
     seed_globals(env.context.seed)
-    player, rival = _Player(env, env.context.seed), other and _Player(other, env.context.seed + 1)
+    player = _Player(env, env.context.seed)
+    other_player = _Player(other, env.context.seed + 1) if other else None
     trace: list[Any] = []
     deadline = monotonic() + _SECONDS
     while len(trace) < (length or _MOST_STEPS):
-        trace.append(await player.move())
-        if rival:  # Sharing the global random generators does no harm.
+        trace.append(await player.step())
+        if other_player:  # Sharing the global random generators does no harm.
             states = global_states()
-            await rival.move()
+            await other_player.step()
             restore_global_states(states)
         if not length and len(trace) >= _FEWEST_STEPS and monotonic() > deadline:
             break
@@ -113,17 +131,19 @@ class _Player:
     def __init__(self, instance: EnvInstance, seed: int) -> None:
         self._is_joint = isinstance(instance.env, JointEnv)
         self._env = instance.env if self._is_joint else add_mask(instance.base, None)
-        self._instance, self._seed = instance, seed
+        self._instance = instance
+        self._seed = seed
         self._observation: Any = None
         self._actions: Any = None
         self._is_over = True
 
-    async def move(self) -> Any:
+    async def step(self) -> Any:
         """Step, or reset if the episode is over. Return a copy of the observation and reward."""
         reward = 0.0
         if self._is_over:
             result = await self._instance.call(RESET, self._reset)
-            self._observation, self._is_over = reset_values(result)[0], False
+            self._observation, _ = reset_values(result)
+            self._is_over = False
             self._actions = copy.deepcopy(self._env.action_space)
             self._actions.seed(self._seed)
             self._seed += 2

@@ -4,7 +4,7 @@ import functools
 import random
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,18 +17,27 @@ def seed_globals(seed: int) -> None:
         torch.manual_seed(seed)
 
 
-def global_states() -> tuple[Any, ...]:
+class GlobalStates(NamedTuple):
+    """The states of a process's global generators. `torch` is None if that is not imported."""
+
+    python: Any
+    numpy: Any
+    torch: Any
+
+
+def global_states() -> GlobalStates:
     """Return the states of this process's global generators."""
     torch = sys.modules.get("torch")
-    return random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+    torch_state = torch.get_rng_state() if torch else None
+    return GlobalStates(random.getstate(), np.random.get_state(), torch_state)
 
 
-def restore_global_states(states: tuple[Any, ...]) -> None:
-    python, numpy, torch = states
-    random.setstate(python)
-    np.random.set_state(numpy)
-    if torch is not None:
-        sys.modules["torch"].set_rng_state(torch)
+def restore_global_states(states: GlobalStates) -> None:
+    """Put the global generators back as `global_states` found them."""
+    random.setstate(states.python)
+    np.random.set_state(states.numpy)
+    if states.torch is not None:
+        sys.modules["torch"].set_rng_state(states.torch)
 
 
 class OwnGenerators:
@@ -54,6 +63,7 @@ class OwnGenerators:
         return call
 
     def _swap(self) -> None:
+        """Exchange the global generators' states with those that are kept here."""
         python, numpy = self._states
         self._states = random.getstate(), np.random.get_state()
         random.setstate(python)

@@ -1,4 +1,4 @@
-"""A page of memory on which a worker shows its supervisor what its envs are doing.
+"""A page of shared memory on which a worker shows its watchdog what its envs are doing.
 
 Writing to it costs a fraction of a microsecond, and it can be read when the worker has hung or
 died. It outlives each incarnation of the worker.
@@ -7,22 +7,32 @@ died. It outlives each incarnation of the worker.
 import mmap
 from dataclasses import dataclass
 from time import monotonic
+from typing import NamedTuple
 
 import numpy as np
 
 from asyncrl.data.trees import Array
 
 CALLS = ("", "start", "reset", "step", "call", "close")
+"""The name of each kind of call into an env, indexed by the constants below."""
 IDLE, START, RESET, STEP, CALL, CLOSE = range(len(CALLS))
 CANARIES = 64
-"""No more envs of a worker are tried until one has worked, so that a broken one fails quickly."""
+"""How many of a worker's envs are tried until one has worked, so that a broken one fails soon."""
 LONGEST_HOLD = 600.0
 """Seconds for which an env that is down may be held back, for the sake of those beside it."""
 _DOWN_FROM = 2  # Failures in a row. After just one, an env is rebuilt at once.
+_MOST_AWAITED_CALLS = 3  # That the watchdog is told of.
+
+# The fields of `Heartbeat.head`. The first three describe the call that blocks the worker, and
+# are written in this order, so that a reader who sees its kind also sees the rest.
+CALL_SINCE = 0
+CALL_SLOT = 1
+CALL_KIND = 2
+STEP_CALLS = 3
+"""How many times any env's `step` has been called."""
 RELEASE_WITHIN = 4
-"""The place in `Heartbeat.head` of the steps after which a wanted env's episode is cut short."""
-_HEAD = 5
-_FEW = 3
+"""While a release is requested, the length at which an episode is cut short for it; else 0."""
+_HEAD_FIELDS = 5
 _COLUMNS = 11
 
 
@@ -35,17 +45,30 @@ class Call:
     since: float
 
 
+class AwaitedCall(NamedTuple):
+    """A call that the worker awaits without blocking. If it lasts until `due`, the worker dies."""
+
+    name: str
+    slot: int
+    due: float
+
+
 class Heartbeat:
-    """The page for `count` envs, over the file `descriptor`; -1 keeps it in this process."""
+    """The page of a worker that has `count` envs. Each of its arrays has an entry for each slot.
+
+    It is mapped from the file `descriptor`. With -1, it stays within this process.
+    """
 
     def __init__(self, count: int, descriptor: int = -1) -> None:
         page = mmap.mmap(descriptor, self.size(count))
-        self.head = memoryview(page).cast("d")[:_HEAD]
-        """The current call's start, slot and kind, written in that order; then `step_calls`;
-        then, while any env is wanted, the steps after which its episode is not waited for."""
-        columns = np.frombuffer(page, np.float64)[_HEAD:].reshape(_COLUMNS, count)
+        self.head = memoryview(page).cast("d")[:_HEAD_FIELDS]
+        """The fields that concern the whole worker. The loops that step envs write to it directly,
+        since a method call for each step would cost more than the writes."""
+        columns = np.frombuffer(page, np.float64)[_HEAD_FIELDS:].reshape(_COLUMNS, count)
         self.builds = columns[0]
+        """How many times each env has been built, or begun to be."""
         self.episode_length = columns[1]
+        """How many steps each env's current episode has had."""
         self.steps = columns[2]
         """How many steps each env has completed in this incarnation of the worker."""
         self.had_stepped = columns[3]
@@ -57,7 +80,7 @@ class Heartbeat:
         self.retry_at = columns[6]
         """When each env may next be built."""
         self.release_requested = columns[7]
-        """Whether the supervisor wants the env closed, for an evaluation to take its place."""
+        """Whether the env is to be closed, to release its instance to an evaluation."""
         self.is_released = columns[8]
         """Whether it has been closed for that, and not yet tried again."""
         self._failures = columns[9]
@@ -66,25 +89,28 @@ class Heartbeat:
     @staticmethod
     def size(count: int) -> int:
         """Return the page's size in bytes."""
-        return 8 * (_HEAD + _COLUMNS * count)
+        return 8 * (_HEAD_FIELDS + _COLUMNS * count)
 
     @property
     def step_calls(self) -> int:
-        """Calls of any env's `step`, by all incarnations."""
-        return int(self.head[3])
+        """How many times any env's `step` has been called, by all incarnations of the worker."""
+        return int(self.head[STEP_CALLS])
 
     def call(self) -> Call | None:
-        """Return the call under way, if there is one."""
-        kind = int(self.head[2])
-        return Call(CALLS[kind], int(self.head[1]), self.head[0]) if kind else None
+        """Return the call that is blocking the worker, if there is one."""
+        kind = int(self.head[CALL_KIND])
+        if kind == IDLE:
+            return None
+        return Call(CALLS[kind], slot=int(self.head[CALL_SLOT]), since=self.head[CALL_SINCE])
 
-    def awaited_calls(self) -> list[tuple[str, int, float]]:
-        """Return the name, slot and deadline of the few awaited calls that are due first."""
+    def awaited_calls(self) -> list[AwaitedCall]:
+        """Return the few awaited calls that are due first."""
         # The worker writes while we read. It sets a deadline first, so that is read last.
-        kinds, due = self.awaited.copy(), self.due.copy()
+        kinds = self.awaited.copy()
+        due = self.due.copy()
         slots = kinds.nonzero()[0]
-        first = slots[np.argsort(due[slots])[:_FEW]].tolist()
-        return [(CALLS[int(kinds[slot])], slot, float(due[slot])) for slot in first]
+        first = slots[np.argsort(due[slots])[:_MOST_AWAITED_CALLS]].tolist()
+        return [AwaitedCall(CALLS[int(kinds[slot])], slot, float(due[slot])) for slot in first]
 
     def failures(self, slots: slice = slice(None)) -> Array:
         """Return how many times each env has failed since it last completed a step."""
@@ -92,18 +118,20 @@ class Heartbeat:
 
     def note_failure(self, slots: slice, at_least: int = 1) -> int:
         """Count a failure of these envs, and return how many the first has had in a row."""
-        self._failures[slots] = failures = np.maximum(self.failures(slots) + 1, at_least)
+        failures = np.maximum(self.failures(slots) + 1, at_least)
+        self._failures[slots] = failures
         self._steps_at_failure[slots] = self.steps[slots]
         return int(failures[0])
 
     def down(self) -> Array:
-        """Say of each env whether it keeps failing, or is waiting for others that all do."""
+        """Say of each env whether it keeps failing, or is waiting for canaries that all do."""
         is_down: Array = self.failures() >= _DOWN_FROM
         if is_down[:CANARIES].all() and not self.steps[CANARIES:].any():
             is_down[:] = True
         return is_down
 
     def is_down(self, slot: int) -> bool:
+        """Say whether one env keeps failing."""
         return bool(self.failures(slice(slot, slot + 1))[0] >= _DOWN_FROM)
 
     def hold_back(self, slots: slice, seconds: float) -> None:
@@ -112,6 +140,22 @@ class Heartbeat:
             until = monotonic() + min(seconds, LONGEST_HOLD)
             self.retry_at[slots] = np.maximum(self.retry_at[slots], until)
 
+    def request_release(self, slots: slice, within_steps: int) -> None:
+        """Ask the worker to close these envs, each as its episode ends.
+
+        An episode that reaches `within_steps` is cut short. `is_released` shows which are closed.
+        """
+        self.release_requested[slots] = True
+        self.head[RELEASE_WITHIN] = within_steps
+
+    def cancel_release(self, slots: slice) -> None:
+        """End the request for `slots`, so that the worker builds the released envs again.
+
+        A worker has one request at a time, so give all the slots that it was made for.
+        """
+        self.release_requested[slots] = False
+        self.head[RELEASE_WITHIN] = 0
+
     @property
     def has_stepped(self) -> bool:
         """Whether any env has completed a step, in any incarnation."""
@@ -119,11 +163,13 @@ class Heartbeat:
 
     def rest(self) -> None:
         """Show that no call is under way, and that the worker was alive just now."""
-        self.head[0], self.head[2] = monotonic(), IDLE
+        self.head[CALL_SINCE] = monotonic()
+        self.head[CALL_KIND] = IDLE
 
     @property
     def last_seen(self) -> float:
-        return self.head[0]
+        """When the worker last began a call or came to rest, on `time.monotonic`'s clock."""
+        return self.head[CALL_SINCE]
 
     def begin_incarnation(self) -> None:
         """Clear what belonged to the worker that has gone."""

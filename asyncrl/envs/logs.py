@@ -21,25 +21,30 @@ def split_logs(space: Space) -> tuple[Space, Space | None]:
 
 
 class EpisodeLogs:
-    """Sums up each entry over an episode's steps. An array counts as its mean; text is ignored."""
+    """Accumulates each `log/` entry over an episode's steps, for each of `count` envs.
+
+    An array counts as its mean, and text is ignored. If wrappers have stacked the entries into
+    frames, `stackings` times over, only the newest frame counts.
+    """
 
     def __init__(self, space: Space, count: int, stackings: int) -> None:
-        """Wrappers have stacked the entries into frames `stackings` times."""
         self._newest_frame = (slice(None), *[-1] * stackings)
         self.newest = Observations(space, count)
         self._paths = [path for path, leaf in leaves(space) if isinstance(leaf, NUMERIC)]
-        self._sums, self._peaks = np.zeros((2, len(self._paths), count))
+        self._sums = np.zeros((len(self._paths), count))
+        self._peaks = np.zeros((len(self._paths), count))
 
-    def add(self, slots: Array, opens: Array) -> None:
-        """Count the newest step of each of `slots`. `opens` says if it is its episode's first."""
+    def add(self, slots: Array, is_first_step: Array) -> None:
+        """Count the newest step of each of `slots`. An episode's first step starts afresh."""
         newest = self.newest.take(slots)
         for path, sums, peaks in zip(self._paths, self._sums, self._peaks, strict=True):
             values = follow(newest, path)[self._newest_frame]
             values = values.mean(tuple(range(1, values.ndim)), np.float64)
-            sums[slots] = np.where(opens, values, sums[slots] + values)
-            peaks[slots] = np.where(opens, values, np.maximum(peaks[slots], values))
+            sums[slots] = np.where(is_first_step, values, sums[slots] + values)
+            peaks[slots] = np.where(is_first_step, values, np.maximum(peaks[slots], values))
 
     def summarize(self, slots: Array, lengths: Array) -> list[dict[str, float]]:
+        """Return the sum, mean and maximum of each entry, for the episode of each of `slots`."""
         episodes: list[dict[str, float]] = [{} for _ in slots]
         for path, sums, peaks in zip(self._paths, self._sums, self._peaks, strict=True):
             kinds = {"sum": sums[slots], "mean": sums[slots] / lengths, "max": peaks[slots]}

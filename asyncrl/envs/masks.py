@@ -19,6 +19,8 @@ from asyncrl.errors import UsageError, suggest
 
 MaskSetting = str | Literal[False] | None
 """The value of `model.mask`."""
+_MaskReader = Callable[[Any, Any], Any]
+"""Returns the mask, or None, given an observation and its `info`."""
 METHOD = "action_masks"
 _OPT_OUT = "To train without it, set model.mask=false."
 
@@ -38,9 +40,9 @@ def count_options(action: Space) -> int:
 
 def space_with_mask(observation: Space, options: int) -> spaces.Dict:
     """Return the space of what `with_mask` gives."""
-    parts = (
-        observation.spaces if isinstance(observation, spaces.Dict) else {"observation": observation}
-    )
+    parts = {"observation": observation}
+    if isinstance(observation, spaces.Dict):
+        parts = observation.spaces
     return spaces.Dict(list({**parts, MASK: spaces.MultiBinary(options)}.items()))
 
 
@@ -65,11 +67,11 @@ def flatten_mask(mask: Any, action: Space, rows: tuple[int, ...] = ()) -> Array:
 def add_mask(env: Any, setting: MaskSetting, *, is_vector: bool = False) -> Any:
     """Return `env` in a `WithMask`, unless it could have no mask that policies don't see."""
     observation, action = _spaces(env, is_vector)
-    if setting is False or not (
-        isinstance(action, spaces.Space) and isinstance(observation, spaces.Space)
-    ):
+    has_spaces = isinstance(action, spaces.Space) and isinstance(observation, spaces.Space)
+    if setting is False or not has_spaces:
         return env
-    if not (options := count_options(action)):
+    options = count_options(action)
+    if not options:
         if setting:
             raise UsageError(f"model.mask is set, but {action} has no choice to mask. Unset it.")
         return env
@@ -82,20 +84,23 @@ def add_mask(env: Any, setting: MaskSetting, *, is_vector: bool = False) -> Any:
 
 
 class WithMask(ProxyWrapper):
-    """Stands outside all wrappers. Its first `reset` shows if there is a mask, and sets its spaces.
+    """The outermost wrapper of an env that may have a mask, which adds it to each observation.
 
-    It looks in the observation of each layer, then for `action_masks()`, and then in `info`.
+    It looks in the observation of each layer, then for `action_masks()`, and then in `info`. Its
+    first `reset` shows whether there is a mask, and sets its spaces.
     """
 
     def __init__(self, env: Any, setting: str | None, *, is_vector: bool = False) -> None:
         super().__init__(env)
-        self._key, self._is_named, self._is_vector = setting or MASK, bool(setting), is_vector
+        self._key = setting or MASK
+        self._is_named = bool(setting)
+        self._is_vector = is_vector
         self._rows = (env.num_envs,) if is_vector else ()
         self._options = 0
-        self._has_looked = False
-        self._read: Callable[[Any, Any], Any] | None = self._find_in_observations()
-        if self._read is None and not setting:
-            self._read = self._find_method()
+        self._has_set_spaces = False
+        self._read_mask: _MaskReader | None = self._find_in_observations()
+        if self._read_mask is None and not setting:
+            self._read_mask = self._find_method()
 
     def reset(self, *arguments: Any, **keywords: Any) -> Any:
         return changed(self.env.reset(*arguments, **keywords), self._after_reset)
@@ -105,50 +110,53 @@ class WithMask(ProxyWrapper):
 
     def found_mask_key(self) -> str | None:
         """Return the name of the mask that it adds, if it adds one."""
-        return self._key if self._read else None
+        return self._key if self._read_mask else None
 
     def expect_mask(self) -> bool:
-        """Settle the spaces with no reset. Return whether the mask must come in `info`."""
-        self._read = self._read or self._read_info
-        self._settle_spaces()
-        return self._read == self._read_info
+        """Set the spaces for a mask, with no reset. Return whether it must come in `info`."""
+        self._read_mask = self._read_mask or self._read_info
+        self._set_spaces()
+        return self._read_mask == self._read_info
 
     def _after_reset(self, result: Any) -> Any:
         observation, info = reset_values(result)
-        if not self._has_looked:
-            if self._read is None and self._read_info(observation, info) is not None:
-                self._read = self._read_info
-            if self._read is None and self._is_named:
-                known = [*entry_names(_spaces(self.env, self._is_vector)[0]), *map(str, info or ())]
+        if not self._has_set_spaces:
+            if self._read_mask is None and self._read_info(observation, info) is not None:
+                self._read_mask = self._read_info
+            if self._read_mask is None and self._is_named:
+                space, _ = _spaces(self.env, self._is_vector)
+                known = [*entry_names(space), *map(str, info or ())]
                 raise UsageError(
                     f"model.mask is '{self._key}', which is in neither the observation nor the "
                     f"info of reset. {suggest(self._key, known)}"
                 )
-            self._settle_spaces()
-        return (self._add(observation, info), info) if self._read else result
+            self._set_spaces()
+        return (self._add_mask(observation, info), info) if self._read_mask else result
 
     def _after_step(self, result: Any) -> Any:
-        if self._read:
+        if self._read_mask:
             observation, *rest, info = step_values(result)
-            return self._add(observation, info), *rest, info
-        if (info := step_values(result)[4]) and self._read_info(None, info) is not None:
+            return self._add_mask(observation, info), *rest, info
+        _, _, _, _, info = step_values(result)
+        if info and self._read_info(None, info) is not None:
             raise UsageError(
                 f"the env gives info['{MASK}'] from step, but gave none from reset, so the first "
                 f"action of an episode can't be masked. Return it from reset too. {_OPT_OUT}"
             )
         return result
 
-    def _settle_spaces(self) -> None:
-        self._has_looked = True
+    def _set_spaces(self) -> None:
+        self._has_set_spaces = True
         observation, self._action_space = _spaces(self.env, self._is_vector)
-        if self._read:
+        if self._read_mask:
             self._options = count_options(self._action_space)
             name = "single_observation_space" if self._is_vector else "observation_space"
             setattr(self, name, space_with_mask(observation, self._options))
 
-    def _add(self, observation: Any, info: Any) -> Any:
-        assert self._read is not None
-        if (mask := self._read(observation, info)) is None:  # As is common at an episode's end.
+    def _add_mask(self, observation: Any, info: Any) -> Any:
+        assert self._read_mask is not None
+        mask = self._read_mask(observation, info)
+        if mask is None:  # As is common at an episode's end.
             return with_mask(observation, np.ones((*self._rows, self._options), np.int8))
         flat = flatten_mask(mask, self._action_space, self._rows)
         if flat.shape[-1] != self._options:
@@ -157,32 +165,39 @@ class WithMask(ProxyWrapper):
                 f"{self._action_space}, have {self._options} options. Give an entry for each, "
                 f"after any wrappers. {_OPT_OUT}"
             )
-        if self._is_vector and self._read == self._read_info:
+        if self._is_vector and self._read_mask == self._read_info:
             flat[~as_array(info.get(f"_{self._key}", np.ones(self._rows, bool)))] = 1
         return with_mask(observation, flat)
 
     def _read_info(self, observation: Any, info: Any) -> Any:
         return info.get(self._key) if isinstance(info, Mapping) else None
 
-    def _find_in_observations(self) -> Callable[[Any, Any], Any] | None:
-        """Take it from the outermost layer whose observation has it as one mask, not a stack."""
-        path, outer = tuple(self._key.split("/")), self
-        options = count_options(_spaces(self.env, self._is_vector)[1])
+    def _find_in_observations(self) -> _MaskReader | None:
+        """Return a reader of the outermost layer that observes one mask, and not a stack."""
+        path = tuple(self._key.split("/"))
+        _, action_space = _spaces(self.env, self._is_vector)
+        options = count_options(action_space)
+        outer = self
         for layer in layers_of(self.env):
-            own = leaves(_spaces(layer, self._is_vector)[0])
-            sizes = [math.prod(leaf.shape or ()) for at, leaf in own if at[: len(path)] == path]
+            space, _ = _spaces(layer, self._is_vector)
+            sizes = [
+                math.prod(leaf.shape or ()) for at, leaf in leaves(space) if at[: len(path)] == path
+            ]
             is_innermost = layer is getattr(layer, "unwrapped", layer)
             if sizes and (sum(sizes) == options or is_innermost):
                 if outer is self:
                     return lambda observation, info: follow(observation, path)
-                outer.env = spy = _Spy(layer)
-                return lambda observation, info: follow(spy.newest_observation, path)
+                memory = _LastObservation(layer)
+                outer.env = memory
+                return lambda observation, info: follow(memory.newest_observation, path)
             outer = layer
         return None
 
-    def _find_method(self) -> Callable[[Any, Any], Any] | None:
+    def _find_method(self) -> _MaskReader | None:
+        """Return a reader that calls `action_masks()` of a layer, or of every sub-env."""
         for layer in layers_of(self.env):
-            if callable(method := getattr(layer, METHOD, None)):
+            method = getattr(layer, METHOD, None)
+            if callable(method):
                 return lambda observation, info: method()
         bare = self.unwrapped
         holds_envs = isinstance(bare, SyncVectorEnv | AsyncVectorEnv)
@@ -191,7 +206,7 @@ class WithMask(ProxyWrapper):
         return None
 
 
-class _Spy(ProxyWrapper):
+class _LastObservation(ProxyWrapper):
     """Remembers the observation beneath a wrapper that flattens or stacks it."""
 
     newest_observation: Any = None
@@ -207,6 +222,7 @@ class _Spy(ProxyWrapper):
 
 
 def _spaces(env: Any, is_vector: bool) -> tuple[Space, Space]:
+    """Return the observation space and the action space of one env or sub-env."""
     if is_vector:
         return env.single_observation_space, env.single_action_space
     return env.observation_space, env.action_space

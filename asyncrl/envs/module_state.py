@@ -8,12 +8,13 @@ import dataclasses
 import dis
 import enum
 import functools
+import hashlib
+import io
 import logging
 import pickle
 import sys
 import sysconfig
 from argparse import Namespace
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from importlib import import_module
@@ -29,8 +30,9 @@ import numpy as np
 from asyncrl.errors import UsageError
 
 MAX_BYTES = 1 << 26
-"""Of one value that is sent to workers."""
-_MAX_DEPTH, _MAX_FUNCTIONS = 16, 4096
+"""The largest pickle of one value that is sent to workers."""
+_MAX_DEPTH = 16
+_MAX_FUNCTIONS = 4096
 _SCALARS = (
     type(None),
     bool,
@@ -54,16 +56,28 @@ Place = tuple[str, str, str]
 """A module, the qualified name of a class in it or "", and an attribute of that."""
 
 
+@dataclasses.dataclass(frozen=True)
+class CapturedValue:
+    """A pickled value, and a fingerprint by which a worker can tell that it has the same."""
+
+    data: bytes
+    fingerprint: bytes | None
+
+
 class CodeSurvey:
-    """Follows the names in the code of `roots`, through their packages and the user's modules."""
+    """Finds the globals, class attributes and libraries that some code uses.
+
+    It follows the names in the code of `roots`, through their packages and the user's modules.
+    """
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self.values: dict[Place, Any] = {}
         """The globals and class attributes that the code may read."""
         self.assigned_globals: set[Place] = set()
+        """The globals that the code itself assigns."""
         self.uses_other_library = False
         self._assigned_attributes: set[str] = set()
-        self._captured: list[Any] = []
+        self._held_by_functions: list[Any] = []
         self._seen: dict[int, Any] = {}
         roots = list(roots)
         makers = [root.func if isinstance(root, functools.partial) else root for root in roots]
@@ -80,10 +94,17 @@ class CodeSurvey:
             is_own = _package(module) not in _STATELESS and not is_convention
             if is_own and (is_rebound or is_mutable(value)):
                 return True
-        own = any(_package(module) not in _STATELESS for module, _, _ in self.assigned_globals)
-        return own or self.uses_other_library or any(map(is_mutable, self._captured))
+        assigns_global = any(
+            _package(module) not in _STATELESS for module, _, _ in self.assigned_globals
+        )
+        return (
+            assigns_global
+            or self.uses_other_library
+            or any(map(is_mutable, self._held_by_functions))
+        )
 
     def _follows(self, module: str) -> bool:
+        """Say whether to look into the code of `module`, and note if it is another library's."""
         if module in self._modules or _package(module) in self._packages:
             return True
         if _package(module) in _STATELESS:
@@ -93,6 +114,7 @@ class CodeSurvey:
         return is_users
 
     def _visit(self, value: Any) -> None:
+        """Look into whatever code `value` is, holds or names."""
         if id(value) in self._seen or len(self._seen) >= _MAX_FUNCTIONS:
             return
         self._seen[id(value)] = value
@@ -113,11 +135,15 @@ class CodeSurvey:
         elif callable(value):
             self._follows(str(getattr(value, "__module__", None) or "builtins"))
             if hasattr(value, "cache_info"):  # As `functools.cache` makes a singleton.
-                self._captured.append([value])
+                self._held_by_functions.append([value])
 
     def _visit_id(self, name: str) -> None:
-        """A factory may make a registered env. If its module isn't imported, nobody changed it."""
-        entry = spec.entry_point if (spec := gymnasium.registry.get(name)) else None
+        """Look into the env that is registered as `name`, if any, since a factory may make it.
+
+        If its module isn't imported, nobody has changed it.
+        """
+        spec = gymnasium.registry.get(name)
+        entry = spec.entry_point if spec else None
         if isinstance(entry, str):
             module, _, attribute = entry.partition(":")
             entry = getattr(sys.modules.get(module), attribute, None)
@@ -129,10 +155,11 @@ class CodeSurvey:
         for owner in kind.__mro__:
             if self._follows(owner.__module__):
                 for name, value in list(vars(owner).items()):
-                    if not (name.startswith(("__", "_abc")) and not callable(value)):
-                        self._note((owner.__module__, owner.__qualname__, name), value)
+                    if callable(value) or not name.startswith(("__", "_abc")):
+                        self._visit_value_at((owner.__module__, owner.__qualname__, name), value)
 
     def _visit_function(self, function: FunctionType) -> None:
+        """Note the globals that a function's bytecode reads and assigns, and look into them."""
         module = str(function.__globals__.get("__name__"))
         self._visit(getattr(function, "__wrapped__", None))
         if not self._follows(module):
@@ -155,22 +182,25 @@ class CodeSurvey:
             elif instruction.opname == "IMPORT_NAME":
                 self._visit_module(name, names)
             elif instruction.opname == "LOAD_GLOBAL" and name in function.__globals__:
-                self._note((module, "", name), function.__globals__[name], names)
-        self._captured += function.__defaults__ or ()
+                self._visit_value_at((module, "", name), function.__globals__[name], names)
+        self._held_by_functions += function.__defaults__ or ()
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # It is empty.
-                self._captured.append(cell.cell_contents)
+                self._held_by_functions.append(cell.cell_contents)
                 self._visit(cell.cell_contents)
 
     def _visit_module(self, module: str, names: Mapping[str, None]) -> None:
-        """Any of `names` may be read as an attribute of it."""
+        """Look into those attributes of `module` that are among the `names` that some code uses."""
         if self._follows(module) and module in sys.modules:
-            own = vars(sys.modules[module])
-            for name in names.keys() & own.keys():
+            attributes = vars(sys.modules[module])
+            for name in names.keys() & attributes.keys():
                 rest = {other: None for other in names if other != name}
-                self._note((module, "", name), own[name], rest)
+                self._visit_value_at((module, "", name), attributes[name], rest)
 
-    def _note(self, place: Place, value: Any, names: Mapping[str, None] | None = None) -> None:
+    def _visit_value_at(
+        self, place: Place, value: Any, names: Mapping[str, None] | None = None
+    ) -> None:
+        """Note that the code may read `value` at `place`, and look into it."""
         if isinstance(value, ModuleType):
             self._visit_module(value.__name__, names or {})
         else:
@@ -189,27 +219,33 @@ def is_mutable(value: Any) -> bool:
     return not (is_code or isinstance(value, inert))
 
 
-def capture_values(roots: Iterable[Any]) -> dict[Place, bytes]:
+def capture_values(roots: Iterable[Any]) -> dict[Place, CapturedValue]:
     """Pickle the settings that the code of `roots` may read, as they are in this process.
 
     A global that the code itself assigns is its state, and is left for each worker to make.
     """
-    survey, captured = CodeSurvey(roots), {}
+    survey = CodeSurvey(roots)
+    captured = {}
     for place, value in survey.values.items():
-        is_replaced = isinstance(value, FunctionType) and value.__module__ != place[0]
-        is_sent_anyway = place[0] == "__main__"
-        if not (is_sent_anyway or place in survey.assigned_globals):
-            with suppress(Exception):  # It can't be pickled after all.
-                if (is_replaced or _is_data(value)) and len(
-                    data := cloudpickle.dumps(value)
-                ) <= MAX_BYTES:
-                    captured[place] = data
+        module, _, _ = place
+        is_sent_anyway = module == "__main__"
+        if is_sent_anyway or place in survey.assigned_globals:
+            continue
+        is_replaced = isinstance(value, FunctionType) and value.__module__ != module
+        with suppress(Exception):  # It can't be pickled after all.
+            if is_replaced or _is_data(value):
+                data = cloudpickle.dumps(value)
+                if len(data) <= MAX_BYTES:
+                    captured[place] = CapturedValue(data, _try_fingerprint(value))
     return captured
 
 
-def restore_values(captured: Mapping[Place, bytes]) -> None:
-    """Set those of another process's values that differ from this one's."""
-    for (module, owner, name), data in captured.items():
+def restore_values(captured: Mapping[Place, CapturedValue]) -> None:
+    """Set the values that another process captured, where this one's differ.
+
+    One that can't be loaded or set is a `UsageError`, unless this process has the same already.
+    """
+    for (module, owner, name), value in captured.items():
         try:
             imported = import_module(module)
         except Exception:  # Building the env will say what is wrong with its module.
@@ -220,10 +256,10 @@ def restore_values(captured: Mapping[Place, bytes]) -> None:
         except AttributeError:  # A class that can't be imported is sent whole, with its values.
             continue
         try:
-            if name not in vars(holder) or _differs(vars(holder)[name], data):
-                setattr(holder, name, pickle.loads(data))
+            if name not in vars(holder) or _differs(vars(holder)[name], value.data):
+                setattr(holder, name, pickle.loads(value.data))
         except Exception as error:
-            if _is_reordered(vars(holder).get(name), data):
+            if name in vars(holder) and _is_same(vars(holder)[name], value):
                 continue
             raise UsageError(
                 f"the env reads {'.'.join([module, *path, name])}, and a worker can't be given "
@@ -232,23 +268,46 @@ def restore_values(captured: Mapping[Place, bytes]) -> None:
 
 
 def _differs(value: Any, data: bytes) -> bool:
+    """Say whether `value` may differ from the one that was pickled as `data`."""
     is_comparable = isinstance(value, FunctionType) or _is_data(value)
     return not is_comparable or cloudpickle.dumps(value) != data
 
 
-def _is_reordered(value: Any, data: bytes) -> bool:
-    """Say whether two pickles differ only in order, as those of a set of strings may."""
+def _is_same(value: Any, captured: CapturedValue) -> bool:
+    """Say whether `value` is the one that was captured, but for the order within its sets."""
+    return captured.fingerprint is not None and _try_fingerprint(value) == captured.fingerprint
+
+
+def _try_fingerprint(value: Any) -> bytes | None:
+    """Return None for a value that can't be pickled, or that leads back to itself through a set."""
     with suppress(Exception):
-        return Counter(cloudpickle.dumps(value)) == Counter(data)
-    return False
+        return _fingerprint(value)
+    return None
+
+
+def _fingerprint(value: Any) -> bytes:
+    """Return a hash of a value's pickle that doesn't depend on the order within its sets.
+
+    A set of strings is in another order in each process, and so is its plain pickle.
+    """
+    file = io.BytesIO()
+    _SetSortingPickler(file).dump(value)
+    return hashlib.sha256(file.getbuffer()).digest()
+
+
+class _SetSortingPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Writes each set as its members' fingerprints, sorted. What it writes can't be loaded."""
+
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) in (set, frozenset):
+            return type(value).__name__, sorted(map(_fingerprint, value))
+        return None
 
 
 def _is_data(value: Any, depth: int = 0) -> bool:
     """Say whether `value` is a setting or a table, and no handle to something in this process."""
-    if (
-        isinstance(value, (*_SCALARS, gymnasium.Space))
-        or _package(type(value).__module__) == "pandas"
-    ):
+    is_from_pandas = _package(type(value).__module__) == "pandas"
+    if is_from_pandas or isinstance(value, (*_SCALARS, gymnasium.Space)):
         return True
     if isinstance(value, np.ndarray) or getattr(value, "is_cpu", None) is True:  # Or a tensor.
         return bool(value.nbytes <= MAX_BYTES)
@@ -279,6 +338,7 @@ def is_users_module(module: str) -> bool:
 
 
 def _nested_code(code: CodeType) -> Iterator[CodeType]:
+    """Yield `code`, and that of each function, class and comprehension within it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

@@ -31,7 +31,7 @@ from asyncrl.envs.autoreset import (
 from asyncrl.envs.calls import Blocking
 from asyncrl.envs.context import CURRENT
 from asyncrl.envs.group import EnvGroup, EnvHandle
-from asyncrl.envs.heartbeat import CALL, RESET, STEP, Heartbeat
+from asyncrl.envs.heartbeat import CALL, RESET, STEP, STEP_CALLS, Heartbeat
 from asyncrl.envs.infos import split_infos
 from asyncrl.envs.masks import count_options, with_mask
 from asyncrl.envs.spec import EnvGroupSpec
@@ -64,7 +64,7 @@ class NativeEnvs(EnvGroup):
         super().__init__(spec, heartbeat, [self._handle])
 
     def step(self, slots: Array, action: Tree) -> None:
-        ended = self.columns.turn(slots)
+        ended = self.columns.begin_step(slots)
         self._ended[slots] = ended
         tree_put(self._pending_actions, slots, self._actions.fit(action))
         if self._resets_alone is not None and ended.any():
@@ -84,7 +84,7 @@ class NativeEnvs(EnvGroup):
 
     def restart_episodes(self, slots: Array) -> None:
         self.columns.abandon(self._all)
-        self.columns.turn(self._all)
+        self.columns.begin_step(self._all)
         self._attempt(RESET, self._reset_all, self._all)
 
     def forget_actions(self) -> None:
@@ -94,8 +94,8 @@ class NativeEnvs(EnvGroup):
         """Make a call into the env, and leave a row or an error of each slot for `collect`."""
         CURRENT.set(self._handle.instance.context)
         try:
-            if 0 in self.columns.crashes:
-                raise self.columns.crashes.pop(0)
+            if 0 in self.columns.deferred_errors:
+                raise self.columns.deferred_errors.pop(0)
             with Blocking(self._heartbeat, 0, kind):
                 call(slots)
         except Exception as error:
@@ -107,12 +107,13 @@ class NativeEnvs(EnvGroup):
         self.stepped += slots.tolist()
 
     def _step(self, slots: Array) -> None:
+        """Step the env with the pending actions, and write a row for each sub-env."""
         columns = self.columns
         stepping = slots[~self._ended]
         action = tree_map(np.copy, self._pending_actions)
         if self._device is not None:  # An env that gives tensors takes them too.
             action = tree_map(partial(sys.modules["torch"].as_tensor, device=self._device), action)
-        self._heartbeat.head[3] += len(stepping)
+        self._heartbeat.head[STEP_CALLS] += len(stepping)
         previous = None
         if self._needs_previous or self._is_mode_in_doubt:
             previous = columns.observations.take(self._all)

@@ -1,4 +1,4 @@
-"""Stand in front of any env, whether Gymnasium's or PettingZoo's, plain or coroutine."""
+"""Wrap and inspect any env, whether Gymnasium's or PettingZoo's, plain or coroutine."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -10,7 +10,10 @@ from asyncrl.data.spaces import Spaces
 
 
 class ProxyWrapper:
-    """Has all that the env within has. It adds no public names, which would hide the env's."""
+    """A wrapper for any kind of env, which forwards every attribute that it lacks.
+
+    It adds no public names, which would hide the env's.
+    """
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -29,10 +32,11 @@ class ProxyWrapper:
 
 
 class SpacesOnlyEnv(gymnasium.Env[Any, Any]):
-    """Just spaces, for a wrapper to be built around."""
+    """An env that has spaces and nothing else, for a wrapper to be built around."""
 
     def __init__(self, spaces: Spaces) -> None:
-        self.observation_space, self.action_space = spaces.observation, spaces.action
+        self.observation_space = spaces.observation
+        self.action_space = spaces.action
 
 
 def then(result: Any, react: Callable[[Any], None]) -> Any:
@@ -41,11 +45,12 @@ def then(result: Any, react: Callable[[Any], None]) -> Any:
         react(result)
         return result
 
-    async def later() -> Any:
-        react(value := await result)
+    async def when_awaited() -> Any:
+        value = await result
+        react(value)
         return value
 
-    return later()
+    return when_awaited()
 
 
 def changed(result: Any, change: Callable[[Any], Any]) -> Any:
@@ -53,26 +58,28 @@ def changed(result: Any, change: Callable[[Any], Any]) -> Any:
     if type(result) is tuple or not inspect.isawaitable(result):
         return change(result)
 
-    async def later() -> Any:
+    async def when_awaited() -> Any:
         return change(await result)
 
-    return later()
+    return when_awaited()
 
 
 def layers_of(env: Any) -> Iterator[Any]:
     """Yield each wrapper, from the outermost, and then the base env."""
     yield env
     while getattr(env, "unwrapped", env) is not env and hasattr(env, "env"):
-        yield (env := env.env)
+        env = env.env
+        yield env
     if getattr(env, "unwrapped", env) is not env:
         yield env.unwrapped
 
 
 def has_many_agents(env: Any) -> bool:
-    """PettingZoo's spaces are methods, which take an agent."""
+    """Say whether `env` is PettingZoo's, whose spaces are methods that take an agent."""
     return callable(getattr(env, "observation_space", None))
 
 
 def takes_turns(env: Any) -> bool:
+    """Say whether `env` is one of PettingZoo's turn-based (AEC) envs."""
     names = ("observation_space", "last", "observe")
     return all(callable(getattr(env, name, None)) for name in names)

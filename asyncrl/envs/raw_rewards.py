@@ -18,6 +18,8 @@ _RESCALING = (
 
 
 class _Meter:
+    """A wrapper that adds up the rewards that pass through it, and leaves them unchanged."""
+
     raw_totals: Array
     """Where each reward is added, with an entry for each sub-env. Its reader clears it."""
 
@@ -36,17 +38,20 @@ class _VectorMeter(_Meter, gymnasium.vector.VectorRewardWrapper[Any, Any, Any]):
 
 def insert_meter(env: Any) -> None:
     """Put a meter within the innermost wrapper of `env` that rescales rewards, if there is one."""
-    parts = _sub_envs(env)
-    if any(isinstance(layer, _RESCALING) for part in parts for layer in layers_of(part)):
-        for part in parts:
-            insert_meter(part)
+    sub_envs = _sub_envs(env)
+    if any(isinstance(layer, _RESCALING) for sub_env in sub_envs for layer in layers_of(sub_env)):
+        for sub_env in sub_envs:
+            insert_meter(sub_env)
         return
-    for wrapper in [layer for layer in layers_of(env) if isinstance(layer, _RESCALING)][-1:]:
-        inner: Any = wrapper.env
-        is_vector = isinstance(inner, gymnasium.vector.VectorEnv)
-        meter: Any = _VectorMeter(inner) if is_vector else _SingleMeter(inner)
-        meter.raw_totals = np.zeros(inner.num_envs if is_vector else 1)
-        wrapper.env = meter
+    rescalers = [layer for layer in layers_of(env) if isinstance(layer, _RESCALING)]
+    if not rescalers:
+        return
+    innermost = rescalers[-1]
+    inner: Any = innermost.env
+    is_vector = isinstance(inner, gymnasium.vector.VectorEnv)
+    meter: Any = _VectorMeter(inner) if is_vector else _SingleMeter(inner)
+    meter.raw_totals = np.zeros(inner.num_envs if is_vector else 1)
+    innermost.env = meter
 
 
 def connect_meter(env: Any, totals: Array) -> bool:
@@ -55,10 +60,14 @@ def connect_meter(env: Any, totals: Array) -> bool:
         if isinstance(layer, _Meter):
             layer.raw_totals = totals
             return True
-    parts = enumerate(_sub_envs(env))
-    return sum(connect_meter(part, totals[at : at + 1]) for at, part in parts) > 0
+    connected = [
+        connect_meter(sub_env, totals[slot : slot + 1])
+        for slot, sub_env in enumerate(_sub_envs(env))
+    ]
+    return any(connected)
 
 
 def _sub_envs(env: Any) -> list[Any]:
+    """Return the sub-envs of a vector env that holds them in this process, or else none."""
     bare = getattr(env, "unwrapped", env)
     return bare.envs if isinstance(bare, gymnasium.vector.SyncVectorEnv) else []

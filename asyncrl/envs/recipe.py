@@ -19,11 +19,10 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
 from asyncrl.data.spaces import Spaces
-from asyncrl.envs.agent_states import AgentStates
 from asyncrl.envs.awaited import adapt_wrappers, has_coroutines
-from asyncrl.envs.joint import join_agents
+from asyncrl.envs.joint import AgentStates, join_agents
 from asyncrl.envs.masks import MaskSetting, add_mask
-from asyncrl.envs.module_state import Place, capture_values, restore_values
+from asyncrl.envs.module_state import CapturedValue, Place, capture_values, restore_values
 from asyncrl.envs.proxy_wrappers import has_many_agents
 from asyncrl.envs.raw_rewards import insert_meter
 from asyncrl.envs.wrappers import EachAgent
@@ -32,12 +31,15 @@ from asyncrl.secret_values import fill_secrets
 
 Env = gymnasium.Env[Any, Any]
 Factory = Callable[..., Any]
-_WHOLE = ("config", "cfg", "env_config")
+_CONFIG_NAMES = ("config", "cfg", "env_config")  # A lone such parameter gets the whole dict.
 
 
 @dataclass(frozen=True)
 class EnvRecipe:
-    """A registered spec or a factory, its keyword arguments, and wrappers with theirs."""
+    """Says how to build an env: from a registered spec or a factory, and within which wrappers.
+
+    `config` holds the env's keyword arguments, and each wrapper comes with its own.
+    """
 
     name: str
     source: EnvSpec | Factory
@@ -49,12 +51,15 @@ class EnvRecipe:
     mask: MaskSetting = None
     raw_returns: bool = True
     check_env: bool = True
-    """These three are as in the settings."""
-    module_values: Mapping[Place, bytes] = field(default_factory=dict)
+    """These three are as in the settings: `mask` is `model.mask`."""
+    module_values: Mapping[Place, CapturedValue] = field(default_factory=dict)
     """The globals and class attributes that the env's code reads, as the script left them."""
 
     def with_module_values(self) -> "EnvRecipe":
-        """Return a recipe that carries them. A module that isn't imported here is as it was."""
+        """Return this recipe with `module_values` captured from this process.
+
+        An env's module that isn't imported here can't have been changed, and is left out.
+        """
         makers = [wrapper for wrapper, _ in self.wrappers]
         entry = self._entry_point()
         if not isinstance(entry, str) or entry.partition(":")[0] in sys.modules:
@@ -79,17 +84,19 @@ class EnvRecipe:
         source = self.source
         if not isinstance(source, EnvSpec):
             return source
-        return (self.is_vector and source.vector_entry_point) or source.entry_point
+        if self.is_vector and source.vector_entry_point:
+            return source.vector_entry_point
+        return source.entry_point
 
     def build(self, count: int = 1) -> tuple[Any, Any]:
-        """Build an env, or a vector of `count`. Wrong arguments raise `UsageError`.
+        """Build an env, or a vector of `count`. Return it with the run's wrappers, and without.
 
-        Also return the env within the run's wrappers.
+        Wrong arguments raise `UsageError`.
         """
         env = None
         try:
             env = bare = self._build_despite_argv(count)
-            self._check(env, count)
+            self._check_interface(env, count)
             for wrapper, arguments in self.wrappers:
                 env = wrap(env, wrapper, arguments)
             if has_many_agents(env):
@@ -99,14 +106,15 @@ class EnvRecipe:
             return add_mask(adapt_wrappers(env), self.mask, is_vector=self.is_vector), bare
         except BaseException as error:
             with suppress(Exception):
-                if inspect.iscoroutine(closing := env.close()):  # type: ignore[union-attr]
+                closing = env.close()  # type: ignore[union-attr]
+                if inspect.iscoroutine(closing):
                     closing.close()
             if isinstance(error, gymnasium.error.DependencyNotInstalled):
                 raise UsageError(f"{self.name} can't be built: {error}") from error
             raise
 
     def spaces_of(self, env: Any) -> Spaces:
-        """Return those of the env within the run's wrappers."""
+        """Return the spaces of an env that `build` returned without the run's wrappers."""
         if has_many_agents(env):
             return AgentStates(env).spaces
         if self.is_vector:
@@ -115,7 +123,7 @@ class EnvRecipe:
         return Spaces(env.observation_space, env.action_space, time_limit=limit)
 
     def _build_despite_argv(self, count: int) -> Any:
-        """A constructor that parses the command line, and refuses the script's, is given none."""
+        """Build the bare env. If it refuses the command line, try again with no arguments."""
         argv = sys.argv
         try:
             for arguments in (argv, argv[:1]):
@@ -134,10 +142,13 @@ class EnvRecipe:
         )
 
     def _build_bare(self, count: int) -> Any:
-        source, owner, creator = self.source, f"env_config of {self.name}", self.creator()
-        config = {key: _private(fill_secrets(value)) for key, value in self.config.items()}
+        """Build the env without the run's wrappers."""
+        source = self.source
+        creator = self.creator()
+        owner = f"env_config of {self.name}"
+        config = {key: _own_copy(fill_secrets(value)) for key, value in self.config.items()}
         size = {"num_envs": count} if self.is_vector else {}
-        if self.is_vector and not _takes_size(creator):
+        if self.is_vector and not _takes_num_envs(creator):
             raise UsageError(
                 f"{self.name} has no vector entry point: nothing that makes it takes num_envs. "
                 "Use vectorize=sync."
@@ -147,21 +158,24 @@ class EnvRecipe:
         limit = config.pop("max_episode_steps", source.max_episode_steps)
         config = copy.deepcopy(source.kwargs) | config | size
         if self.is_vector:  # As in `make_vec`, the vector env keeps the time limit itself.
-            config |= {} if limit is None else {"max_episode_steps": limit}
+            if limit is not None:
+                config["max_episode_steps"] = limit
             return _call(creator, owner, _arguments(creator, config))
         # The checker would raise at an odd `info`. Values are checked as they are copied.
         unchecked = config.pop("disable_env_checker", True)
         spec = replace(source, kwargs=_arguments(creator, config))
         try:
-            return gymnasium.make(spec, limit, unchecked)
+            return gymnasium.make(spec, max_episode_steps=limit, disable_env_checker=unchecked)
         except TypeError:
             _check_arguments(creator, owner, spec.kwargs)
             raise
 
-    def _check(self, env: Any, count: int) -> None:
+    def _check_interface(self, env: Any, count: int) -> None:
+        """Raise `UsageError` unless `env` is the kind of env that the settings call for."""
         if not self.is_vector and isinstance(env, VectorEnv):
             raise UsageError(f"{self.name} is a vector env. Set vectorize=vector_entry_point.")
-        single, kind = ("single_", "vector.VectorEnv") if self.is_vector else ("", "Env")
+        single = "single_" if self.is_vector else ""
+        kind = "vector.VectorEnv" if self.is_vector else "Env"
         for needed in (f"{single}observation_space", f"{single}action_space", "reset", "step"):
             if not hasattr(env, needed):
                 raise UsageError(
@@ -177,8 +191,12 @@ class EnvRecipe:
 
 
 def wrap(env: Any, wrapper: Factory, arguments: Mapping[str, Any]) -> Any:
-    """Return `env` in `wrapper`. One that only changes a lone agent's actions suits many too."""
-    owner, arguments = f"the wrapper {_name(wrapper)}", fill_secrets(dict(arguments))
+    """Return `env` in `wrapper`.
+
+    Of an env of many agents, a Gymnasium wrapper that only changes actions wraps each agent.
+    """
+    owner = f"the wrapper {_name(wrapper)}"
+    arguments = fill_secrets(dict(arguments))
     if not (has_many_agents(env) and gymnasium.Wrapper in getattr(wrapper, "__mro__", ())):
         return _call(wrapper, owner, arguments, env)
     if not only_changes_actions(wrapper):
@@ -189,34 +207,45 @@ def wrap(env: Any, wrapper: Factory, arguments: Mapping[str, Any]) -> Any:
 
 
 def only_changes_actions(wrapper: Any) -> bool:
-    """One with a `reset` of its own may have a memory, too."""
+    """Say whether a wrapper has the `step` and `reset` of a plain `ActionWrapper`.
+
+    One with a `reset` of its own may have a memory, too.
+    """
     plain = gymnasium.ActionWrapper
     return all(getattr(wrapper, name, None) is getattr(plain, name) for name in ("step", "reset"))
 
 
 def pickle_registry() -> dict[str, bytes]:
-    """Pickle each spec on its own, so that loading one imports nothing until it is used."""
+    """Return Gymnasium's registered specs, pickled for a worker.
+
+    Each is pickled on its own, so that loading one imports nothing until it is used.
+    """
     pickled = {}
     for name, spec in gymnasium.registry.items():
         with suppress(Exception):  # One that can't travel matters only if it is asked for.
-            pickled[name] = cloudpickle.dumps(portable(spec, _Deferred.of))
+            pickled[name] = cloudpickle.dumps(portable(spec, _PickledCreator.of))
     return pickled
 
 
 def portable(
     spec: EnvSpec, pack: Callable[[Factory], Factory] = lambda creator: creator
 ) -> EnvSpec:
-    """A worker has no `__main__` of ours to import from, so send it the class itself."""
-    entries: dict[str, Any] = {
-        key: pack(_load(entry))
-        for key in ("entry_point", "vector_entry_point")
-        if callable(entry := getattr(spec, key)) or str(entry).startswith("__main__:")
-    }
+    """Return `spec` in a form that a worker can use, with `pack` applied to its callables.
+
+    A worker has no `__main__` of ours to import from, so it is sent such a class itself.
+    """
+    entries: dict[str, Any] = {}
+    for key in ("entry_point", "vector_entry_point"):
+        entry = getattr(spec, key)
+        if callable(entry) or str(entry).startswith("__main__:"):
+            entries[key] = pack(_load(entry))
     return replace(spec, **entries) if entries else spec
 
 
 @dataclass(frozen=True)
-class _Deferred:
+class _PickledCreator:
+    """An env's class or factory, which is unpickled only when it is called."""
+
     creator: bytes
 
     @classmethod
@@ -228,6 +257,7 @@ class _Deferred:
 
 
 def _load(entry: Any) -> Any:
+    """Return the class or function that an entry point is, or names."""
     return load_env_creator(entry) if isinstance(entry, str) else entry
 
 
@@ -239,29 +269,33 @@ def _parameters(creator: Factory) -> list[inspect.Parameter]:
 
 def _arguments(creator: Factory, config: dict[str, Any]) -> dict[str, Any]:
     """Return `config` as keywords, or whole if the one parameter is named as RLlib users do."""
-    match [parameter.name for parameter in _parameters(creator)]:
-        case [name] if (
-            name in _WHOLE and _parameters(creator)[0].kind != inspect.Parameter.VAR_KEYWORD
-        ):
-            given = config.pop(name) if isinstance(config.get(name), Mapping) else {}
-            return {name: {**given, **config}}
-    return config
+    parameters = _parameters(creator)
+    if len(parameters) != 1:
+        return config
+    [only] = parameters
+    if only.name not in _CONFIG_NAMES or only.kind is only.VAR_KEYWORD:
+        return config
+    nested = config.pop(only.name) if isinstance(config.get(only.name), Mapping) else {}
+    return {only.name: {**nested, **config}}
 
 
-def _takes_size(creator: Factory) -> bool:
+def _takes_num_envs(creator: Factory) -> bool:
+    """Say whether `creator` can be told how many sub-envs to make."""
     is_single = gymnasium.Env in getattr(creator, "__mro__", ())
-    return any(
-        p.name == "num_envs" or (not is_single and (p.name in _WHOLE or p.kind is p.VAR_KEYWORD))
-        for p in _parameters(creator)
-    )
+    for parameter in _parameters(creator):
+        takes_any = parameter.name in _CONFIG_NAMES or parameter.kind is parameter.VAR_KEYWORD
+        if parameter.name == "num_envs" or (takes_any and not is_single):
+            return True
+    return False
 
 
-def _private(value: Any) -> Any:
+def _own_copy(value: Any) -> Any:
     """Copy a setting's containers, so that an env which edits them affects no other."""
     return copy.deepcopy(value) if type(value) in (dict, list) else value
 
 
 def _call(factory: Factory, owner: str, arguments: Mapping[str, Any], *first: Env) -> Env:
+    """Call an env's or a wrapper's factory. `owner` names its arguments in a `UsageError`."""
     try:
         env: Env = factory(*first, **arguments)
     except TypeError:

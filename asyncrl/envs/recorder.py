@@ -22,13 +22,18 @@ from asyncrl.envs.validation import BadValue, Copier, as_reward, reset_values, s
 from asyncrl.errors import UsageError
 from asyncrl.stats.journal import Journal
 
-MAX_STEPS, MAX_BYTES = 1 << 16, 1 << 28
+MAX_STEPS = 1 << 16
+MAX_BYTES = 1 << 28
 """An episode that outgrows either is written in chunks."""
 
 
 @dataclass(frozen=True)
 class RecordSpec:
-    """`writer` makes what takes the episodes. `states` names an attribute or method of the env."""
+    """Says what is recorded of each episode, and where.
+
+    `writer` makes the object that takes the episodes. `states` names an attribute or method of the
+    env, whose value is kept with each row.
+    """
 
     writer: Callable[[], Any]
     states: str | None = None
@@ -37,6 +42,8 @@ class RecordSpec:
 
 @dataclass(frozen=True)
 class _Row:
+    """A copy of what the env showed after one reset or step."""
+
     observation: Tree
     info: Any
     state: Any
@@ -44,7 +51,11 @@ class _Row:
 
 
 class Recorder(ProxyWrapper):
-    """An episode is written when it ends, or the env is reset or closed, if it has a step."""
+    """A wrapper that collects an env's episodes, and hands them to a writer.
+
+    An episode is written when it ends, or the env is reset or closed, if it has a step. A writer's
+    errors go to `on_error`, if there is one. A `journal` gives the episodes' ids.
+    """
 
     def __init__(
         self,
@@ -54,20 +65,23 @@ class Recorder(ProxyWrapper):
         journal: Journal | None,
         on_error: Callable[[Exception], None] | None,
     ) -> None:
-        """A writer's errors go to `on_error`, if there is one. A `journal` gives the ids."""
         super().__init__(env)
-        self._spec, self._index, self._journal, self._on_error = spec, index, journal, on_error
+        self._spec = spec
+        self._index = index
+        self._journal = journal
+        self._on_error = on_error
         self._writer = spec.writer()
         if inspect.iscoroutinefunction(self._writer.write):
             raise UsageError("record.writer's write is async, and can't be awaited. Make it plain.")
         self._ids = count(secrets.randbits(62))
         self._rows: list[_Row] = []
         self._steps: list[tuple[Tree, float]] = []
-        self._id = self._start = 0
+        self._id = 0
+        self._start = 0  # How many of the episode's steps are in earlier chunks.
         self._is_failing = False
 
     def reset(self, *arguments: Any, **keywords: Any) -> Any:
-        self._end()
+        self._end_episode()
         return then(self.env.reset(*arguments, **keywords), self._after_reset)
 
     def step(self, action: Any) -> Any:
@@ -82,7 +96,7 @@ class Recorder(ProxyWrapper):
 
     def close(self) -> Any:
         try:
-            self._end()
+            self._end_episode()
             if hasattr(self._writer, "close"):
                 self._writer.close()
         finally:
@@ -91,50 +105,65 @@ class Recorder(ProxyWrapper):
 
     @cached_property
     def _spaces(self) -> Spaces:
-        """As the first reset left them, which may have added a mask."""
-        return Spaces(split_logs(self.env.observation_space)[0], self.env.action_space)
+        """The spaces as the first reset left them, which may have added a mask."""
+        observation, _ = split_logs(self.env.observation_space)
+        return Spaces(observation, self.env.action_space)
 
     def _after_reset(self, result: Any) -> None:
         if "_spaces" not in vars(self):
             self._copy_observation = Copier(self._spaces.observation)
             self._copy_action = Copier(self._spaces.action)
         self._id = self._journal.episode_id if self._journal else next(self._ids)
-        self._rows, self._start = [row := self._read(*reset_values(result))], 0
+        row = self._copy_row(*reset_values(result))
+        self._rows = [row]
+        self._start = 0
         size = sum(x.nbytes for _, x in tree_leaves((row.observation, row.frame)) if x is not None)
         self._most_steps = max(min(MAX_BYTES // max(size, 1), MAX_STEPS), 1)
 
     def _after_step(self, action: Tree, result: Any) -> None:
         observation, reward, terminated, truncated, info = step_values(result)
-        if not math.isfinite(reward := as_reward(reward)):
+        reward = as_reward(reward)
+        if not math.isfinite(reward):
             raise BadValue(f"returned the reward {reward}")
-        self._rows.append(self._read(observation, info))
+        self._rows.append(self._copy_row(observation, info))
         self._steps.append((action, reward))
         self._is_failing = False
         if terminated or truncated:
-            self._end(terminated=bool(terminated), truncated=not terminated)
+            self._end_episode(terminated=bool(terminated), truncated=not terminated)
         elif len(self._steps) == self._most_steps:
-            self._write()
+            self._write_chunk()
 
-    def _read(self, observation: Any, info: Any) -> _Row:
-        observation, state = self._copy_observation(observation), None
-        if name := self._spec.states:
-            state = ask_env(self.env, Query("get", name, 0, 1, [], {}))
+    def _copy_row(self, observation: Any, info: Any) -> _Row:
+        observation = self._copy_observation(observation)
+        state = None
+        if self._spec.states:
+            state = ask_env(
+                self.env,
+                Query("get", self._spec.states, start=0, stop=1, arguments=[], keywords={}),
+            )
             state = plain_info(state() if callable(state) else state, whole_objects=True)
         frame = as_frame(self.env.render()) if self._spec.frames else None
         return _Row(observation, plain_info(info), state, frame)
 
-    def _end(self, **how: bool) -> None:
-        interrupted, self._is_failing = self._is_failing, False
+    def _end_episode(self, **flags: bool) -> None:
+        """Write the rest of the episode. It is interrupted if its last step never returned."""
+        interrupted = self._is_failing
+        self._is_failing = False
         try:
-            self._write(interrupted=interrupted, **how)
+            self._write_chunk(interrupted=interrupted, **flags)
         finally:
             self._rows = []
 
-    def _write(self, **how: Any) -> None:
-        rows, steps, start = self._rows, self._steps, self._start
+    def _write_chunk(self, **flags: Any) -> None:
+        """Write the steps collected so far. Their last row also begins the next chunk."""
+        rows = self._rows
+        steps = self._steps
+        start = self._start
         if not steps:
             return
-        self._rows, self._steps, self._start = rows[-1:], [], start + len(steps)
+        self._rows = rows[-1:]
+        self._steps = []
+        self._start = start + len(steps)
         actions, rewards = zip(*steps, strict=True)
         recording = Recording(
             id=self._id,
@@ -150,7 +179,7 @@ class Recorder(ProxyWrapper):
             spaces=self._spaces,
             domain_states=[row.state for row in rows] if self._spec.states else None,
             frames=_join(*(row.frame for row in rows)) if self._spec.frames else None,
-            **how,
+            **flags,
         )
         try:
             self._writer.write(recording)

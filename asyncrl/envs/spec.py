@@ -14,24 +14,27 @@ class EnvGroupSpec:
     recipe: EnvRecipe
     indices: range
     worker: int
+    """From 1, or 0 for the main process."""
     seed: int
     timeouts: Mapping[str, float]
     """Seconds for each of `heartbeat.CALLS`."""
     watch: WatchSpec
     threads: bool = False
+    """Whether each env makes its calls in a thread of its own."""
     infos: bool = False
+    """Whether rows carry the envs' `info`."""
     evaluation: bool = False
     deterministic: bool = False
     crash_reward: float | None = None
     episode_timeout: float | None = None
     keeps_pace: bool = False
-    """The run waits for an unroll from every stream, so none may get ahead of another."""
+    """Whether the run waits for an unroll from every stream, so that none may get ahead."""
     first_seeded: int = 0
     """Indices count from this one in the envs' seeds."""
 
     def name_at(self, slot: int) -> str:
         """Name the env object that holds `slot`."""
         indices = self.indices
-        return (
-            f"envs {indices[0]}-{indices[-1]}" if self.recipe.is_vector else f"env {indices[slot]}"
-        )
+        if self.recipe.is_vector:
+            return f"envs {indices[0]}-{indices[-1]}"
+        return f"env {indices[slot]}"

@@ -10,43 +10,60 @@ from asyncrl.envs.attributes import Query, ask_env
 from asyncrl.envs.calls import Blocking, as_fault
 from asyncrl.envs.context import CURRENT
 from asyncrl.envs.group import EnvGroup, EnvHandle
-from asyncrl.envs.heartbeat import CALL, RESET, STEP, Heartbeat
+from asyncrl.envs.heartbeat import (
+    CALL,
+    CALL_KIND,
+    CALL_SINCE,
+    CALL_SLOT,
+    RESET,
+    STEP,
+    STEP_CALLS,
+    Heartbeat,
+)
 from asyncrl.envs.spec import EnvGroupSpec
 from asyncrl.stats.utilisation import ENVS_BUSY
 
 
 class SyncEnvs(EnvGroup):
+    """A worker's envs, as separate objects. Each steps, fails and restarts by itself."""
+
     def __init__(self, spec: EnvGroupSpec, heartbeat: Heartbeat) -> None:
-        handles = [EnvHandle(spec.name_at(s), range(s, s + 1)) for s in range(len(spec.indices))]
+        slots = range(len(spec.indices))
+        handles = [EnvHandle(spec.name_at(slot), range(slot, slot + 1)) for slot in slots]
         super().__init__(spec, heartbeat, handles)
 
     def step(self, slots: Array, action: Tree) -> None:
-        self._move(slots, self._actions.split(action))
+        self._step_or_reset(slots, self._actions.split(action))
 
     def restart_episodes(self, slots: Array) -> None:
         self.columns.abandon(slots)
-        self._move(slots, [None] * len(slots))
+        self._step_or_reset(slots, [None] * len(slots))
 
-    def _move(self, slots: Array, actions: list[Any]) -> None:
-        chosen, ended = slots.tolist(), self.columns.turn(slots).tolist()
+    def _step_or_reset(self, slots: Array, actions: list[Any]) -> None:
+        """Step each env, or reset it if its episode is over: at once, or in the env's own task."""
+        chosen = slots.tolist()
+        ended = self.columns.begin_step(slots).tolist()
         if self.overlaps:
             self.busy.update(chosen)
             for slot, action, is_over in zip(chosen, actions, ended, strict=True):
-                self.handles[slot].post(partial(self._move_one, slot, action, is_over))
+                self.handles[slot].post(partial(self._step_one, slot, action, is_over))
         else:
             with Blocking(self._heartbeat, chosen[0], STEP):
-                self._move_in_turn(chosen, actions, ended)
+                self._step_in_turn(chosen, actions, ended)
             self.stepped += chosen
 
-    async def _move_one(self, slot: int, action: Any, is_over: bool) -> None:
-        instance, columns, began = self.handles[slot].instance, self.columns, monotonic()
+    async def _step_one(self, slot: int, action: Any, is_over: bool) -> None:
+        """Step or reset an env that is a coroutine or has a thread, and ring when it is done."""
+        instance = self.handles[slot].instance
+        columns = self.columns
+        began = monotonic()
         try:
-            if slot in columns.crashes:
-                raise columns.crashes.pop(slot)
+            if slot in columns.deferred_errors:
+                raise columns.deferred_errors.pop(slot)
             if is_over:
                 columns.write_reset(slot, await instance.call(RESET, instance.reset))
             else:
-                self._heartbeat.head[3] += 1.0
+                self._heartbeat.head[STEP_CALLS] += 1.0
                 columns.write_step(slot, await instance.call(STEP, instance.step, action))
         except Exception as error:
             self._errors[slot] = error
@@ -54,22 +71,32 @@ class SyncEnvs(EnvGroup):
         self.stepped.append(slot)
         self.bell.ring()
 
-    def _move_in_turn(self, slots: list[int], actions: list[Any], ended: list[bool]) -> None:
-        """`_move_one` for each env, with `call` written out. It is the hottest loop there is."""
-        head, handles, set_context = self._heartbeat.head, self.handles, CURRENT.set
-        columns, write_step = self.columns, self.columns.write_step
+    def _step_in_turn(self, slots: list[int], actions: list[Any], ended: list[bool]) -> None:
+        """Step or reset blocking envs, one after another.
+
+        This is the hottest loop there is, so it writes out what `_step_one` and `Caller.call` do.
+        """
+        head = self._heartbeat.head
+        handles = self.handles
+        columns = self.columns
+        write_step = columns.write_step
+        set_context = CURRENT.set
         for slot, action, is_over in zip(slots, actions, ended, strict=True):
             instance = handles[slot].instance
             set_context(instance.context)
             try:
                 if not is_over:
-                    head[0], head[1], head[2] = monotonic(), slot, STEP
-                    head[3] += 1.0
+                    head[CALL_SINCE] = monotonic()
+                    head[CALL_SLOT] = slot
+                    head[CALL_KIND] = STEP
+                    head[STEP_CALLS] += 1.0
                     write_step(slot, instance.step(action))
-                elif slot in columns.crashes:
-                    raise columns.crashes.pop(slot)
+                elif slot in columns.deferred_errors:
+                    raise columns.deferred_errors.pop(slot)
                 else:
-                    head[0], head[1], head[2] = monotonic(), slot, RESET
+                    head[CALL_SINCE] = monotonic()
+                    head[CALL_SLOT] = slot
+                    head[CALL_KIND] = RESET
                     columns.write_reset(slot, instance.reset())
             except Exception as error:
                 self._errors[slot] = error

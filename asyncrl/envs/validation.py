@@ -1,4 +1,7 @@
-"""The env's edge, where values are copied, coerced to their space and checked, once."""
+"""Validate what passes between an env and the rest of the system.
+
+Values are copied, coerced to their space and checked here, once, so that nothing further on has to.
+"""
 
 import copy
 from typing import Any
@@ -23,44 +26,55 @@ class BadValue(Exception):
 
 
 class NotFinite(BadValue):
-    """A number that has blown up, which says nothing against the way the env is written."""
+    """An env returned NaN or an infinity. That may be bad luck, and no mistake in its code."""
 
 
 class LossyCast(BadValue):
-    """Values that their space's dtype would change. No restart cures that."""
+    """An env returned values that their space's dtype would change. No restart cures that."""
 
 
 class Observations:
-    """The newest observation of each of `count` envs, as columns. `beside` is written to too."""
+    """Holds the newest observation of each of `count` envs, with a column for each leaf.
 
-    def __init__(self, space: Space, count: int, beside: "Observations | None" = None) -> None:
+    Each write also fills the columns of `also`, which takes other entries of the same observation.
+    """
+
+    def __init__(self, space: Space, count: int, also: "Observations | None" = None) -> None:
         self._space = space
         self._leaves = [
             (_Column if isinstance(leaf, NUMERIC) else _ObjectColumn)(path, leaf, count)
             for path, leaf in leaves(space)
         ]
-        self._written: list[_Column] = self._leaves + (beside._leaves if beside else [])
-        self.write = self._leaves[0].write if len(self._written) == 1 else self._write_all
+        self._written_leaves: list[_Column] = self._leaves + (also._leaves if also else [])
+        has_one_leaf = len(self._written_leaves) == 1
+        self.write = self._leaves[0].write if has_one_leaf else self._write_all
+        """`write(slot, observation)` copies one env's observation, or raises `BadValue`."""
 
     def _write_all(self, slot: int, observation: Any) -> None:
-        for leaf in self._written:
+        for leaf in self._written_leaves:
             leaf.write(slot, observation)
 
     def write_batch(self, slots: Array, batch: Any) -> None:
         """Copy `slots` from the observations of all `count` envs, as a vector env gives them."""
-        for leaf in self._written:
+        for leaf in self._written_leaves:
             leaf.write_batch(slots, batch)
 
     def check(self, slots: Array) -> dict[int, BadValue]:
-        """Find the slots whose values fit their columns, but not their space."""
+        """Return an error for each slot whose values fit their columns, but not their space."""
         return {slot: error for leaf in self._leaves for slot, error in leaf.check(slots).items()}
+
+    def require_valid(self, slots: Array) -> None:
+        """Raise the first error that `check` finds, if there is one."""
+        errors = self.check(slots)
+        if errors:
+            raise next(iter(errors.values()))
 
     def take(self, slots: Array) -> Tree:
         """Return a copy of those slots' observations."""
         return assemble(self._space, (leaf.values.take(slots, axis=0) for leaf in self._leaves))
 
     def put(self, slots: Array, observation: Tree) -> None:
-        """Undo any writes since `take` returned `observation`."""
+        """Overwrite the observations of `slots` with ones that `take` returned."""
         for leaf in self._leaves:
             leaf.values[slots] = follow(observation, leaf.path)
 
@@ -69,27 +83,32 @@ class Copier:
     """Makes a batch of one from a value of `space`, or raises `BadValue`."""
 
     def __init__(self, space: Space) -> None:
-        self._columns, self._only = Observations(space, 1), np.zeros(1, np.int64)
+        self._columns = Observations(space, 1)
+        self._only_slot = np.zeros(1, np.int64)
         is_floats = isinstance(space, spaces.Box) and space.low.dtype.kind == "f"
-        self._floats = empty_column(space, 1) if is_floats else None
+        self._float_template = empty_column(space, 1) if is_floats else None
 
     def __call__(self, value: Any) -> Tree:
-        if (like := self._floats) is not None:  # The usual case, in a third of the time.
+        template = self._float_template
+        if template is not None:  # The usual case, in a third of the time.
             try:
                 batch = np.array([value])
             except ValueError:
-                batch = like[:0]
-            if batch.shape == like.shape and batch.dtype.kind == "f":
-                batch = batch.astype(like.dtype, copy=False)
+                batch = template[:0]
+            if batch.shape == template.shape and batch.dtype.kind == "f":
+                batch = batch.astype(template.dtype, copy=False)
                 if np.count_nonzero(np.isfinite(batch)) == batch.size:
                     return batch
         self._columns.write(0, value)
-        for error in self._columns.check(self._only).values():
-            raise error
-        return self._columns.take(self._only)
+        errors = self._columns.check(self._only_slot)
+        if errors:
+            raise errors[0]
+        return self._columns.take(self._only_slot)
 
 
 class _Column:
+    """Holds one numeric leaf of the observation, at `path`, for each of `count` envs."""
+
     def __init__(self, path: Path, space: Space, count: int) -> None:
         self.path = path
         self.values = empty_column(space, count)
@@ -97,7 +116,7 @@ class _Column:
         self._shape = self.values.shape[1:]
         self._dtype = self.values.dtype
         self._spans_many_levels = False
-        self._what = f"an observation '{path_name(path)}'" if path else "an observation"
+        self._description = f"an observation '{path_name(path)}'" if path else "an observation"
 
     def write(self, slot: int, value: Any) -> None:
         if self.path:
@@ -108,9 +127,10 @@ class _Column:
             self.values[slot] = self._coerce(value)
 
     def write_batch(self, slots: Array, batch: Any) -> None:
-        values = as_batch(self._follow(batch), len(self.values), self._what)
-        floats = self._dtype.kind == values.dtype.kind == "f"
-        if values.shape == self.values.shape and (floats or values.dtype == self._dtype != "O"):
+        values = as_batch(self._follow(batch), len(self.values), self._description)
+        are_floats = self._dtype.kind == values.dtype.kind == "f"
+        has_same_dtype = values.dtype == self._dtype != "O"
+        if values.shape == self.values.shape and (are_floats or has_same_dtype):
             self.values[slots] = values[slots]
         else:
             for slot in slots.tolist():
@@ -120,34 +140,38 @@ class _Column:
         try:
             return follow(value, self.path)
         except (LookupError, TypeError):
-            raise BadValue(f"returned no {self._what[3:]}, which its space has") from None
+            raise BadValue(
+                f"returned no {self._description.removeprefix('an ')}, which its space has"
+            ) from None
 
     def _coerce(self, value: Any) -> Any:
+        """Return `value` as an array that the column can hold, or raise `BadValue`."""
         try:
             array = np.asarray(value)
         except ValueError as error:
-            raise BadValue(f"returned {self._what} that is not an array: {error}") from None
+            raise BadValue(f"returned {self._description} that is not an array: {error}") from None
         if array.dtype.kind not in "biuf":
-            raise BadValue(f"returned {self._what} that is not numeric: {value!r:.80}")
+            raise BadValue(f"returned {self._description} that is not numeric: {value!r:.80}")
         if array.shape != self._shape:
             if array.squeeze().shape != tuple(size for size in self._shape if size != 1):
                 raise BadValue(
-                    f"returned {self._what} of shape {array.shape}, "
+                    f"returned {self._description} of shape {array.shape}, "
                     f"but its space says {self._shape}"
                 )
             array = array.reshape(self._shape)
         if self._dtype.kind in "iu" and array.dtype != self._dtype and array.size:
             limits = np.iinfo(self._dtype.name)
             if not limits.min <= array.min().item() <= array.max().item() <= limits.max:  # Or NaN.
-                raise BadValue(f"returned {self._what} that {self._dtype} can't hold")
+                raise BadValue(f"returned {self._description} that {self._dtype} can't hold")
             return self._round(array) if array.dtype.kind == "f" else array
         if self._dtype.kind == "b" and not np.isfinite(array).all():
-            raise NotFinite(f"returned {self._what} that is NaN or infinite")
+            raise NotFinite(f"returned {self._description} that is NaN or infinite")
         if self._dtype.kind == "b" and not np.isin(array, (0, 1)).all():
             raise self._lossy_cast(array[~np.isin(array, (0, 1))].flat[0])
         return array
 
     def _round(self, array: Array) -> Array:
+        """Round floats for a column of whole numbers, unless that would lose information."""
         rounded = np.rint(array)
         if self._dtype == np.uint8 and array.ndim > 1 and np.ptp(array) >= _PIXEL_RANGE:
             self._spans_many_levels = True
@@ -158,8 +182,9 @@ class _Column:
 
     def _lossy_cast(self, value: float) -> LossyCast:
         return LossyCast(
-            f"returned {self._what} with values such as {value:.3g}, which its space's dtype, "
-            f"{self._dtype}, would round away. Declare it as float32, or return whole numbers"
+            f"returned {self._description} with values such as {value:.3g}, which its space's "
+            f"dtype, {self._dtype}, would round away. Declare it as float32, or return whole "
+            "numbers"
         )
 
     def check(self, slots: Array) -> dict[int, BadValue]:
@@ -171,7 +196,8 @@ class _Column:
             if np.count_nonzero(good) == good.size:
                 return {}
             good |= (values == space.low) | (values == space.high)  # An infinity that it allows.
-            kind, problem = NotFinite, "that is NaN or infinite"
+            kind = NotFinite
+            problem = "that is NaN or infinite"
         elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
             values = self.values[slots]
@@ -182,11 +208,14 @@ class _Column:
         if np.count_nonzero(good) == good.size:
             return {}
         bad = slots[~good.reshape(len(slots), -1).all(axis=1)]
-        return {slot: kind(f"returned {self._what} {problem}") for slot in bad.tolist()}
+        return {slot: kind(f"returned {self._description} {problem}") for slot in bad.tolist()}
 
 
 class _ObjectColumn(_Column):
-    """A value is copied as plain data, whatever its space says of lengths and contents."""
+    """Holds a leaf that is not numeric, copied as plain data.
+
+    What its space says of lengths and contents is not checked.
+    """
 
     def write(self, slot: int, value: Any) -> None:
         self.values[slot] = self._coerce(self._follow(value))
@@ -194,13 +223,13 @@ class _ObjectColumn(_Column):
     def write_batch(self, slots: Array, batch: Any) -> None:
         values = self._follow(batch)
         if not isinstance(values, list | tuple) or len(values) != len(self.values):
-            values = as_batch(values, len(self.values), self._what)
+            values = as_batch(values, len(self.values), self._description)
         for slot in slots.tolist():
             self.values[slot] = self._coerce(values[slot])
 
     def _coerce(self, value: Any) -> Any:
         if isinstance(self._space, spaces.Text) and not isinstance(value, str):
-            raise BadValue(f"returned {self._what} that is not text: {value!r:.80}")
+            raise BadValue(f"returned {self._description} that is not text: {value!r:.80}")
         return plain_info(value)
 
 
@@ -212,13 +241,14 @@ class Actions:
         self._leaves = leaves(space)
 
     def fit(self, action: Tree) -> Tree:
-        """Return them as one batch, for a vector env."""
+        """Return a copy of the batch in the space's dtypes and bounds, as a vector env takes it."""
         return assemble(self._space, (_fit(s, follow(action, path)) for path, s in self._leaves))
 
     def split(self, action: Tree) -> list[Any]:
-        """Return one for each env."""
+        """Return an action for each env, fitted likewise."""
         columns = [_split(leaf, _fit(leaf, follow(action, path))) for path, leaf in self._leaves]
-        if self._leaves[0][1] is self._space:
+        _, first_leaf = self._leaves[0]
+        if first_leaf is self._space:
             return columns[0]
         return [assemble(self._space, iter(parts)) for parts in zip(*columns, strict=True)]
 
@@ -238,8 +268,9 @@ def _split(space: Space, values: Array) -> list[Any]:
 
 
 def example(space: Space, count: int = 1, seed: int = 0) -> Tree:
-    """Return a batch of observations, to find what comes of them. `Opaque` gives None."""
-    parts, observations = leaves(copy.deepcopy(space)), Observations(space, count)
+    """Return a batch of random observations, as for tracing a network. `Opaque` gives None."""
+    parts = leaves(copy.deepcopy(space))
+    observations = Observations(space, count)
     for _, leaf in parts:
         leaf.seed(seed)
     for slot in range(count):
@@ -249,7 +280,7 @@ def example(space: Space, count: int = 1, seed: int = 0) -> Tree:
 
 
 def as_batch(value: Any, count: int, what: str) -> Array:
-    """Take what a vector env returned as an array with an entry for each of its `count` envs."""
+    """Return a vector env's value as an array with an entry for each of its `count` envs."""
     values = as_array(value)
     if values.shape[:1] != (count,):
         raise BadValue(f"returned {what} of shape {values.shape}, but it holds {count} envs")
@@ -257,24 +288,25 @@ def as_batch(value: Any, count: int, what: str) -> Array:
 
 
 def as_reward(value: Any) -> float:
-    """Take any one number as a reward."""
+    """Return any one number as a float, or raise `BadValue`."""
     try:
         return float(value if isinstance(value, _NUMBERS) else np.asarray(value).item())
     except (TypeError, ValueError):
-        remedy = ". To add them up, use --set 'wrappers=[SumRewards]'"
-        remedy *= isinstance(value, list | tuple | np.ndarray)
-        raise BadValue(f"returned a reward that is not one number: {value!r:.80}{remedy}") from None
+        text = f"returned a reward that is not one number: {value!r:.80}"
+        if isinstance(value, list | tuple | np.ndarray):
+            text += ". To add them up, use --set 'wrappers=[SumRewards]'"
+        raise BadValue(text) from None
 
 
 def reset_values(result: Any) -> Any:
-    """Return what `reset` did, if it has the right form."""
+    """Return the result of an env's `reset`, or raise `BadValue` if it is not a pair."""
     if not (isinstance(result, tuple | list) and len(result) == 2):
         raise BadValue("must return (observation, info) from reset, as Gymnasium envs do")
     return result
 
 
 def step_values(result: Any) -> Any:
-    """Return what `step` did, if it has the right form."""
+    """Return the result of an env's `step`, or raise `BadValue` if it is not five values."""
     if len(result) != 5:
         raise BadValue(
             f"returned {len(result)} values from step, where Gymnasium envs return "

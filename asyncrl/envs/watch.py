@@ -15,7 +15,10 @@ from asyncrl.stats.rollup import Declared, Inbox
 
 @dataclass(frozen=True)
 class WatchSpec:
-    """With `declared` None, envs have no journal, and so pay nothing for one."""
+    """Says what is monitored and recorded of each env.
+
+    With `declared` None, envs have no journal, and so pay nothing for one.
+    """
 
     declared: Declared | None = None
     switches: Switches = field(default_factory=Switches)
@@ -28,7 +31,10 @@ class WatchSpec:
         index: int = 0,
         on_error: Callable[[Exception], None] | None = None,
     ) -> Any:
-        """Return `env`, watched. Many agents are monitored one by one, and recorded jointly."""
+        """Return `env` within a monitor if there is a `journal`, and a recorder if one is set.
+
+        Many agents are monitored one by one, and recorded jointly.
+        """
         if journal and isinstance(env, JointEnv):
             env.env = Monitor(env.env, journal, self.switches)
         elif journal:
@@ -37,25 +43,29 @@ class WatchSpec:
 
 
 class Watched(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Makes what `attach` returned an env that Gymnasium's tools accept."""
+    """A Gymnasium wrapper of `env`, whose calls go through the `proxy` that `attach` returned.
 
-    def __init__(self, env: Any, tapped: Any, journal: Journal) -> None:
+    Gymnasium's tools accept only its own kind of wrapper.
+    """
+
+    def __init__(self, env: Any, proxy: Any, journal: Journal) -> None:
         super().__init__(env)
-        self.journal, self._tapped = journal, tapped
+        self.journal = journal
+        self._proxy = proxy
 
     def reset(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._tapped.reset(*arguments, **keywords)
+        return self._proxy.reset(*arguments, **keywords)
 
     def step(self, action: Any) -> Any:
-        return self._tapped.step(action)
+        return self._proxy.step(action)
 
     def close(self) -> Any:
-        return self._tapped.close()
+        return self._proxy.close()
 
 
 @dataclass(frozen=True)
 class Findings:
-    """What all of a worker's envs have found, for it to take away."""
+    """What the monitors and recorders of a worker's envs have gathered, for it to report."""
 
     inbox: Inbox = field(default_factory=Inbox)
     write_errors: list[Exception] = field(default_factory=list)

@@ -4,6 +4,7 @@ They are objects with a `mean`, a `var` and a `count`, as Gymnasium's `RunningMe
 copies are. An env may keep such a thing for its own ends, so the names must say that it normalises.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ _MOMENTS = "mean", "var", "count"
 
 
 def read_statistics(env: Any) -> Statistics:
-    """Return a copy of those in `env`. Of a vector env's sub-envs, they are pooled."""
+    """Return a copy of the statistics in `env`. Those of a vector env's sub-envs are pooled."""
     return pool(
         [
             {name: {key: np.array(getattr(moments, key)) for key in _MOMENTS}}
@@ -34,7 +35,7 @@ def read_statistics(env: Any) -> Statistics:
 
 
 def load_statistics(env: Any, statistics: Mapping[str, Any]) -> set[str]:
-    """Put them into the wrappers of `env`, and return the names of those that it had a place for.
+    """Put statistics into the wrappers of `env`, and return the names that it had a place for.
 
     In an evaluation's env, they are always frozen.
     """
@@ -72,28 +73,28 @@ def pool(copies: Sequence[Statistics]) -> Statistics:
 
 
 def as_assignment(statistics: Statistics) -> dict[str, dict[int, Statistics]]:
-    """Return them as the attribute to set in envs that play a trained policy, if there are any."""
+    """Return the attribute to set in envs that play a trained policy: its statistics, frozen."""
     return {ATTRIBUTE: {0: statistics | {FROZEN: True}}} if statistics else {}
 
 
 def of_observations(statistics: Mapping[str, Any]) -> set[str]:
-    """Return the names of those that a policy may depend on, which leaves out the rewards'."""
+    """Return the names of the statistics that a policy may depend on: all but the rewards'."""
     return {name for name in statistics if name != FROZEN and not name.endswith(".return_rms")}
 
 
 def _find(env: Any) -> Iterator[tuple[str, Any, Any]]:
-    """Yield each one's name, the layer that holds it, and the object itself."""
-    seen: list[str] = []
+    """Yield the name of each set of statistics in `env`, the layer that holds it, and itself."""
+    seen: Counter[tuple[str, str]] = Counter()
     bare = getattr(env, "unwrapped", env)
     for layer in reversed(list(layers_of(env))):
+        kind = type(layer).__name__
         for attribute, value in getattr(layer, "__dict__", {}).items():
-            own = getattr(value, "__dict__", {})
-            kind = type(layer).__name__
+            fields = getattr(value, "__dict__", {})
             normalizes = attribute.endswith("rms") or (layer is not bare and "Normali" in kind)
-            if normalizes and all(key in own and not callable(own[key]) for key in _MOMENTS):
-                twins = seen.count(f"{kind}.{attribute}")
-                seen.append(f"{kind}.{attribute}")
-                yield f"{kind}{twins + 1 if twins else ''}.{attribute}", layer, value
+            if normalizes and all(key in fields and not callable(fields[key]) for key in _MOMENTS):
+                seen[kind, attribute] += 1
+                number = seen[kind, attribute]  # From the second on, it is part of the name.
+                yield f"{kind}{number if number > 1 else ''}.{attribute}", layer, value
     if isinstance(bare, SyncVectorEnv):
         for part in bare.envs:
             yield from _find(part)

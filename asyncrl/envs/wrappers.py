@@ -21,7 +21,7 @@ MAX_BINS = 1 << 16
 
 
 class NoSuchHead(UsageError):
-    """Of many agents, those that lack the head are left as they are."""
+    """A wrapper found no head to act on. Of many agents, those without one are left unwrapped."""
 
 
 class SplitHead(gymnasium.ActionWrapper[Any, Any, Any], RecordConstructorArgs):
@@ -37,14 +37,14 @@ class SplitHead(gymnasium.ActionWrapper[Any, Any, Any], RecordConstructorArgs):
         RecordConstructorArgs.__init__(self, groups=groups, head=head)
         super().__init__(env)
         kinds = spaces.Box, spaces.MultiDiscrete, spaces.MultiBinary
-        found = _find(self, None if head is None else [head], kinds)
+        found = _find_heads(self, None if head is None else [head], kinds)
         if len(found) > 1:
             names = ", ".join(map(path_name, found))
             raise UsageError(f"SplitHead can't tell which head to split. Give head, from: {names}.")
         [(self._path, self._head)] = found.items()
         size = math.prod(self._head.shape)
         try:
-            self._groups = {name: np.array(own, ndmin=1) for name, own in groups.items()}
+            self._groups = {name: np.array(indices, ndmin=1) for name, indices in groups.items()}
             self._order = np.concatenate(list(self._groups.values()))
         except (AttributeError, ValueError):
             self._order = np.zeros(0)
@@ -62,17 +62,21 @@ class SplitHead(gymnasium.ActionWrapper[Any, Any, Any], RecordConstructorArgs):
                 f"SplitHead's groups would put the head out of step with the env's {MASK}. "
                 "List the indices in their order."
             )
-        parts = [(name, _select(self._head, own)) for name, own in self._groups.items()]
-        self.action_space = _swap(env.action_space, self._path, lambda _: spaces.Dict(parts))
+        parts = [
+            (name, _select_entries(self._head, indices)) for name, indices in self._groups.items()
+        ]
+        self.action_space = _replace_at(env.action_space, self._path, lambda _: spaces.Dict(parts))
 
     def action(self, action: Any) -> Any:
         """Return the env's action."""
-        return _swap(action, self._path, self._join)
+        return _replace_at(action, self._path, self._join)
 
     def reverse_action(self, action: Any) -> Any:
         """Return the action that `action` turns into the env's."""
-        groups = self._groups.items()
-        return _swap(action, self._path, lambda x: {k: np.ravel(x)[own] for k, own in groups})
+        return _replace_at(action, self._path, self._split)
+
+    def _split(self, whole: Any) -> dict[str, Any]:
+        return {name: np.ravel(whole)[indices] for name, indices in self._groups.items()}
 
     def _join(self, parts: Mapping[str, Any]) -> Any:
         whole = np.empty(len(self._order), self._head.dtype)
@@ -96,9 +100,9 @@ class DiscretizeHeads(gymnasium.ActionWrapper[Any, Any, Any], RecordConstructorA
     ) -> None:
         RecordConstructorArgs.__init__(self, bins=bins, heads=heads, low=low, high=high)
         super().__init__(env)
-        self._bins = _whole(bins, "DiscretizeHeads' bins", MAX_BINS)
-        self._heads = _find(self, [heads] if isinstance(heads, str) else heads, (spaces.Box,))
-        self._ranges = {path: _range(box, low, high) for path, box in self._heads.items()}
+        self._bins = _whole_number(bins, "DiscretizeHeads' bins", MAX_BINS)
+        self._heads = _find_heads(self, [heads] if isinstance(heads, str) else heads, (spaces.Box,))
+        self._ranges = {path: _bin_range(box, low, high) for path, box in self._heads.items()}
         for path, (_, width) in self._ranges.items():
             if self._heads[path].dtype.kind != "f" and (width <= self._bins).any():
                 raise UsageError(
@@ -107,7 +111,7 @@ class DiscretizeHeads(gymnasium.ActionWrapper[Any, Any, Any], RecordConstructorA
                 )
         self.action_space = env.action_space
         for path in self._heads:
-            self.action_space = _swap(self.action_space, path, self._choices)
+            self.action_space = _replace_at(self.action_space, path, self._choices)
 
     def action(self, action: Any) -> Any:
         """Return the env's action."""
@@ -115,22 +119,24 @@ class DiscretizeHeads(gymnasium.ActionWrapper[Any, Any, Any], RecordConstructorA
             low, width = self._ranges[path]
             centres = low + width * (np.reshape(follow(action, path), box.shape) + 0.5) / self._bins
             centres = np.asarray(centres if box.dtype.kind == "f" else centres.round(), box.dtype)
-            action = _swap(action, path, lambda _: centres)  # noqa: B023
+            action = _replace_at(action, path, lambda _: centres)  # noqa: B023
         return action
 
     def reverse_action(self, action: Any) -> Any:
         """Return the bins that the env's action falls in, or is nearest to."""
         for path, (low, width) in self._ranges.items():
-            share = (follow(action, path) - low) / np.where(width > 0, width, 1)
-            bins = np.ravel(np.floor(share * self._bins).clip(0, self._bins - 1)).astype(np.int64)
-            action = _swap(action, path, lambda _: bins if len(bins) > 1 else bins[0])  # noqa: B023
+            fraction = (follow(action, path) - low) / np.where(width > 0, width, 1)
+            bins = np.ravel(np.floor(fraction * self._bins).clip(0, self._bins - 1)).astype(
+                np.int64
+            )
+            action = _replace_at(action, path, lambda _: bins if len(bins) > 1 else bins[0])  # noqa: B023
         return action
 
     def _choices(self, box: spaces.Box) -> Space:
         size = math.prod(box.shape)
-        return (
-            spaces.MultiDiscrete([self._bins] * size) if size > 1 else spaces.Discrete(self._bins)
-        )
+        if size > 1:
+            return spaces.MultiDiscrete([self._bins] * size)
+        return spaces.Discrete(self._bins)
 
 
 class SumRewards(gymnasium.RewardWrapper[Any, Any], RecordConstructorArgs):
@@ -154,7 +160,10 @@ class SumRewards(gymnasium.RewardWrapper[Any, Any], RecordConstructorArgs):
 
 
 class TimeLimit(gymnasium.wrappers.TimeLimit[Any, Any]):
-    """Gymnasium's, in the place of any within it. `max_episode_steps` may be set at any time."""
+    """Gymnasium's time limit, in the place of any within it.
+
+    `max_episode_steps` may be set at any time.
+    """
 
     def __init__(self, env: Env, max_episode_steps: int | None = None) -> None:
         if max_episode_steps is None and env.spec:
@@ -164,7 +173,7 @@ class TimeLimit(gymnasium.wrappers.TimeLimit[Any, Any]):
                 "TimeLimit finds no limit in the env's spec. Give one, as in "
                 "{TimeLimit: {max_episode_steps: 200}}."
             )
-        super().__init__(env, _whole(max_episode_steps, "max_episode_steps", sys.maxsize))
+        super().__init__(env, _whole_number(max_episode_steps, "max_episode_steps", sys.maxsize))
         lift_time_limits(env)
 
     @property
@@ -173,7 +182,7 @@ class TimeLimit(gymnasium.wrappers.TimeLimit[Any, Any]):
 
     @max_episode_steps.setter
     def max_episode_steps(self, steps: int) -> None:
-        self._max_episode_steps = _whole(steps, "max_episode_steps", sys.maxsize)
+        self._max_episode_steps = _whole_number(steps, "max_episode_steps", sys.maxsize)
         self._cached_spec = None
 
 
@@ -182,11 +191,12 @@ class EachAgent(ProxyWrapper):
 
     def __init__(self, env: Any, wrap: Callable[[Env], Any]) -> None:
         super().__init__(env)
-        self._wrappers, missing = {}, []
+        self._wrappers = {}
+        missing = []
         for agent in env.possible_agents:
-            own = SpacesOnlyEnv(Spaces(env.observation_space(agent), env.action_space(agent)))
+            agent_spaces = Spaces(env.observation_space(agent), env.action_space(agent))
             try:
-                self._wrappers[agent] = wrap(own)
+                self._wrappers[agent] = wrap(SpacesOnlyEnv(agent_spaces))
             except NoSuchHead as error:
                 missing.append(error)
         if missing and not self._wrappers:
@@ -217,33 +227,39 @@ def lift_time_limits(env: Env) -> None:
             layer._max_episode_steps = sys.maxsize
 
 
-def _find(
+def _find_heads(
     wrapper: gymnasium.Wrapper[Any, Any, Any, Any], names: Sequence[str] | None, kinds: Any
 ) -> dict[Path, Any]:
+    """Return the heads called `names`, or all, of the `kinds` of space that a wrapper takes."""
     space = wrapper.env.action_space
-    fit = {path_name(path): (path, own) for path, own in leaves(space) if isinstance(own, kinds)}
+    candidates = {
+        path_name(path): (path, leaf) for path, leaf in leaves(space) if isinstance(leaf, kinds)
+    }
     what = f"{type(wrapper).__name__} finds no {' or '.join(kind.__name__ for kind in kinds)} head"
     for name in names or ():
-        if str(name) not in fit:
-            raise NoSuchHead(f"{what} '{name}' in {space}. {suggest(str(name), filter(None, fit))}")
-    if not fit:
+        if str(name) not in candidates:
+            raise NoSuchHead(
+                f"{what} '{name}' in {space}. {suggest(str(name), filter(None, candidates))}"
+            )
+    if not candidates:
         raise NoSuchHead(f"{what} in {space}. Leave it out.")
-    return dict(fit[str(name)] for name in (fit if names is None else names))
+    return dict(candidates[str(name)] for name in (candidates if names is None else names))
 
 
-def _swap(tree: Any, path: Path, change: Callable[[Any], Any]) -> Any:
+def _replace_at(tree: Any, path: Path, change: Callable[[Any], Any]) -> Any:
     """Return a space or an action, with the part at `path` changed."""
     if not path:
         return change(tree)
     is_dict = isinstance(tree, Mapping)
     parts: Any = dict(tree.items() if is_dict else enumerate(tree))
-    parts[path[0]] = _swap(parts[path[0]], path[1:], change)
+    parts[path[0]] = _replace_at(parts[path[0]], path[1:], change)
     if isinstance(tree, spaces.Space):
         return spaces.Dict(list(parts.items())) if is_dict else spaces.Tuple(parts.values())
     return parts if is_dict else tuple(parts.values())
 
 
-def _select(space: Any, indices: Any) -> Space:
+def _select_entries(space: Any, indices: Any) -> Space:
+    """Return the flat space of the entries of `space` at `indices`."""
     if isinstance(space, spaces.MultiBinary):
         return spaces.MultiBinary(len(indices))
     if isinstance(space, spaces.Box):
@@ -255,12 +271,12 @@ def _select(space: Any, indices: Any) -> Space:
     )
 
 
-def _range(box: spaces.Box, low: ArrayLike | None, high: ArrayLike | None) -> tuple[Any, Any]:
+def _bin_range(box: spaces.Box, low: ArrayLike | None, high: ArrayLike | None) -> tuple[Any, Any]:
     """Return the lowest value of each entry, and how far above that the highest is."""
     try:
-        lowest, highest = (
-            np.broadcast_to(np.asarray(own if given is None else given, box.dtype), box.shape)
-            for given, own in ((low, box.low), (high, box.high))
+        lowest = np.broadcast_to(np.asarray(box.low if low is None else low, box.dtype), box.shape)
+        highest = np.broadcast_to(
+            np.asarray(box.high if high is None else high, box.dtype), box.shape
         )
         is_within = ((box.low <= lowest) & (lowest <= highest) & (highest <= box.high)).all()
     except (TypeError, ValueError, OverflowError):
@@ -273,7 +289,8 @@ def _range(box: spaces.Box, low: ArrayLike | None, high: ArrayLike | None) -> tu
     return lowest.astype(np.float64), highest.astype(np.float64) - lowest
 
 
-def _whole(value: Any, name: str, most: int) -> int:
+def _whole_number(value: Any, name: str, most: int) -> int:
+    """Return `value` as an integer from 1 to `most`, or raise a `UsageError` about `name`."""
     if not (isinstance(value, int | float | np.integer) and value % 1 == 0 and 1 <= value <= most):
         raise UsageError(f"{name} can't be {value!r}: give a whole number from 1 to {most:,}.")
     return int(value)

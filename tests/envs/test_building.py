@@ -1,3 +1,5 @@
+"""Every form of env is built with its config and wrappers, or refused by name."""
+
 import gymnasium
 import numpy as np
 import pytest

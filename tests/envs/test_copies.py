@@ -1,11 +1,13 @@
 """Copies of an env are separate and alike, or the run finds out as it starts."""
 
+from contextlib import nullcontext
+
 import gymnasium
 import pytest
 
 import asyncrl
 from asyncrl.config.sources import read_config
-from asyncrl.envs.module_state import CodeSurvey
+from asyncrl.envs.module_state import CodeSurvey, capture_values, restore_values
 from tests import cues
 from tests.runs import call
 
@@ -72,6 +74,27 @@ async def test_a_value_that_cannot_reach_the_workers_is_refused(tmp_path, monkey
     monkeypatch.setattr(cues, "OPTIONS", Unloadable())
     with pytest.raises(asyncrl.UsageError, match=r"reads tests\.cues\.OPTIONS"):
         await asyncrl.train(env=cues.ReadsGlobals, dir=tmp_path, workers=1, **QUICK)
+
+
+class UnloadableWith(Unloadable):
+    def __init__(self, contents):
+        self.contents = contents
+
+    def __reduce__(self):
+        return int, (self.contents,)
+
+
+@pytest.mark.parametrize(
+    ("sent", "found", "is_same"),
+    [({0, 8}, {8, 0}, True), ([1, 2], [2, 1], False), ({"ab"}, {"ba"}, False)],
+)
+def test_such_a_value_passes_only_if_the_worker_has_it_already(monkeypatch, sent, found, is_same):
+    assert list(sent) != list(found)
+    monkeypatch.setattr(cues, "OPTIONS", UnloadableWith(sent))
+    captured = capture_values([cues.ReadsGlobals])
+    monkeypatch.setattr(cues, "OPTIONS", UnloadableWith(found))
+    with nullcontext() if is_same else pytest.raises(asyncrl.UsageError, match="OPTIONS"):
+        restore_values(captured)
 
 
 async def test_spaces_are_those_that_the_first_reset_leaves(tmp_path):

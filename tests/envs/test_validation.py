@@ -1,3 +1,5 @@
+"""Values that pass to and from an env are copied, coerced to their space and checked."""
+
 import numpy as np
 import pytest
 import torch
@@ -15,11 +17,10 @@ PAIR = spaces.Box(-1, 1, (2,))
 BYTES = spaces.Box(0, 255, (2,), np.uint8)
 
 
-def through_edge(space, value):
+def validated(space, value):
     observations = Observations(space, 1)
     observations.write(0, value)
-    for error in observations.check(ONLY).values():
-        raise error
+    observations.require_valid(ONLY)
     return observations.take(ONLY)
 
 
@@ -36,7 +37,7 @@ def through_edge(space, value):
     ],
 )
 def test_observations_are_coerced_to_their_space(space, value, expected):
-    column = through_edge(space, value)
+    column = validated(space, value)
     assert column.dtype == space.dtype and column.tolist() == [expected]
 
 
@@ -59,7 +60,7 @@ def test_observations_are_coerced_to_their_space(space, value, expected):
 @pytest.mark.filterwarnings("ignore:overflow")
 def test_unusable_observations_are_named(space, value, complaint):
     with pytest.raises(BadValue, match=complaint):
-        through_edge(space, value)
+        validated(space, value)
 
 
 def test_values_are_copied_in_both_directions():

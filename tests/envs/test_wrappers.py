@@ -1,3 +1,5 @@
+"""The wrappers that settings can name."""
+
 import gymnasium
 import numpy as np
 import pytest
