@@ -49,6 +49,9 @@ class NativeEnvs(EnvGroup):
     """
 
     _newest: Observations  # Of the env's newest step, while the columns hold withheld rows.
+    _first_rows: tuple[Any, list[Any]]
+    """The observations and infos of the newest step, for the sub-envs that it reset. They need no
+    copy, since they are written before the env steps again."""
 
     def __init__(self, spec: EnvGroupSpec, heartbeat: Heartbeat) -> None:
         count = len(spec.indices)
@@ -130,7 +133,7 @@ class NativeEnvs(EnvGroup):
             self._judge_mode(result, previous, over)
             self._withhold(over, first_rows=(result[0], infos))
         if self._mode == AutoresetMode.SAME_STEP and len(over):
-            self._first_rows = columns.observations.take(self._all), infos
+            self._first_rows = result[0], infos
             self._write_final_observations(over, result[4], previous)
 
     def _judge_mode(self, result: Any, previous: Tree, over: Array) -> None:

@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+from gymnasium import spaces
 
 import asyncrl
 from asyncrl.config.registry import find_env
@@ -74,6 +75,28 @@ async def test_training_scores_only_whole_episodes_of_it(tmp_path, sparse, same_
     env = undeclared(same_step=same_step, sparse=sparse, lengths=[5, 5])
     result = await asyncrl.train(**env, **QUICK | settings, dir=tmp_path, stop={"episodes": 20})
     assert result.metrics["episode_return"] == result.metrics["episode_length"] == 5
+
+
+class UndeclaredWithLogs(Undeclared):
+    single_observation_space = spaces.Dict(
+        dict.fromkeys(["time", "log/time"], Undeclared.single_observation_space)
+    )
+
+    def reset(self, seed=None, options=None):
+        time, info = super().reset()
+        return {"time": time, "log/time": time}, info
+
+    def step(self, actions):
+        time, *rest = super().step(actions)
+        return {"time": time, "log/time": time}, *rest
+
+
+@pytest.mark.parametrize("same_step", [False, True])
+async def test_a_vector_env_may_have_log_entries_in_either_mode(tmp_path, same_step):
+    env = undeclared(same_step=same_step, declares=same_step, lengths=[5, 5])
+    env |= {"env": UndeclaredWithLogs, "faults.restart": False}
+    result = await asyncrl.train(**env, **QUICK, dir=tmp_path, stop={"episodes": 6})
+    assert result.metrics["episode_length"] == 5
 
 
 @pytest.mark.parametrize("name", ["PongNoFrameskip-v4", "Pong-v4"])
