@@ -22,11 +22,11 @@ from asyncrl.nets.moments import SharedMoments
 from asyncrl.nets.policy import DensePolicy
 from asyncrl.nets.tensors import to_numpy
 
-_NETWORK = "network/"
+_NETWORK = "network/"  # Begins the names of the whole network's weights, which workers need.
 
 
 class GradientPolicy(DensePolicy):
-    """Keeps a copy of the learner, to compute gradients with."""
+    """A3C's worker half: it acts, and computes gradients with its own copy of the learner."""
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
@@ -34,8 +34,11 @@ class GradientPolicy(DensePolicy):
         self._rewards = SharedMoments()
 
     @cached_property
-    def _copy(self) -> "A3C":
-        """Made at the first digest, so that only training needs the learner's class."""
+    def _learner_copy(self) -> "A3C":
+        """This worker's copy of the learner, whose statistics are collected for the real one.
+
+        It is made at the first digest, so that only training needs the learner's class.
+        """
         find_algorithm = self._spec.find_algorithm or (lambda: A3C)
         copy: A3C = find_algorithm()(replace(self._spec, threads=torch.get_num_threads()))
         copy.inputs.moments = self._observations
@@ -43,20 +46,27 @@ class GradientPolicy(DensePolicy):
         return copy
 
     def digest(self, unrolls: Unrolls) -> list[dict[str, Any]]:
+        """Return the gradient on `unrolls` at the newest weights, and the new statistics."""
         if not unrolls.stepped.any():
             return []
-        copy, weights = self._copy, self.weights
+        learner = self._learner_copy
+        weights = self.weights
         names = [name for name in weights if name.startswith(_NETWORK)]
-        copy.load_modules({name.removeprefix(_NETWORK): weights[name] for name in names})
-        self._observations.borrow(weights, "observations")
-        self._rewards.borrow(weights, "rewards")
-        copy.env_steps = int(weights["env_steps"])
-        result = copy.gradient(unrolls)
-        seen = {"observations": self._observations, "rewards": self._rewards}
-        return [result | {name: moments.hand_over() for name, moments in seen.items()}]
+        learner.load_modules({name.removeprefix(_NETWORK): weights[name] for name in names})
+        self._observations.load_weights(weights, "observations")
+        self._rewards.load_weights(weights, "rewards")
+        learner.env_steps = int(weights["env_steps"])
+        result = learner.gradient(unrolls)
+        statistics = {
+            "observations": self._observations.take_new(),
+            "rewards": self._rewards.take_new(),
+        }
+        return [result | statistics]
 
 
 class A3C(OnPolicyLearner):
+    """An actor-critic whose workers run `gradient`, and whose learner runs `learn`."""
+
     class Settings(GradientSettings, DigestSettings):
         unroll: int = Field(20, ge=1, le=1 << 20)
         lr: Schedule = 1e-3
@@ -70,11 +80,16 @@ class A3C(OnPolicyLearner):
     )  # fmt: skip
 
     def gradient(self, unrolls: Unrolls) -> dict[str, Any]:
-        """The worker's half."""
-        settings, outputs = self.settings, self.forward(unrolls)
-        value, outcomes = to_numpy(outputs.value), (unrolls.is_terminal[1:], unrolls.stepped)
+        """Compute the loss's gradient on some unrolls. This runs in a worker's copy."""
+        outputs = self.forward(unrolls)
+        value = to_numpy(outputs.value)
         advantage = generalized_advantages(
-            self.rewards(unrolls), value, *outcomes, settings.gamma, settings.gae_lambda
+            reward=self.rewards(unrolls),
+            value=value,
+            is_terminal=unrolls.is_terminal[1:],
+            stepped=unrolls.stepped,
+            gamma=self.settings.gamma,
+            lam=self.settings.gae_lambda,
         )
         target = advantage + value[:-1]
         loss, metrics = self.actor_critic_loss(outputs, advantage, target, unrolls.stepped)
@@ -85,6 +100,7 @@ class A3C(OnPolicyLearner):
         }
 
     def learn(self, batch: Results) -> Iterator[dict[str, float]]:
+        """Apply each worker's gradient in turn, and merge its statistics."""
         self.env_steps = batch.env_steps
         lr = self.step_size()
         for result in batch.values:
@@ -100,6 +116,7 @@ class A3C(OnPolicyLearner):
             yield metrics if math.isfinite(norm) else {"loss": math.nan}
 
     def weights(self) -> dict[str, Array]:
+        """Return the acting weights, and all else that a worker needs to compute a gradient."""
         return {
             **super().weights(),
             **{_NETWORK + name: array for name, array in self.save_modules().items()},

@@ -13,6 +13,8 @@ from asyncrl.data.trees import Array
 
 
 class APPO(PPO):
+    """PPO with V-trace's advantages and value targets in place of GAE's."""
+
     class Settings(PPO.Settings):
         unroll: int = Field(32, ge=1, le=1 << 20)
         max_lag: int = Field(2, ge=0, le=64)
@@ -27,9 +29,16 @@ class APPO(PPO):
     metrics = PPO.metrics  # A class with methods of its own must declare them again.
 
     def estimate(self, batch: Batch, value: Array, log_importance: Array) -> tuple[Array, Array]:
-        settings, outcomes = self.settings, (batch.is_terminal[1:], batch.stepped)
-        traces = settings.gamma, settings.gae_lambda, settings.max_rho, settings.max_c
+        """Return V-trace's advantage for each action, and its value target, [T, B]."""
         target, advantage, _ = vtrace(
-            self.rewards(batch), value, *outcomes, log_importance, *traces
+            reward=self.rewards(batch),
+            value=value,
+            is_terminal=batch.is_terminal[1:],
+            stepped=batch.stepped,
+            log_ratio=log_importance,
+            gamma=self.settings.gamma,
+            lam=self.settings.gae_lambda,
+            max_rho=self.settings.max_rho,
+            max_c=self.settings.max_c,
         )
         return advantage, target

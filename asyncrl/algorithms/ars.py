@@ -13,6 +13,8 @@ from asyncrl.data import Results
 
 
 class ARS(EvolutionLearner):
+    """Steps along the best perturbations, each weighted by its pair's difference in return."""
+
     class Settings(EvolutionSettings):
         batch: int = Field(16, ge=1, le=1 << 16)
         lr: Schedule = 0.02
@@ -25,6 +27,7 @@ class ARS(EvolutionLearner):
     metrics: ClassVar[tuple[str, ...]] = ("return_spread", "step_norm", "lr")
 
     def learn(self, batch: Results) -> Iterator[dict[str, float]]:
+        """Take one step from a generation of pairs."""
         seeds, returns = self.take(batch)
         count = math.ceil(self.settings.top * len(seeds))
         best = np.argsort(-returns.max(1), kind="stable")[:count]

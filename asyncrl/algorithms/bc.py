@@ -35,6 +35,8 @@ def _absolute(folders: Any) -> Any:
 
 
 class BC(OnPolicyLearner):
+    """Trains the policy to predict a dataset's actions, which it holds in memory."""
+
     class Settings(OnPolicySettings):
         dataset: Annotated[str | list[str] | None, BeforeValidator(_absolute)] = None
         """A folder of episodes with the env's spaces, or a list of them."""
@@ -75,6 +77,7 @@ class BC(OnPolicyLearner):
         self._ends = np.repeat(ends, list(map(len, starts)))
 
     def learn(self, batch: Batch) -> Iterator[dict[str, float]]:
+        """Take `learn.steps` gradient steps on the dataset. Of `batch`, only the clock is used."""
         settings = self.settings
         lr, bonus = (value_at(own, batch.env_steps) for own in (settings.lr, settings.entropy))
         count = math.ceil(settings.minibatch / self._length)

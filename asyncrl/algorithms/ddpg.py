@@ -10,6 +10,8 @@ from asyncrl.algorithms.td3 import TD3
 
 
 class DDPG(TD3):
+    """TD3 with one critic, no delay of the actor's updates, and no noise on target actions."""
+
     class Settings(TD3.Settings):
         critics: int = Field(1, ge=1, le=64)
         policy_delay: PositiveInt = 1

@@ -31,6 +31,8 @@ from asyncrl.nets.value_policies import GreedyPolicy
 
 
 class DQN(OffPolicyLearner):
+    """Learns the value of each discrete action, and acts epsilon-greedily on those values."""
+
     class Settings(ValueSettings):
         batch: BatchSize = 64
         train_ratio: TrainRatio = 32.0
@@ -58,31 +60,39 @@ class DQN(OffPolicyLearner):
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
-        self.choice = DiscreteHead(spec)
-        outputs = self.choice.size + self.settings.dueling
+        self.discrete_head = DiscreteHead(spec)
+        outputs = self.discrete_head.size
+        if self.settings.dueling:
+            outputs += 1  # The state's value.
         self.network = Ensemble(self.size, outputs, spec.model, self.generator)
         self.add("q", self.network, with_target=True, encodes=True)
         if self.encoder and list(self.encoder.parameters()):
             self.targets["encoder"] = Target(self.encoder)
 
     def learn(self, batch: Transitions) -> Iterator[dict[str, Any]]:
-        settings, optimizer, batch = self.settings, self.optimizers["q"], self.share(batch)
+        """Take one gradient step, and copy the network to its target when that is due."""
+        settings = self.settings
+        optimizer = self.optimizers["q"]
+        batch = self.prepare(batch)
         lr = self.step_size()
         if self._direct:
             loss, gradients, value, error = self._direct.loss(batch)
             norm = optimizer.step_along(loss, gradients, lr, settings.max_grad_norm)
         else:
-            losses = self.loss(batch)
-            norm = optimizer.step(losses[0], lr, settings.max_grad_norm)
-            loss, value, error = losses[0].item(), to_numpy(losses[1]), to_numpy(losses[2])
+            # A subclass's tuple may go on after these three.
+            loss_tensor, value_tensor, error_tensor = self.loss(batch)[:3]
+            norm = optimizer.step(loss_tensor, lr, settings.max_grad_norm)
+            loss = loss_tensor.item()
+            value = to_numpy(value_tensor)
+            error = to_numpy(error_tensor)
         if not math.isfinite(norm):
             yield {"loss": math.nan}
             return
 
         self.updates += 1
         if self.updates % settings.target_every == 0:
-            for network in self.targets.values():
-                network.follow()
+            for target in self.targets.values():
+                target.polyak_update(tau=1.0)
         yield {
             "loss": loss,
             "value": float(value.sum()) / len(value),
@@ -93,54 +103,73 @@ class DQN(OffPolicyLearner):
         }
 
     def loss(self, batch: Transitions) -> tuple[Tensor, Tensor, Tensor]:
-        """Also return the value of each action that was taken, and its error."""
-        now, later, reward, discount, weight = self.unpack(batch)
+        """Return the loss, the value of each action that was taken, [B], and its TD error, [B]."""
+        tensors = self.unpack(batch)
+        next_obs = tensors.next_obs
         with torch.no_grad():
-            encoder = self.targets.get("encoder")
-            trailing = self.encode(later, batch.next_observation, encoder) if encoder else later
-            next_values = self.values(self.targets["q"](trailing))
-            ranking = self.values(self.network(later)) if self.settings.double else next_values
-            forbidden = self.choice.forbidden(batch.next_observation, len(later))
+            target_features = next_obs
+            target_encoder = self.targets.get("encoder")
+            if target_encoder:
+                target_features = self.encode(next_obs, batch.next_observation, target_encoder)
+            next_values = self.values(self.targets["q"](target_features))
+            # In double Q-learning the online network chooses the action that the target values.
+            ranking = self.values(self.network(next_obs)) if self.settings.double else next_values
+            forbidden = self.discrete_head.forbidden(batch.next_observation, len(next_obs))
             if forbidden is not None:
                 ranking = ranking.masked_fill(self.tensor(forbidden), -math.inf)
-            best = ranking.argmax(1, keepdim=True)
-            goal = reward.addcmul(discount, next_values.gather(1, best)[:, 0])
+            next_action = ranking.argmax(1, keepdim=True)
+            next_value = next_values.gather(1, next_action)[:, 0]
+            target = tensors.reward.addcmul(tensors.discount, next_value)
 
-        taken = self.tensor(self.choice.from_action(batch.action)[:, None])
-        value = self.values(self.network(now)).gather(1, taken).view(-1)
-        error = value - goal
+        action = self.tensor(self.discrete_head.from_action(batch.action)[:, None])
+        value = self.values(self.network(tensors.obs)).gather(1, action).view(-1)
+        error = value - target
+        # The Huber loss. With no limit, it is half the squared error throughout.
         limit = self.settings.huber or math.inf
-        slope = error.detach().clamp(-limit, limit)  # The Huber loss, which may be quadratic.
-        return (slope * (error - slope / 2)) @ weight / len(goal), value, error
+        slope = error.detach().clamp(-limit, limit)
+        loss = (slope * (error - slope / 2)) @ tensors.weight / len(target)
+        return loss, value, error
 
     def values(self, outputs: Tensor) -> Tensor:
         """Turn the network's outputs into the value of each action, [N, actions]."""
         outputs = one_network(outputs)
         if not self.settings.dueling:
             return outputs
-        advantages, value = torch.split(outputs, self.choice.size, 1)
+        advantages, value = torch.split(outputs, self.discrete_head.size, 1)
         return advantages + (value - advantages.mean(1, keepdim=True))
 
     def acts_in_numpy(self) -> bool:
+        """Say whether the built-in policy can act, which also needs `values` to be unchanged."""
         return super().acts_in_numpy() and still_has(self, [_VALUES])
 
     def act_on(self, features: Tensor) -> Tensor:
+        """Return the value of each action, [N, actions]."""
         return self.values(self.network(features))
 
     def weights(self) -> dict[str, Array]:
+        """Return the Q-network's weights, and the `epsilon` to explore with."""
         epsilon = np.array(value_at(self.settings.epsilon, self.env_steps))
         return self.policy_weights() | {"epsilon": epsilon}
 
     @cached_property
     def _direct(self) -> DirectDQN | None:
-        """Made at the first update, when any subclass has put its own parts in place."""
-        if not (self.is_dense() and still_has(self, _WORKED_OUT)):
+        """The faster NumPy version of `loss`, or None if a subclass has changed what that does.
+
+        It is made at the first update, when any subclass has put its own networks in place.
+        """
+        if not (self.is_dense() and still_has(self, _REPLACED_BY_DIRECT)):
             return None
-        stacks, settings = (self.network.stack(), self.targets["q"].network.stack()), self.settings
         return DirectDQN(
-            *stacks, self.inputs, self.choice, settings.double, settings.dueling, settings.huber
+            network=self.network.stack(),
+            target=self.targets["q"].network.stack(),
+            inputs=self.inputs,
+            discrete_head=self.discrete_head,
+            double=self.settings.double,
+            dueling=self.settings.dueling,
+            huber=self.settings.huber,
         )
 
 
+# The original methods, noted on import, before anything can patch them.
 _VALUES = DQN.values
-_WORKED_OUT = DQN.loss, _VALUES, DQN.unpack  # Noted now, before anything can patch them.
+_REPLACED_BY_DIRECT = DQN.loss, _VALUES, DQN.unpack

@@ -22,6 +22,8 @@ def centred_ranks(returns: Array) -> Array:
 
 
 class ES(EvolutionLearner):
+    """Estimates the return's gradient from all mirrored pairs, and ascends it with Adam."""
+
     class Settings(EvolutionSettings):
         lr: Schedule = 0.02
         """Adam's step size. It may be a schedule."""
@@ -39,6 +41,7 @@ class ES(EvolutionLearner):
         self.adam: dict[str, Any] = {"steps": 0, "momentum": 0.0, "second_moment": 0.0}
 
     def learn(self, batch: Results) -> Iterator[dict[str, float]]:
+        """Take one step from a generation of pairs."""
         seeds, returns = self.take(batch)
         if self.settings.ranks:
             ranks = centred_ranks(returns)
@@ -51,7 +54,7 @@ class ES(EvolutionLearner):
         yield self.advance(batch, direction) | {"return_spread": returns.std()}
 
     def adapt(self, gradient: Array) -> Array:
-        """Return Adam's direction."""
+        """Update Adam's averages with `gradient`, and return Adam's direction."""
         (first, second), steps = _BETAS, self.adam["steps"] + 1
         momentum = first * self.adam["momentum"] + (1 - first) * gradient
         moment = second * self.adam["second_moment"] + (1 - second) * gradient**2
@@ -60,8 +63,10 @@ class ES(EvolutionLearner):
         return np.asarray(momentum / (1 - first**steps) / spread)
 
     def save(self) -> dict[str, Any]:
+        """Return all that resuming needs, with Adam's averages."""
         return super().save() | {"optimizer": self.adam}
 
     def load(self, state: Mapping[str, Any]) -> None:
+        """Restore what `save` returned."""
         super().load(state)
         self.adam = state["optimizer"]

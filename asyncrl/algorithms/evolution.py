@@ -25,11 +25,13 @@ from asyncrl.nets.moments import SharedMoments
 from asyncrl.nets.policy import DensePolicy, Layers
 
 Weights = Mapping[str, Array]
-_SPREAD_DECAY = 0.8  # In each generation.
-_MAX_UNSENT = 1 << 20  # In a sampler, nobody calls `digest`.
+_SPREAD_DECAY = 0.8  # How much of a fall in the returns' variance a generation ignores.
+_MAX_UNSENT = 1 << 20  # Finished pairs that are kept. In a sampler, nobody calls `digest`.
 
 
 class EvolutionSettings(DigestSettings):
+    """The `learn` settings that ES and ARS have in common."""
+
     batch: int = Field(32, ge=1, le=1 << 16)
     """The fewest pairs of episodes in a generation."""
     noise: PositiveFloat = 0.05
@@ -37,14 +39,19 @@ class EvolutionSettings(DigestSettings):
 
 
 def perturbation(seed: int, size: int) -> Array:
+    """Return the standard normal vector that `seed` stands for, the same in every process."""
     return np.random.default_rng(seed).standard_normal(size, np.float32)
 
 
-def moved(weights: Weights, step: Array) -> dict[str, Array]:
-    """Add one flat vector to `weights`, taken in the order of their names."""
+def add_flat(weights: Weights, step: Array) -> dict[str, Array]:
+    """Return `weights` plus one flat vector, which covers them in the order of their names."""
     names = sorted(weights)
-    parts = np.split(step.astype(np.float32), np.cumsum([weights[n].size for n in names[:-1]]))
-    return {n: weights[n] + x.reshape(weights[n].shape) for n, x in zip(names, parts, strict=True)}
+    ends = np.cumsum([weights[name].size for name in names[:-1]])
+    pieces = np.split(step.astype(np.float32), ends)
+    return {
+        name: weights[name] + piece.reshape(weights[name].shape)
+        for name, piece in zip(names, pieces, strict=True)
+    }
 
 
 @dataclass
@@ -55,77 +62,110 @@ class _Pair:
     generation: int
     networks: list[Layers]
     returns: list[float]
-    earned: float = 0.0
+    running_return: float = 0.0  # Of the episode under way.
 
 
 class TrialPolicy(DensePolicy):
-    """Always acts greedily. To explore, each stream has weights of its own."""
+    """The worker half of ES and ARS: it plays episodes with perturbed weights.
+
+    It always acts greedily. To explore, each stream has weights of its own.
+    """
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
         self._noise = spec.learn["noise"]
         self._measured = Inputs(spec)
-        self._measured.moments = self._moments = SharedMoments(self.features.measured.shape)
-        self._pairs: dict[int, _Pair] = {}
+        self._moments = SharedMoments(self.features.measured.shape)
+        self._measured.moments = self._moments
+        self._pairs: dict[int, _Pair] = {}  # The pair under way, by stream.
         self._finished: deque[_Pair] = deque(maxlen=_MAX_UNSENT)
 
     def act(self, rows: Rows, state: Tree, explore: bool) -> Decision:
+        """Act with each stream's perturbed network; or unless `explore`, with the plain one."""
         if not explore:
             return super().act(rows, state, explore)
-        x, outputs, states = self.inputs(rows), [], []
-        news = rows.streams, rows.reward, rows.is_first, rows.is_last
-        for row, own in enumerate(zip(*(column.tolist() for column in news), strict=True)):
-            alone = slice(row, row + 1)
-            output, memory = self._follow(*own)(x[alone], tree_get(state, alone))
+        features = self.inputs(rows)
+        outputs = []
+        states = []
+        columns = rows.streams, rows.reward, rows.is_first, rows.is_last
+        each_row = zip(*(column.tolist() for column in columns), strict=True)
+        for index, (stream, reward, is_first, is_last) in enumerate(each_row):
+            network = self._advance_trial(stream, reward, is_first, is_last)
+            row = slice(index, index + 1)
+            output, memory = network(features[row], tree_get(state, row))
             outputs.append(output)
             states.append(memory)
-        state = np.concatenate(states) if isinstance(state, np.ndarray) else state
+        if isinstance(state, np.ndarray):
+            state = np.concatenate(states)
         return self.decide(self.parameters(rows, np.concatenate(outputs)), state, explore=False)
 
     def digest(self, unrolls: Unrolls) -> list[dict[str, Any]]:
-        self._moments.borrow(self.weights, "observations")
+        """Return a result for each finished pair. The first carries the new statistics."""
+        self._moments.load_weights(self.weights, "observations")
         stepped = np.flatnonzero(unrolls.stepped)
         self._measured.measure(unrolls.observation, unrolls.reward.size, stepped)
         pairs = [self._finished.popleft() for _ in range(len(self._finished))]
         return [
-            {name: vars(pair)[name] for name in ("seed", "generation", "returns")}
-            | {"observations": self._moments.hand_over()}
+            {
+                "seed": pair.seed,
+                "generation": pair.generation,
+                "returns": pair.returns,
+                "observations": self._moments.take_new(),
+            }
             for pair in pairs
         ]
 
-    def _follow(self, stream: int, reward: float, is_first: bool, is_last: bool) -> Layers:
-        """Keep the stream's score, and return its network. An interrupted trial is played again."""
-        pair = self._pairs.get(stream) or self._pairs.setdefault(stream, self._new_pair())
+    def _advance_trial(self, stream: int, reward: float, is_first: bool, is_last: bool) -> Layers:
+        """Add a row to the stream's trial, and return the network to act on it with.
+
+        A trial that was interrupted is played again.
+        """
+        if stream not in self._pairs:
+            self._pairs[stream] = self._new_pair()
+        pair = self._pairs[stream]
         network = pair.networks[len(pair.returns)]
-        pair.earned = 0.0 if is_first else pair.earned + reward
+        pair.running_return = 0.0 if is_first else pair.running_return + reward
         if is_last and not is_first:
-            pair.returns.append(pair.earned)
+            pair.returns.append(pair.running_return)
             if len(pair.returns) == 2:
                 self._finished.append(self._pairs.pop(stream))
                 pair.networks.clear()
         return network
 
     def _new_pair(self) -> _Pair:
-        centre = {n: x for n, x in self.weights.items() if n.startswith(("layer", "memory"))}
+        """Draw a perturbation, and build the two networks on either side of the newest weights."""
+        centre = {
+            name: array
+            for name, array in self.weights.items()
+            if name.startswith(("layer", "memory"))
+        }
         seed = int(self.rng.integers(1 << 63))
-        step = self._noise * perturbation(seed, sum(x.size for x in centre.values()))
-        networks = [Layers(self.model, moved(centre, sign * step)) for sign in (1, -1)]
-        return _Pair(seed, int(self.weights["generation"]), networks, [])
+        step = self._noise * perturbation(seed, sum(array.size for array in centre.values()))
+        return _Pair(
+            seed=seed,
+            generation=int(self.weights["generation"]),
+            networks=[Layers(self.model, add_flat(centre, sign * step)) for sign in (1, -1)],
+            returns=[],
+        )
 
 
 class EvolutionLearner:
-    """Its network is in NumPy. The last layer begins as zeros."""
+    """The base of ES and ARS, which move the weights towards the better perturbations.
+
+    Its network is in NumPy, and the last layer begins as zeros. A subclass supplies `learn`.
+    """
 
     Settings: ClassVar[Any]
     policy = TrialPolicy
     weight_keys: ClassVar[tuple[str, ...]] = ("network", "observations")
 
     def __init__(self, spec: AgentSpec) -> None:
-        model, rng = spec.model, np.random.default_rng(spec.seed)
+        model = spec.model
+        rng = np.random.default_rng(spec.seed)
         self.settings = self.Settings(**spec.learn)
         self.generation = 0
         self.variance = 0.0
-        """Of returns, over the last generations."""
+        """The variance of returns, over the last generations."""
         self.inputs = Inputs(spec)
         if self.inputs.features.encoded_space is not None:
             raise UsageError(
@@ -139,7 +179,8 @@ class EvolutionLearner:
 
         size = self.inputs.size
         self.network: dict[str, Array] = {}
-        if cell := memory_cell(model):
+        cell = memory_cell(model)
+        if cell:
             for name, shape in cell.shapes(size).items():
                 self.network[f"memory.{name}"] = weight(*shape, inputs=shape[0])
             size += cell.size
@@ -154,7 +195,9 @@ class EvolutionLearner:
         """Update the statistics, and return each pair's seed and its returns, [pairs, 2]."""
         for pair in batch.values:
             self.inputs.moments.merge(pair["observations"])
-        return [p["seed"] for p in batch.values], np.array([p["returns"] for p in batch.values])
+        seeds = [pair["seed"] for pair in batch.values]
+        returns = np.array([pair["returns"] for pair in batch.values])
+        return seeds, returns
 
     def gains(self, returns: Array) -> Array:
         """Return each pair's difference in return, divided by the spread of returns.
@@ -167,26 +210,32 @@ class EvolutionLearner:
         return np.asarray((returns[:, 0] - returns[:, 1]) / (math.sqrt(self.variance) or 1))
 
     def advance(self, batch: Results, direction: Array) -> dict[str, float]:
-        """Take a step. Old pairs make it shorter, or many workers would make it overshoot."""
+        """Move the weights along `direction`, begin the next generation, and return metrics.
+
+        Old pairs make the step shorter, or many workers would make it overshoot.
+        """
         age = self.generation - np.mean([pair["generation"] for pair in batch.values])
         lr = value_at(self.settings.lr, batch.env_steps) / max(float(age), 1)
-        self.network, self.generation = moved(self.network, lr * direction), self.generation + 1
+        self.network = add_flat(self.network, lr * direction)
+        self.generation += 1
         return {"step_norm": lr * float(np.linalg.norm(direction)), "lr": lr}
 
-    def blend(self, seeds: list[int], shares: Array) -> Array:
-        """Return the mean of those perturbations, each times its share."""
+    def blend(self, seeds: list[int], coefficients: Array) -> Array:
+        """Return the mean of those perturbations, each times its coefficient."""
         total = np.zeros(self.size)
-        for seed, share in zip(seeds, shares, strict=True):
-            total += share * perturbation(seed, self.size)
+        for seed, coefficient in zip(seeds, coefficients, strict=True):
+            total += coefficient * perturbation(seed, self.size)
         return total / len(seeds)
 
     def weights(self) -> dict[str, Array]:
+        """Return the unperturbed weights, the observation statistics and the generation."""
         statistics = self.inputs.weights() | self.inputs.moments.as_weights("observations")
         log_std = np.zeros(self._heads.free_size, np.float32)
         others = {"log_std": log_std, "generation": np.array(self.generation)}
         return self.network | statistics | others
 
     def save(self) -> dict[str, Any]:
+        """Return all that resuming needs. The keys are stored in checkpoints."""
         return {
             "network": dict(self.network),
             "observations": self.inputs.moments.save(),
@@ -195,6 +244,8 @@ class EvolutionLearner:
         }
 
     def load(self, state: Mapping[str, Any]) -> None:
-        self.network, self.generation = dict(state["network"]), state["generation"]
+        """Restore what `save` returned."""
+        self.network = dict(state["network"])
+        self.generation = state["generation"]
         self.variance = state.get("variance", 0.0)
         self.inputs.moments.load(state["observations"])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from pydantic import Field, PositiveFloat
@@ -11,10 +11,13 @@ from asyncrl.algorithms.on_policy import GradientSettings, OnPolicyLearner
 from asyncrl.algorithms.returns import vtrace
 from asyncrl.algorithms.settings import Fraction, OnPolicySettings, Schedule, load_presets
 from asyncrl.data import Batch
+from asyncrl.data.trees import Array
 from asyncrl.nets.tensors import to_numpy
 
 
 class IMPALA(OnPolicyLearner):
+    """An actor-critic that learns from unrolls of older weights, corrected by V-trace."""
+
     class Settings(GradientSettings, OnPolicySettings):
         unroll: int = Field(20, ge=1, le=1 << 20)
         max_lag: int = Field(2, ge=0, le=64)
@@ -33,29 +36,36 @@ class IMPALA(OnPolicyLearner):
     )  # fmt: skip
 
     def learn(self, batch: Batch) -> Iterator[dict[str, float]]:
+        """Take one gradient step on the whole batch."""
         if not batch.valid.any():
             return
-        settings, self.env_steps = self.settings, batch.env_steps
-        only = None
-        own: Any = slice(None)
-        if self.data_parallel.size > 1:
-            useful = np.flatnonzero(batch.valid.any(0))
-            only = own = useful[self.data_parallel.share(len(useful))]
-        outputs, valid = self.forward(batch, only), batch.valid[:, own]
+        settings = self.settings
+        self.env_steps = batch.env_steps
+        own_unrolls = self._own_unrolls(batch)
+        columns = slice(None) if own_unrolls is None else own_unrolls
+        outputs = self.forward(batch, only=own_unrolls)
+        valid = batch.valid[:, columns]
         self.data_parallel.weigh(valid.sum())
         target, advantage, rho = vtrace(
-            self.rewards(batch)[:, own],
-            to_numpy(outputs.value),
-            batch.is_terminal[1:, own],
-            batch.stepped[:, own],
-            to_numpy(outputs.log_prob) - batch.extras["log_prob"][:, own],
-            settings.gamma,
-            settings.gae_lambda,
-            settings.max_rho,
-            settings.max_c,
+            reward=self.rewards(batch)[:, columns],
+            value=to_numpy(outputs.value),
+            is_terminal=batch.is_terminal[1:, columns],
+            stepped=batch.stepped[:, columns],
+            log_ratio=to_numpy(outputs.log_prob) - batch.extras["log_prob"][:, columns],
+            gamma=settings.gamma,
+            lam=settings.gae_lambda,
+            max_rho=settings.max_rho,
+            max_c=settings.max_c,
         )
         loss, metrics = self.actor_critic_loss(outputs, rho * advantage, target, valid)
         lr = self.step_size()
         norm = self.optimizer.step(loss, lr, settings.max_grad_norm)
         metrics |= {"rho": rho[valid].mean(), "grad_norm": norm, "lr": lr}
         yield metrics if math.isfinite(norm) else {"loss": math.nan}
+
+    def _own_unrolls(self, batch: Batch) -> Array | None:
+        """Return the indices of this learner's shard of the unrolls, or None if it is alone."""
+        if self.data_parallel.size == 1:
+            return None
+        trainable = np.flatnonzero(batch.valid.any(0))
+        return trainable[self.data_parallel.shard(len(trainable))]

@@ -14,46 +14,72 @@ from asyncrl.stats.metrics import POLICY
 
 
 class JointLearner:
-    """A frozen policy has a learner too, which only holds its weights."""
+    """The learner for an env of many agents: it holds an ordinary learner for each policy.
+
+    A frozen policy has a learner too, which only holds its weights.
+    """
 
     def __init__(
         self, build: Callable[[AgentSpec], Learner], agent: AgentTemplate, spaces: Spaces
     ) -> None:
-        policy_map, everyone = spaces.policy_map, agent_groups(spaces)
+        policy_map = spaces.policy_map
         assert policy_map is not None
-        self._members: dict[str, Any] = {
-            name: build(member_spec(agent, agent_group.spaces, name))
-            for name, agent_group in everyone.items()
+        groups = agent_groups(spaces)
+        self._members: dict[str, Learner] = {
+            name: build(member_spec(agent, group.spaces, name))
+            for name, group in groups.items()
             if name not in policy_map.random
         }
-        self._regroupers = {n: Regrouper(n, s) for n, s in everyone.items() if policy_map.learns(n)}
-        self._batches: dict[str, Batch] = {}
+        self._regroupers = {
+            name: Regrouper(name, group)
+            for name, group in groups.items()
+            if policy_map.learns(name)
+        }
+        self._batches: dict[str, Batch] = {}  # What each policy last learned from.
         for member in self._members.values():
             if hasattr(member, "weight_keys"):
                 self.weight_keys = member.weight_keys
 
     def learn(self, batch: Batch) -> Iterator[Mapping[str, Any]]:
-        self._batches = {n: own for n, split in self._regroupers.items() if (own := split(batch))}
-        for name, own in self._batches.items():
-            for metrics in self._members[name].learn(own):
+        """Split a joint batch by policy, and train each policy on its own agents' rows.
+
+        Metrics are named after their policy. The loss is also yielded under its plain name.
+        """
+        self._batches = {}
+        for name, regroup in self._regroupers.items():
+            policy_batch = regroup(batch)
+            if policy_batch is not None:
+                self._batches[name] = policy_batch
+        for name, policy_batch in self._batches.items():
+            for metrics in self._members[name].learn(policy_batch):
                 named = {f"{POLICY}{name}/{key}": value for key, value in metrics.items()}
-                yield named | ({"loss": metrics["loss"]} if "loss" in metrics else {})
+                if "loss" in metrics:
+                    named["loss"] = metrics["loss"]
+                yield named
 
     def report(self, batch: Batch) -> dict[str, Any]:
-        """Report on the batch that was just learned from."""
-        return {
-            f"{name}/{key}": value
-            for name, own in self._batches.items()
-            if hasattr(self._members[name], "report")
-            for key, value in self._members[name].report(own).items()
-        }
+        """Return each policy's report on its rows of the batch that was just learned from."""
+        reports = {}
+        for name, policy_batch in self._batches.items():
+            member = self._members[name]
+            if hasattr(member, "report"):
+                for key, value in member.report(policy_batch).items():
+                    reports[f"{name}/{key}"] = value
+        return reports
 
     def weights(self) -> dict[str, Array]:
-        each = self._members.items()
-        return {f"{name}/{key}": x for name, member in each for key, x in member.weights().items()}
+        """Return every policy's weights, each named `policy/weight`."""
+        return {
+            f"{name}/{key}": array
+            for name, member in self._members.items()
+            for key, array in member.weights().items()
+        }
 
     def save(self) -> dict[str, Any]:
-        """The policies' names come second, so that a learner's `weight_keys` still apply."""
+        """Return every learner's state, as `state[key][policy]`.
+
+        The policies' names come second, so that a learner's `weight_keys` still apply.
+        """
         state: dict[str, Any] = {}
         for name, member in self._members.items():
             for key, value in member.save().items():
@@ -61,5 +87,6 @@ class JointLearner:
         return state
 
     def load(self, state: Mapping[str, Any]) -> None:
+        """Restore what `save` returned."""
         for name, member in self._members.items():
             member.load({key: values[name] for key, values in state.items() if name in values})

@@ -4,7 +4,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,12 +23,15 @@ def build_policy(
     kind: Callable[[AgentSpec], Policy], agent: AgentTemplate, spaces: Spaces
 ) -> Policy:
     """Return a policy of that kind, or if the env has many agents, one for each name."""
-    return JointPolicy(kind, agent, spaces) if spaces.policy_map else kind(agent.spec(spaces))
+    if spaces.policy_map:
+        return JointPolicy(kind, agent, spaces)
+    return kind(agent.spec(spaces))
 
 
 def member_spec(agent: AgentTemplate, spaces: Spaces, name: str) -> AgentSpec:
     """Return one policy's spec. Of the entries that `model` names, it gets those that it has."""
-    entries, model = entry_names(spaces.observation), dict(agent.model)
+    model = dict(agent.model)
+    entries = entry_names(spaces.observation)
     heads = entry_names(spaces.action) | {kind.__name__ for kind in NUMERIC}
     model["ignore"] = [entry for entry in model["ignore"] if entry in entries]
     model["distributions"] = {k: v for k, v in model["distributions"].items() if k in heads}
@@ -41,8 +44,19 @@ def weights_of(name: str, weights: Mapping[str, Array]) -> dict[str, Array]:
     return {key.removeprefix(prefix): x for key, x in weights.items() if key.startswith(prefix)}
 
 
+class _Request(NamedTuple):
+    """One policy's part in a call of `JointPolicy.act`."""
+
+    present: Array  # [envs, agents]: which of its agents have a row.
+    memory: Tree  # [envs, agents, ...]: that of all its agents, before they act.
+    answer: Any  # What its `act` returned: a `Decision` yet to be checked, or an awaitable.
+
+
 class JointPolicy:
-    """Its memory and its extras are by the policy's name, and then [envs, agents, ...]."""
+    """The policy for an env of many agents: it holds an ordinary policy for each agent group.
+
+    Its memory and its extras are dicts by the policy's name, of [envs, agents, ...].
+    """
 
     def __init__(
         self, kind: Callable[[AgentSpec], Policy], agent: AgentTemplate, spaces: Spaces
@@ -51,88 +65,107 @@ class JointPolicy:
         self._policy_map = spaces.policy_map
         self.agent_groups = agent_groups(spaces)
         self.members: dict[str, Any] = {}
-        self._initial: dict[str, Tree] = {}  # Of those that have a memory.
+        self._initial: dict[str, Tree] = {}  # The initial state of each policy that has a memory.
         for name, agent_group in self.agent_groups.items():
             spec = member_spec(agent, agent_group.spaces, name)
             is_random = name in self._policy_map.random
             self.members[name] = RandomPolicy.of(spec) if is_random else kind(spec)
-            if list(tree_leaves(state := self.members[name].initial_state(1))):
+            state = self.members[name].initial_state(1)
+            if list(tree_leaves(state)):
                 self._initial[name] = tree_map(as_array, state)
-        self._shapes: dict[str, Decision] = {}  # An answer for no rows.
+        # Each policy's decision for no rows, which has the shapes and dtypes of its columns.
+        self._empty_decisions: dict[str, Decision] = {}
 
     def initial_state(self, count: int) -> Tree:
-        return {
-            name: tree_get(state, np.zeros((count, len(self.agent_groups[name].agents)), np.int64))
-            for name, state in self._initial.items()
-        } or ()
+        """Return the memory of every agent of `count` envs; `()` if no policy has one."""
+        states = {}
+        for name, state in self._initial.items():
+            agents = len(self.agent_groups[name].agents)
+            states[name] = tree_get(state, np.zeros((count, agents), np.int64))
+        return states or ()
 
     def set_weights(self, weights: Mapping[str, Array]) -> None:
+        """Give each policy its own weights. A random one has none."""
         for name in self.members.keys() - self._policy_map.random:
             self.members[name].set_weights(weights_of(name, weights))
 
     def act(self, rows: Rows, state: Tree, explore: bool) -> Decision | Awaitable[Decision]:
-        asked = {name: self._ask(name, rows, state, explore) for name in self.members}
-        if not any(inspect.isawaitable(answer) for *_, answer in asked.values()):
-            return self._combine(asked)
+        """Have each policy act for its agents. The result is awaitable if any policy's is."""
+        requests = {name: self._ask(name, rows, state, explore) for name in self.members}
+        if not any(inspect.isawaitable(request.answer) for request in requests.values()):
+            return self._combine(requests)
 
         async def finish() -> Decision:
-            for name, (*rest, answer) in asked.items():
-                asked[name] = *rest, await answer if inspect.isawaitable(answer) else answer
-            return self._combine(asked)
+            for name, request in requests.items():
+                if inspect.isawaitable(request.answer):
+                    requests[name] = request._replace(answer=await request.answer)
+            return self._combine(requests)
 
         return finish()
 
-    def _ask(self, name: str, rows: Rows, state: Tree, explore: bool) -> tuple[Any, ...]:
-        """Return which of its agents have a row, the memory of all, and the policy's answer."""
-        agent_group, member = self.agent_groups[name], self.members[name]
-        fields, present = agent_group.rows(rows.observation)
+    def _ask(self, name: str, rows: Rows, state: Tree, explore: bool) -> _Request:
+        """Call one policy on the rows of those of its agents that are present."""
+        group = self.agent_groups[name]
+        member = self.members[name]
+        initial = self._initial.get(name, ())
+        fields, present = group.rows(rows.observation)
         memory = tree_map(np.copy, state[name]) if name in self._initial else ()
-        tree_put(memory, fields["is_first"], self._initial.get(name, ()))
+        tree_put(memory, fields["is_first"], initial)
         if present.any():
-            own = Rows(agent_group.streams(rows.streams)[present], **tree_get(fields, present))
-            return present, memory, member.act(own, tree_get(memory, present), explore)
-        if name in self._shapes:
-            return present, memory, self._shapes[name]
-        # Every joint row needs the same columns, so a made-up row finds out what they are.
-        yes, observation = np.ones(1, bool), example(agent_group.spaces.observation)
-        own = Rows(
-            agent_group.streams(rows.streams)[0, :1], observation, np.zeros(1), yes, ~yes, ~yes
-        )
-        return present, memory, member.act(own, self._initial.get(name, ()), explore)
+            agent_rows = Rows(group.streams(rows.streams)[present], **tree_get(fields, present))
+            answer = member.act(agent_rows, tree_get(memory, present), explore)
+        elif name in self._empty_decisions:
+            answer = self._empty_decisions[name]
+        else:
+            # Every joint row needs the same columns, so a made-up row finds out what they are.
+            made_up = Rows(
+                streams=group.streams(rows.streams)[0, :1],
+                observation=example(group.spaces.observation),
+                reward=np.zeros(1),
+                is_first=np.ones(1, bool),
+                is_last=np.zeros(1, bool),
+                is_terminal=np.zeros(1, bool),
+            )
+            answer = member.act(made_up, initial, explore)
+        return _Request(present, memory, answer)
 
-    def _combine(self, asked: Mapping[str, tuple[Any, ...]]) -> Decision:
+    def _combine(self, requests: Mapping[str, _Request]) -> Decision:
+        """Merge the policies' decisions into one, with a row for each env."""
         actions: dict[Any, Tree] = {}
-        states, extras, events = {}, {}, defaultdict(list)
-        for name, (present, memory, answer) in asked.items():
-            agent_group, count = self.agent_groups[name], int(present.sum())
-            if name not in self._shapes:
-                answer = check_decision(answer, agent_group.spaces.action, count or 1)
-                self._shapes[name] = Decision(**tree_get(vars(answer), slice(0)))
-            answer = answer if count else self._shapes[name]
-            action = _spread(answer.action, present)
-            actions |= {
-                a: tree_get(action, (slice(None), i)) for i, a in enumerate(agent_group.agents)
-            }
+        states = {}
+        extras = {}
+        events = defaultdict(list)
+        for name, (present, memory, answer) in requests.items():
+            group = self.agent_groups[name]
+            count = int(present.sum())
+            if name not in self._empty_decisions:  # This is its first answer.
+                answer = check_decision(answer, group.spaces.action, count or 1)
+                self._empty_decisions[name] = Decision(**tree_get(vars(answer), slice(0)))
+            if not count:
+                answer = self._empty_decisions[name]
+            action = _scatter(answer.action, present)
+            for index, agent in enumerate(group.agents):
+                actions[agent] = tree_get(action, (slice(None), index))
             if name in self._initial:
-                states[name] = _spread(answer.state, present, memory)
+                states[name] = _scatter(answer.state, present, memory)
             if self._policy_map.learns(name):
-                extras[name] = _spread(answer.extras, present) | {STATE: memory}
+                extras[name] = _scatter(answer.extras, present) | {STATE: memory}
             for event, values in answer.events.items():
                 blank = np.full(present.shape + values.shape[1:], np.nan)
-                events[event].append(_spread(values, present, blank).reshape(len(present), -1))
-        joined = {event: np.concatenate(parts, 1) for event, parts in events.items()}
-        return Decision(actions, states or (), extras, joined)
+                events[event].append(_scatter(values, present, blank).reshape(len(present), -1))
+        joined_events = {event: np.concatenate(columns, 1) for event, columns in events.items()}
+        return Decision(action=actions, state=states or (), extras=extras, events=joined_events)
 
 
-def _spread(values: Tree, present: Array, *rest: Tree) -> Any:
-    """Put `values` where `present` is true, and elsewhere zeros, or what `rest` has there."""
+def _scatter(values: Tree, present: Array, *background: Tree) -> Any:
+    """Put `values` where `present` is true, and elsewhere zeros, or what `background` has there."""
 
-    def spread(own: Array, others: Array | None = None) -> Array:
-        if others is None:
-            column = np.zeros(present.shape + own.shape[1:], own.dtype)
+    def scatter(leaf: Array, background_leaf: Array | None = None) -> Array:
+        if background_leaf is None:
+            column = np.zeros(present.shape + leaf.shape[1:], leaf.dtype)
         else:
-            column = others.astype(np.result_type(own, others))
-        column[present] = own
+            column = background_leaf.astype(np.result_type(leaf, background_leaf))
+        column[present] = leaf
         return column
 
-    return tree_map(spread, values, *rest)
+    return tree_map(scatter, values, *background)

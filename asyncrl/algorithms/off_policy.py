@@ -1,7 +1,7 @@
-"""What DQN, TD3 and SAC have in common besides their updates: inputs, and a state to save."""
+"""The base class of DQN, DDPG, TD3 and SAC: their networks, inputs and saved state."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -22,15 +22,33 @@ from asyncrl.nets.tensors import to_numpy
 
 
 class ValueSettings(SteadyingSettings, TransitionSettings):
+    """The `learn` settings of every algorithm that learns action values from transitions."""
+
     normalize_rewards: bool = True
     """Divide rewards by their root mean square, so that their unit doesn't matter."""
 
 
-class OffPolicyLearner(TorchLearner):
-    """`networks`, `optimizers` and `targets` go by the same names.
+@dataclass(frozen=True)
+class TransitionTensors:
+    """A batch of transitions as tensors on the learner's device.
 
-    The values' optimiser also trains the encoder, as in Yarats et al. (2021), and whatever a
-    subclass adds.
+    The observations are features, as networks read them. The target for a transition's value is
+    `reward + discount * value(next_obs)`.
+    """
+
+    obs: Tensor  # [B, size]. Gradients pass through it to the encoder.
+    next_obs: Tensor  # [B, size], without gradients.
+    reward: Tensor  # [B]
+    discount: Tensor  # [B]
+    weight: Tensor  # [B]: the importance weights of prioritised replay.
+
+
+class OffPolicyLearner(TorchLearner):
+    """A learner that trains on transitions from replay. A subclass supplies the update.
+
+    It registers each network with `add`, so `networks`, `optimizers` and `targets` go by the same
+    names. The value network's optimiser also trains the encoder, as in Yarats et al. (2021), and
+    whatever a subclass adds.
     """
 
     shares_batches = True
@@ -51,8 +69,11 @@ class OffPolicyLearner(TorchLearner):
         self.networks = nn.ModuleDict()
         self.optimizers: dict[str, FlatAdam] = {}
         self.targets: dict[str, Target] = {}
-        self.encoder, self.size = None, self.inputs.size
-        if (space := self.inputs.features.encoded_space) is not None:
+        self.encoder: Encoder | None = None
+        self.size = self.inputs.size
+        """How many features the networks read: the flat ones, and then the encoder's."""
+        space = self.inputs.features.encoded_space
+        if space is not None:
             self.encoder = Encoder(space, spec.model, spec.seed).check_copies().move_to(self.device)
             self.networks["encoder"] = self.encoder
             self.size += self.encoder.size
@@ -60,7 +81,10 @@ class OffPolicyLearner(TorchLearner):
     def add(
         self, name: str, network: nn.Module, *, with_target: bool = False, encodes: bool = False
     ) -> None:
-        """With `encodes`, its optimiser trains the encoder too."""
+        """Register a network, and give it an optimiser and, if asked, a target network.
+
+        With `encodes`, its optimiser trains the encoder too.
+        """
         self.networks[name] = network.to(self.device)
         if with_target:
             self.targets[name] = Target(network)
@@ -74,6 +98,10 @@ class OffPolicyLearner(TorchLearner):
         return self.networks
 
     def finish_building(self) -> None:
+        """Take up the networks that a subclass replaced or added, with optimisers and targets.
+
+        An optimiser of another class than `FlatAdam` is the subclass's own, and is left alone.
+        """
         for name, attribute in self.network_attributes.items():
             self.networks[name] = getattr(self, attribute)
         if self.encoder:
@@ -82,7 +110,8 @@ class OffPolicyLearner(TorchLearner):
         for name, optimizer in self.optimizers.items():
             parameters = list(self.networks[name].parameters())
             if name == self._values_name:
-                parameters += self.encoder.parameters() if self.encoder else ()
+                if self.encoder:
+                    parameters += self.encoder.parameters()
                 parameters += self.added.parameters()
             if type(optimizer) is FlatAdam and not optimizer.trains(parameters):
                 self.optimizers[name] = FlatAdam(
@@ -94,8 +123,11 @@ class OffPolicyLearner(TorchLearner):
         """Return each transition's reward, [B], in the env's units. Override it to shape."""
         return batch.reward
 
-    def share(self, batch: Transitions) -> Transitions:
-        """Add the whole batch to the statistics, and return this learner's part, to learn from."""
+    def prepare(self, batch: Transitions) -> Transitions:
+        """Update the normalisers, shape and scale the rewards, and return what to learn from.
+
+        Of several learners, each measures the whole batch and gets back only its own shard.
+        """
         self.env_steps = batch.env_steps
         self.inputs.measure(batch.observation, len(batch.keys))
         reward = self.shape_rewards(batch)
@@ -105,19 +137,23 @@ class OffPolicyLearner(TorchLearner):
         if self.data_parallel.size == 1:
             return batch
         columns = {name: x for name, x in vars(batch).items() if name != "env_steps"}
-        return Transitions(**tree_get(columns, self.data_parallel.share(len(batch.keys))))
+        return Transitions(**tree_get(columns, self.data_parallel.shard(len(batch.keys))))
 
-    def unpack(self, batch: Transitions) -> tuple[Tensor, ...]:
-        """Return the features, the next features, and the rewards, discounts and weights."""
+    def unpack(self, batch: Transitions) -> TransitionTensors:
+        """Turn a batch into the tensors that a loss reads."""
         count = len(batch.keys)
-        now = self.tensor(self.inputs(batch.observation, count))
-        later = self.tensor(self.inputs(batch.next_observation, count))
+        obs = self.tensor(self.inputs(batch.observation, count))
+        next_obs = self.tensor(self.inputs(batch.next_observation, count))
         if self.encoder:
-            now = self.encode(now, batch.observation, self.encoder)
+            obs = self.encode(obs, batch.observation, self.encoder)
             with torch.no_grad():
-                later = self.encode(later, batch.next_observation, self.encoder)
+                next_obs = self.encode(next_obs, batch.next_observation, self.encoder)
+        # One array is one transfer to the device.
         numbers = np.array([batch.reward, batch.discount, batch.weight], np.float32)
-        return now, later, *self.tensor(numbers)
+        reward, discount, weight = self.tensor(numbers)
+        return TransitionTensors(
+            obs=obs, next_obs=next_obs, reward=reward, discount=discount, weight=weight
+        )
 
     def encode(self, features: Tensor, observation: Tree, encoder: Encoder | Target) -> Tensor:
         """Return the flat ones of `features`, followed by what `encoder` makes of the rest."""
@@ -126,11 +162,13 @@ class OffPolicyLearner(TorchLearner):
 
     def policy_weights(self) -> dict[str, Array]:
         """Return what a policy needs in order to give the acting network's outputs."""
-        network, encoder = self._acting_network(), self.encoder
+        network = self._acting_network()
         if not (isinstance(network, Ensemble) and self.acts_in_numpy()):
             return self.own_weights() | self.inputs.weights()
         weights = network.policy_weights() | self.inputs.weights()
-        return weights | (encoder.policy_weights() if encoder else {})
+        if self.encoder:
+            weights |= self.encoder.policy_weights()
+        return weights
 
     def acts_in_numpy(self) -> bool:
         """Say whether the built-in policy computes what the acting network does."""
@@ -147,10 +185,11 @@ class OffPolicyLearner(TorchLearner):
         return to_numpy(self.act_on(x))
 
     def act_on(self, features: Tensor) -> Tensor:
+        """Run the acting network on features, [N, size], and return [N, outputs]."""
         return one_network(self._acting_network()(features))
 
     def is_dense(self) -> bool:
-        """Say whether it has only the built-in dense layers, on the CPU."""
+        """Say whether every network is made of the built-in dense layers alone, on the CPU."""
         networks = [n for n in self.networks.values() if type(n) is not nn.ParameterDict]
         return self.device.type == "cpu" and all(is_unchanged(n, Ensemble) for n in networks)
 
@@ -158,6 +197,7 @@ class OffPolicyLearner(TorchLearner):
         return self.networks[next(iter(self.network_attributes))]
 
     def save(self) -> dict[str, Any]:
+        """Return a copy of all that resuming needs. The keys are stored in checkpoints."""
         return {
             "network": self.save_modules(),
             "rewards": self.scale_rewards.moments.save(),
@@ -169,6 +209,7 @@ class OffPolicyLearner(TorchLearner):
         }
 
     def load(self, state: Mapping[str, Any]) -> None:
+        """Restore what `save` returned."""
         self.load_modules(state["network"])
         if "rewards" in state:  # Format 1 has none.
             self.scale_rewards.moments.load(state["rewards"])
@@ -180,7 +221,7 @@ class OffPolicyLearner(TorchLearner):
         for name, target in self.targets.items():
             target.values.copy_(torch.tensor(state["targets"][name]))
             # Before any update, the weights may be another run's. Buffers are always copied.
-            target.follow(0.0 if self.updates else 1.0)
+            target.polyak_update(0.0 if self.updates else 1.0)
 
 
 def one_network(outputs: Tensor) -> Tensor:

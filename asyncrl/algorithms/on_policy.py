@@ -1,4 +1,4 @@
-"""What PPO, APPO, IMPALA and A3C have in common: a network, its inputs, and a state to save."""
+"""The base class of PPO, APPO, IMPALA, A3C and BC: their network, inputs and saved state."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -24,6 +24,8 @@ from asyncrl.nets.tensors import to_numpy
 
 
 class GradientSettings(SteadyingSettings):
+    """The `learn` settings of every policy-gradient algorithm."""
+
     lr: Schedule = 5e-4
     """Adam's step size. It may be a schedule."""
     gamma: Fraction = 0.99
@@ -52,7 +54,10 @@ class Outputs:
 
 
 class OnPolicyLearner(TorchLearner):
-    """One optimiser trains `network`, and whatever a subclass adds."""
+    """A learner that trains an actor-critic network on unrolls. A subclass supplies `learn`.
+
+    One optimiser trains `network`, and whatever a subclass adds.
+    """
 
     policy: ClassVar[type] = DensePolicy
 
@@ -68,6 +73,7 @@ class OnPolicyLearner(TorchLearner):
         return self.network
 
     def finish_building(self) -> None:
+        """Have the optimiser train what a subclass replaced or added, and find the memory."""
         super().finish_building()
         parameters = [*self.network.parameters(), *self.added.parameters()]
         if type(self.optimizer) is FlatAdam and not self.optimizer.trains(parameters):
@@ -81,21 +87,27 @@ class OnPolicyLearner(TorchLearner):
         self._memory = memories[0] if self.has_memory else None
 
     def observe(self, unrolls: Unrolls) -> tuple[Observed, Tensor]:
-        """Update the statistics, and return all (T + 1) * B rows, with the samples acted on."""
-        count, observation = unrolls.reward.size, unrolls.observation
+        """Update the observation statistics, and return the network's input and the samples.
+
+        Both cover all (T + 1) * B rows, flattened. A sample is an action as the policy drew it.
+        """
+        count = unrolls.reward.size
+        observation = unrolls.observation
         stepped = np.flatnonzero(unrolls.stepped)
-        if (allowed := self.heads.mask(observation, count)) is not None:
+        allowed = self.heads.mask(observation, count)
+        if allowed is not None:
             self.heads.warn_of_empty(allowed[stepped])
         self.inputs.measure(observation, count, stepped)
         encoded = self.inputs.encoded(observation)
         observed = Observed(
-            self.tensor(self.inputs(observation, count)),
-            tree_map(lambda values: values.reshape(count, *values.shape[2:]), encoded),
-            None if allowed is None else self.tensor(allowed),
+            features=self.tensor(self.inputs(observation, count)),
+            encoded=tree_map(lambda values: values.reshape(count, *values.shape[2:]), encoded),
+            mask=None if allowed is None else self.tensor(allowed),
         )
         if self.has_memory:
-            state, is_first = self.tensor(unrolls.state), self.tensor(unrolls.is_first)
-            observed = replace(observed, state=state, is_first=is_first)
+            observed = replace(
+                observed, state=self.tensor(unrolls.state), is_first=self.tensor(unrolls.is_first)
+            )
         # The row to bootstrap from has no action; a filler lets one pass cover all rows.
         taken = unrolls.extras["sample"]
         return observed, self.tensor(np.concatenate([taken, taken[-1:]]).reshape(count, -1))
@@ -106,7 +118,8 @@ class OnPolicyLearner(TorchLearner):
 
     def rewards(self, unrolls: Unrolls) -> Array:
         """Return the reward to learn from for each action, [T, B]."""
-        settings, reward = self.settings, self.shape_rewards(unrolls)
+        settings = self.settings
+        reward = self.shape_rewards(unrolls)
         if settings.clip_rewards:
             reward = np.clip(reward, -1, 1)
         if settings.normalize_rewards:
@@ -114,28 +127,45 @@ class OnPolicyLearner(TorchLearner):
         return reward
 
     def forward(self, unrolls: Unrolls, only: Array | None = None) -> Outputs:
-        """Run the network on every unroll, or `only` on those at these places in the batch."""
-        (observed, sample), shape = self.observe(unrolls), unrolls.reward.shape
+        """Run the network on every unroll, or `only` on those at these indices in the batch."""
+        observed, sample = self.observe(unrolls)
+        shape = unrolls.reward.shape
         if only is not None:
             rows = np.arange(len(sample)).reshape(shape)[:, only]
-            observed, sample, shape = observed[rows.ravel()], take(sample, rows.ravel()), rows.shape
+            observed = observed[rows.ravel()]
+            sample = take(sample, rows.ravel())
+            shape = rows.shape
         parameters, value = self.network(observed)
-        log_prob, entropy = self.heads.log_prob(parameters, sample), self.heads.entropy(parameters)
-        return Outputs(log_prob.view(shape)[:-1], entropy.view(shape)[:-1], value.view(shape))
+        log_prob = self.heads.log_prob(parameters, sample)
+        entropy = self.heads.entropy(parameters)
+        return Outputs(
+            log_prob=log_prob.view(shape)[:-1],
+            entropy=entropy.view(shape)[:-1],
+            value=value.view(shape),
+        )
 
     def actor_critic_loss(
         self, outputs: Outputs, advantage: Array, target: Array, valid: Array
     ) -> tuple[Tensor, dict[str, float]]:
-        """Return the plain policy gradient's loss, with the value's and an entropy bonus."""
-        chosen = self.tensor(valid)
-        weight, goal = (self.tensor(x[valid].astype(np.float32)) for x in (advantage, target))
-        policy_loss = -(outputs.log_prob[chosen] * weight).mean()
-        value_loss = torch.nn.functional.mse_loss(outputs.value[:-1][chosen], goal)
-        entropy = outputs.entropy[chosen].mean()
-        bonus = value_at(self.settings.entropy, self.env_steps)
-        loss = policy_loss + self.settings.value_weight * value_loss - bonus * entropy
-        parts = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
-        return loss, {name: x.item() for name, x in (parts | {"loss": loss}).items()}
+        """Return the actor-critic loss over the `valid` actions, and its metrics.
+
+        That is the plain policy gradient's loss, plus the value's, less an entropy bonus. The
+        arrays are [T, B].
+        """
+        is_valid = self.tensor(valid)
+        valid_advantage = self.tensor(advantage[valid].astype(np.float32))
+        valid_target = self.tensor(target[valid].astype(np.float32))
+        policy_loss = -(outputs.log_prob[is_valid] * valid_advantage).mean()
+        value_loss = torch.nn.functional.mse_loss(outputs.value[:-1][is_valid], valid_target)
+        entropy = outputs.entropy[is_valid].mean()
+        entropy_weight = value_at(self.settings.entropy, self.env_steps)
+        loss = policy_loss + self.settings.value_weight * value_loss - entropy_weight * entropy
+        return loss, {
+            "policy_loss": policy_loss.item(),
+            "value_loss": value_loss.item(),
+            "entropy": entropy.item(),
+            "loss": loss.item(),
+        }
 
     @torch.no_grad()
     def act_in_torch(
@@ -145,20 +175,23 @@ class OnPolicyLearner(TorchLearner):
         allowed = None if mask is None else self.tensor(mask)
         observed = Observed(self.tensor(features), encoded, allowed)
         if self._memory:
-            goes_on = self.tensor(np.zeros((1, len(features)), bool))
-            observed = replace(observed, state=self.tensor(state), is_first=goes_on)
+            # The caller has already cleared the memory of streams whose episodes begin.
+            is_first = self.tensor(np.zeros((1, len(features)), bool))
+            observed = replace(observed, state=self.tensor(state), is_first=is_first)
         parameters, _ = self.network(observed)
         if self._memory and self._memory.state is not None:
             state = to_numpy(self._memory.state)
         return [tree_map(to_numpy, head) for head in parameters], state
 
     def weights(self) -> dict[str, Array]:
+        """Return the weights that the policy acts with, and the observation statistics."""
         network = self.network
         is_plain = isinstance(network, ActorCritic) and network.acts_in_numpy()
         weights = network.policy_weights() if is_plain else self.own_weights()
         return weights | self.inputs.weights()
 
     def save(self) -> dict[str, Any]:
+        """Return a copy of all that resuming needs. The keys are stored in checkpoints."""
         return {
             "network": self.save_modules(),
             "optimizer": self.optimizer.save(),
@@ -168,6 +201,7 @@ class OnPolicyLearner(TorchLearner):
         }
 
     def load(self, state: Mapping[str, Any]) -> None:
+        """Restore what `save` returned."""
         self.load_modules(state["network"])
         self.optimizer.load(state["optimizer"])
         self.inputs.moments.load(state["observations"])

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -27,17 +27,26 @@ from asyncrl.data.trees import Array
 from asyncrl.nets.observed import Observed, take
 from asyncrl.nets.tensors import to_numpy
 
-_MAX_IMPORTANCE = 2.0
-# Rows, without an encoder and with one. The activations of a whole batch can take gigabytes.
-_AT_ONCE, _ENCODED_AT_ONCE = 1 << 14, 1 << 8
+_MAX_IMPORTANCE = 2.0  # Where the importance weight for the acting policy is clipped.
+# Rows in one forward pass, without an encoder and with one. The activations of a whole batch can
+# take gigabytes.
+_ROWS_PER_PASS = 1 << 14
+_ENCODED_ROWS_PER_PASS = 1 << 8
 
-Outcome = tuple[float, dict[str, float]]
-"""Of a gradient step: the gradient's norm, and the metrics."""
+
+class _StepResult(NamedTuple):
+    """What one gradient step reports."""
+
+    grad_norm: float
+    metrics: dict[str, float]
 
 
 @dataclass(frozen=True)
 class Minibatch:
-    """Rows, [N, ...]. `log_prob` is under the weights that the batch began with."""
+    """The rows that `PPO.loss` reads, [N, ...]. Indexing it selects rows.
+
+    `log_prob` is under the weights that the batch began with, and `target` is the value's.
+    """
 
     observed: Observed
     sample: Tensor
@@ -46,12 +55,20 @@ class Minibatch:
     target: Tensor
 
     def __getitem__(self, rows: Array) -> "Minibatch":
-        observed, *columns = vars(self).values()
-        return Minibatch(observed[rows], *(take(column, rows) for column in columns))
+        return Minibatch(
+            observed=self.observed[rows],
+            sample=take(self.sample, rows),
+            log_prob=take(self.log_prob, rows),
+            advantage=take(self.advantage, rows),
+            target=take(self.target, rows),
+        )
 
 
 class PPO(OnPolicyLearner):
-    """To change the algorithm, subclass it: override `loss`, and extend `Settings`."""
+    """Trains on each batch for several epochs of minibatches, with the clipped objective.
+
+    To change the algorithm, subclass it: override `loss`, and extend `Settings`.
+    """
 
     class Settings(GradientSettings, OnPolicySettings):
         unroll: int = Field(128, ge=1, le=1 << 20)
@@ -72,14 +89,18 @@ class PPO(OnPolicyLearner):
     )  # fmt: skip
 
     def learn(self, batch: Batch) -> Iterator[dict[str, float]]:
+        """Estimate advantages once, and then take a gradient step for each minibatch."""
         if not batch.valid.any():
             return
-        settings, self.env_steps = self.settings, batch.env_steps
-        rows, lr = self.prepare(batch), self.step_size()
-        step = self._step_directly(rows, lr) or partial(self._step, rows, lr)
+        settings = self.settings
+        self.env_steps = batch.env_steps
+        rows = self.prepare(batch)
+        lr = self.step_size()
+        step = self._make_direct_step(rows, lr) or partial(self._step, rows, lr)
         for _ in range(settings.epochs):
-            for chosen in self.split(batch.valid, settings.minibatch, shuffle=True):
-                norm, metrics = step(chosen[self.data_parallel.share(len(chosen))])
+            for indices in self.split(batch.valid, settings.minibatch, shuffle=True):
+                shard = self.data_parallel.shard(len(indices))
+                norm, metrics = step(indices[shard])
                 loss = metrics["loss"] if math.isfinite(norm) else math.nan
                 yield metrics | {"loss": loss, "grad_norm": norm, "lr": lr}
 
@@ -112,72 +133,99 @@ class PPO(OnPolicyLearner):
     @torch.no_grad()
     def prepare(self, batch: Batch) -> Minibatch:
         """Update the normalisers, estimate advantages, and return the batch's rows, flattened."""
-        valid, shape = batch.valid, batch.reward.shape
+        shape = batch.reward.shape
         observed, sample = self.observe(batch)
         log_prob, value = self._evaluate(observed, sample, shape)
         log_importance = to_numpy(log_prob).reshape(shape)[:-1] - batch.extras["log_prob"]
         advantage, target = self.estimate(batch, to_numpy(value).reshape(shape), log_importance)
-        if self.settings.normalize_advantages and len(own := advantage[valid]) > 1:
-            advantage = (advantage - own.mean()) / (own.std() + 1e-8)
+        if self.settings.normalize_advantages:
+            valid_advantage = advantage[batch.valid]
+            if len(valid_advantage) > 1:
+                advantage = (advantage - valid_advantage.mean()) / (valid_advantage.std() + 1e-8)
         advantage *= np.exp(np.minimum(log_importance, math.log(_MAX_IMPORTANCE)))
-        estimates = (self.tensor(x.astype(np.float32).ravel()) for x in (advantage, target))
-        return Minibatch(observed, sample, log_prob, *estimates)
+        return Minibatch(
+            observed=observed,
+            sample=sample,
+            log_prob=log_prob,
+            advantage=self.tensor(advantage.astype(np.float32).ravel()),
+            target=self.tensor(target.astype(np.float32).ravel()),
+        )
 
     def estimate(self, batch: Batch, value: Array, log_importance: Array) -> tuple[Array, Array]:
         """Return each action's advantage, and the target for the value before it, [T, B]."""
-        settings, outcomes = self.settings, (batch.is_terminal[1:], batch.stepped)
         advantage = generalized_advantages(
-            self.rewards(batch), value, *outcomes, settings.gamma, settings.gae_lambda
+            reward=self.rewards(batch),
+            value=value,
+            is_terminal=batch.is_terminal[1:],
+            stepped=batch.stepped,
+            gamma=self.settings.gamma,
+            lam=self.settings.gae_lambda,
         )
         return advantage, advantage + value[:-1]
 
     def split(self, wanted: Array, size: int, *, shuffle: bool) -> list[Array]:
-        """Deal out the numbers of the `wanted` rows. With memory, a stream's stay together."""
-        order = self.rng.permutation if shuffle else np.asarray
+        """Split the flat indices of the `wanted` rows into minibatches of about `size`.
+
+        `wanted` is a mask, [T, B]. With memory, the rows of a stream stay together.
+        """
+        arrange = self.rng.permutation if shuffle else np.asarray
         # Counted on all rows, so that the ends of episodes don't change how many steps are taken.
-        parts, rows = math.ceil(wanted.size / size), np.flatnonzero(wanted)
+        count = math.ceil(wanted.size / size)
+        rows = np.flatnonzero(wanted)
         if not self.has_memory:
-            return np.array_split(order(rows), min(parts, len(rows)))
-        streams = order(np.flatnonzero(wanted.any(0)))
-        groups = np.array_split(streams, min(parts, len(streams)))
+            return np.array_split(arrange(rows), min(count, len(rows)))
+        streams = arrange(np.flatnonzero(wanted.any(0)))
+        groups = np.array_split(streams, min(count, len(streams)))
         return [rows[np.isin(rows % wanted.shape[1], group)] for group in groups]
 
-    def _step(self, rows: Minibatch, lr: float, chosen: Array) -> Outcome:
-        loss, metrics = self.loss(rows[chosen])
+    def _step(self, rows: Minibatch, lr: float, indices: Array) -> _StepResult:
+        """Take a gradient step on the rows at `indices`, by autograd."""
+        loss, metrics = self.loss(rows[indices])
         norm = self.optimizer.step(loss, lr, self.settings.max_grad_norm)
-        return norm, {k: torch.as_tensor(x).item() for k, x in (metrics | {"loss": loss}).items()}
+        scalars = metrics | {"loss": loss}
+        return _StepResult(norm, {name: torch.as_tensor(x).item() for name, x in scalars.items()})
 
-    def _step_directly(self, rows: Minibatch, lr: float) -> Callable[[Array], Outcome] | None:
-        """Return a faster `_step`, unless the loss or the network is another."""
-        if not (still_has(self, _WORKED_OUT) and (direct := DirectPPO.of(self.network))):
+    def _make_direct_step(
+        self, rows: Minibatch, lr: float
+    ) -> Callable[[Array], _StepResult] | None:
+        """Return a faster `_step` in NumPy, or None if the loss or the network rules that out."""
+        if not still_has(self, _REPLACED_BY_DIRECT):
             return None
-        settings, estimates = self.settings, (rows.log_prob, rows.advantage, rows.target)
-        columns = _as_arrays(rows.observed, rows.sample, *estimates)
-        clip, bonus = (value_at(x, self.env_steps) for x in (settings.clip, settings.entropy))
+        direct = DirectPPO.of(self.network)
+        if direct is None:
+            return None
+        settings = self.settings
+        columns = _as_arrays(rows.observed, rows.sample, rows.log_prob, rows.advantage, rows.target)
+        clip = value_at(settings.clip, self.env_steps)
+        bonus = value_at(settings.entropy, self.env_steps)
 
-        def step(chosen: Array) -> Outcome:
-            own = [None if column is None else column.take(chosen, 0) for column in columns]
-            gradients, metrics = direct.loss(own, clip, bonus, settings.value_weight)
+        def step(indices: Array) -> _StepResult:
+            minibatch = [None if column is None else column.take(indices, 0) for column in columns]
+            gradients, metrics = direct.loss(minibatch, clip, bonus, settings.value_weight)
             norm = self.optimizer.step_along(metrics["loss"], gradients, lr, settings.max_grad_norm)
-            return norm, metrics
+            return _StepResult(norm, metrics)
 
         return step
 
     def _evaluate(self, observed: Observed, sample: Tensor, shape: tuple[int, ...]) -> Tensor:
-        """Return the log probability and the value of every row."""
-        if direct := DirectPPO.of(self.network):
+        """Return the log probability and the value of every row, as [2, rows]."""
+        direct = DirectPPO.of(self.network)
+        if direct is not None:
             return self.tensor(direct.evaluate(*_as_arrays(observed, sample)))
-        log_prob, value = both = torch.empty((2, len(sample)), device=self.device)
-        at_once = _AT_ONCE if self.inputs.features.encoded_space is None else _ENCODED_AT_ONCE
-        for rows in self.split(np.ones(shape, bool), at_once, shuffle=False):
+        results = torch.empty((2, len(sample)), device=self.device)
+        log_prob, value = results  # Views, which fill `results`.
+        has_encoder = self.inputs.features.encoded_space is not None
+        rows_per_pass = _ENCODED_ROWS_PER_PASS if has_encoder else _ROWS_PER_PASS
+        for rows in self.split(np.ones(shape, bool), rows_per_pass, shuffle=False):
             parameters, value[rows] = self.network(observed[rows])
             log_prob[rows] = self.heads.log_prob(parameters, take(sample, rows))
-        return both
+        return results
 
 
-_WORKED_OUT = (PPO.loss,)  # Noted now, before anything can patch them.
+_REPLACED_BY_DIRECT = (PPO.loss,)  # Noted on import, before anything can patch it.
 
 
 def _as_arrays(observed: Observed, sample: Tensor, *more: Tensor) -> list[Array | None]:
+    """Return the columns that `DirectPPO` takes: features, samples, masks, and then `more`."""
     tensors = observed.features, sample, observed.mask, *more
     return [None if tensor is None else tensor.numpy() for tensor in tensors]

@@ -22,7 +22,10 @@ from asyncrl.nets.value_policies import LOG_STD_RANGE, SquashedPolicy
 
 
 class SAC(OffPolicyLearner):
-    """Actions, and so entropies, are in units in which the bounds are -1 and 1."""
+    """Learns a stochastic actor for continuous actions, which maximises value plus entropy.
+
+    Actions, and so entropies, are in units in which the bounds are -1 and 1.
+    """
 
     class Settings(ValueSettings):
         batch: BatchSize = 256
@@ -46,22 +49,28 @@ class SAC(OffPolicyLearner):
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
         settings = self.settings
-        self.controls = ContinuousHead(spec.action_space)
-        inputs, actions = self.size, self.controls.size
-        self.target_entropy = (
-            -actions if settings.target_entropy is None else settings.target_entropy
+        self.continuous_head = ContinuousHead(spec.action_space)
+        action_size = self.continuous_head.size
+        self.target_entropy = settings.target_entropy
+        if self.target_entropy is None:
+            self.target_entropy = -action_size
+        self.actor = Ensemble(self.size, 2 * action_size, spec.model, self.generator)
+        self.critics = Ensemble(
+            self.size + action_size, 1, spec.model, self.generator, count=settings.critics
         )
-        self.actor = Ensemble(inputs, 2 * actions, spec.model, self.generator)
-        self.critics = Ensemble(inputs + actions, 1, spec.model, self.generator, settings.critics)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(settings.alpha)))
         self.add("actor", self.actor)
         self.add("critics", self.critics, with_target=True, encodes=True)
         self.add("temperature", nn.ParameterDict({"log_alpha": self.log_alpha}))
 
     def learn(self, batch: Transitions) -> Iterator[dict[str, Any]]:
-        batch = self.share(batch)
-        lr, alpha = self.step_size(), math.exp(self.log_alpha.item())
-        if (metrics := (self._direct or self).update(batch, lr, alpha)) is None:
+        """Make one update, in NumPy where that computes the same as `update`."""
+        batch = self.prepare(batch)
+        lr = self.step_size()
+        alpha = math.exp(self.log_alpha.item())
+        update = self._direct.update if self._direct else self.update
+        metrics = update(batch, lr, alpha)
+        if metrics is None:
             yield {"loss": math.nan}
             return
         self.updates += 1
@@ -69,19 +78,24 @@ class SAC(OffPolicyLearner):
         yield metrics | {"alpha": alpha, "lr": lr, "priorities": priorities}
 
     def update(self, batch: Transitions, lr: float, alpha: float) -> dict[str, Any] | None:
-        """Step the critics, the actor and the temperature; or none, if the loss is not finite."""
+        """Step the critics, the actor and the temperature, and return the metrics.
+
+        If the critics' loss is not finite, nothing changes and the result is None.
+        """
         optimizers = self.optimizers
-        loss, errors, now = self.critic_loss(batch)
+        loss, errors, obs = self.critic_loss(batch)
         if not math.isfinite(optimizers["critics"].step(loss, lr)):
             return None
-        self.targets["critics"].follow(self.settings.tau)
+        self.targets["critics"].polyak_update(self.settings.tau)
 
-        action, log_prob = self.draw(now := now.detach())
+        obs = obs.detach()  # Only the critics' loss trains the encoder.
+        action, log_prob = self.rsample(obs)
         entropy = -log_prob.mean()
-        value = each_critic(self.critics(torch.cat([now, action], 1))).min(0).values.mean()
+        value = each_critic(self.critics(torch.cat([obs, action], 1))).min(0).values.mean()
         actor_loss = -value.add(entropy, alpha=alpha)
         optimizers["actor"].step(actor_loss, lr)
-        optimizers["temperature"].step(self.log_alpha * (entropy.item() - self.target_entropy), lr)
+        temperature_loss = self.log_alpha * (entropy.item() - self.target_entropy)
+        optimizers["temperature"].step(temperature_loss, lr)
 
         return {
             "loss": loss.item(),
@@ -93,33 +107,41 @@ class SAC(OffPolicyLearner):
 
     def critic_loss(self, batch: Transitions) -> tuple[Tensor, Tensor, Tensor]:
         """Return the critics' loss, their errors [critics, B], and the observations' features."""
-        now, later, reward, discount, weight = self.unpack(batch)
+        tensors = self.unpack(batch)
         with torch.no_grad():
-            next_action, next_log_prob = self.draw(later)
-            next_values = self.targets["critics"](torch.cat([later, next_action], 1))
+            next_action, next_log_prob = self.rsample(tensors.next_obs)
+            next_values = self.targets["critics"](torch.cat([tensors.next_obs, next_action], 1))
             next_value = each_critic(next_values).amin(0) - self.log_alpha.exp() * next_log_prob
-            goal = reward.addcmul(discount, next_value)
-        values = self.critics(torch.cat([now, self.tensor(batch.extras["unit"])], 1))
-        errors = each_critic(values) - goal
-        return (errors.square() * weight).mean(), errors, now
+            target = tensors.reward.addcmul(tensors.discount, next_value)
+        action = self.tensor(batch.extras["unit"])
+        values = each_critic(self.critics(torch.cat([tensors.obs, action], 1)))
+        errors = values - target
+        loss = (errors.square() * tensors.weight).mean()
+        return loss, errors, tensors.obs
 
-    def draw(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Return actions that gradients pass through, and their log-probabilities."""
-        distribution = self.controls.distribution
+    def rsample(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Return reparameterised samples of the actor's actions, and their log-probabilities."""
+        distribution = self.continuous_head.distribution
         mean, log_std = one_network(self.actor(features)).chunk(2, 1)
         parameters = mean, log_std.clamp(*LOG_STD_RANGE)
         sample = distribution.sample(parameters, self.data_parallel.noise(self.rng))
         return sample.tanh(), distribution.log_prob(parameters, sample)
 
     def weights(self) -> dict[str, Array]:
+        """Return the actor's weights, and whether the policy is still to explore uniformly."""
         exploration = {"untrained": np.array(not self.updates)}
         return self.policy_weights() | exploration
 
     @cached_property
     def _direct(self) -> DirectSAC | None:
-        """Made at the first update, when any subclass has put its own parts in place."""
-        return DirectSAC(self) if self.is_dense() and still_has(self, _WORKED_OUT) else None
+        """The faster NumPy version of `update`, or None if a subclass has changed what that does.
+
+        It is made at the first update, when any subclass has put its own networks in place.
+        """
+        if not (self.is_dense() and still_has(self, _REPLACED_BY_DIRECT)):
+            return None
+        return DirectSAC(self)
 
 
-# Noted now, before anything can patch them.
-_WORKED_OUT = SAC.update, SAC.critic_loss, SAC.draw, SAC.unpack
+# The original methods, noted on import, before anything can patch them.
+_REPLACED_BY_DIRECT = SAC.update, SAC.critic_loss, SAC.rsample, SAC.unpack

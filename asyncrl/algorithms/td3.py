@@ -26,7 +26,10 @@ from asyncrl.nets.value_policies import NoisyPolicy
 
 
 class TD3(OffPolicyLearner):
-    """Actions, and so the noises, are in units in which the bounds are -1 and 1."""
+    """Learns a deterministic actor for continuous actions, against the lowest of its critics.
+
+    Actions, and so the noises, are in units in which the bounds are -1 and 1.
+    """
 
     class Settings(ValueSettings):
         batch: BatchSize = 256
@@ -54,17 +57,21 @@ class TD3(OffPolicyLearner):
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
         settings = self.settings
-        inputs, actions = self.size, ContinuousHead(spec.action_space).size
-        self.actor = Ensemble(inputs, actions, spec.model, self.generator)
-        self.critics = Ensemble(inputs + actions, 1, spec.model, self.generator, settings.critics)
+        action_size = ContinuousHead(spec.action_space).size
+        self.actor = Ensemble(self.size, action_size, spec.model, self.generator)
+        self.critics = Ensemble(
+            self.size + action_size, 1, spec.model, self.generator, count=settings.critics
+        )
         self._mean_value = math.nan
         self.add("actor", self.actor, with_target=True)
         self.add("critics", self.critics, with_target=True, encodes=True)
 
     def learn(self, batch: Transitions) -> Iterator[dict[str, Any]]:
-        settings, batch = self.settings, self.share(batch)
+        """Step the critics; and every `policy_delay` updates, the actor and the targets too."""
+        settings = self.settings
+        batch = self.prepare(batch)
         lr = self.step_size()
-        loss, errors, now = self.critic_loss(batch)
+        loss, errors, obs = self.critic_loss(batch)
         if not math.isfinite(self.optimizers["critics"].step(loss, lr)):
             yield {"loss": math.nan}
             return
@@ -72,12 +79,14 @@ class TD3(OffPolicyLearner):
         self.updates += 1
         metrics = {"loss": loss.item(), "value": self._mean_value}
         if self.updates % settings.policy_delay == 0:
-            chosen = one_network(self.actor(now := now.detach())).tanh()
-            actor_loss = -each_critic(self.critics(torch.cat([now, chosen], 1)))[0].mean()
+            obs = obs.detach()  # Only the critics' loss trains the encoder.
+            action = one_network(self.actor(obs)).tanh()
+            first_critic_value = each_critic(self.critics(torch.cat([obs, action], 1)))[0]
+            actor_loss = -first_critic_value.mean()
             self.optimizers["actor"].step(actor_loss, lr)
             metrics["actor_loss"] = actor_loss.item()
             for target in self.targets.values():
-                target.follow(settings.tau)
+                target.polyak_update(settings.tau)
         yield metrics | {
             "noise": value_at(settings.noise, self.env_steps),
             "lr": lr,
@@ -86,22 +95,28 @@ class TD3(OffPolicyLearner):
 
     def critic_loss(self, batch: Transitions) -> tuple[Tensor, Tensor, Tensor]:
         """Return the critics' loss, their errors [critics, B], and the observations' features."""
-        settings, targets = self.settings, self.targets
-        now, later, reward, discount, weight = self.unpack(batch)
-        action, limit = self.tensor(batch.extras["unit"]), settings.target_noise_clip
+        settings = self.settings
+        tensors = self.unpack(batch)
+        action = self.tensor(batch.extras["unit"])
 
-        noise = self.tensor(
-            self.data_parallel.noise(self.rng).standard_normal(action.shape, np.float32)
-        )
+        # Target policy smoothing: clipped noise on the target actor's action.
+        rng = self.data_parallel.noise(self.rng)
+        noise = self.tensor(rng.standard_normal(action.shape, np.float32))
+        limit = settings.target_noise_clip
         noise = (noise * settings.target_noise).clamp(-limit, limit)
-        next_action = (one_network(targets["actor"](later)).tanh() + noise).clamp(-1, 1)
-        next_value = each_critic(targets["critics"](torch.cat([later, next_action], 1))).amin(0)
-        values = each_critic(self.critics(torch.cat([now, action], 1)))
+        next_action = one_network(self.targets["actor"](tensors.next_obs)).tanh()
+        next_action = (next_action + noise).clamp(-1, 1)
+        next_values = self.targets["critics"](torch.cat([tensors.next_obs, next_action], 1))
+        target = tensors.reward.addcmul(tensors.discount, each_critic(next_values).amin(0))
+
+        values = each_critic(self.critics(torch.cat([tensors.obs, action], 1)))
         self._mean_value = values.detach().mean().item()
-        errors = values - reward.addcmul(discount, next_value)
-        return (errors.square() * weight).mean(), errors, now
+        errors = values - target
+        loss = (errors.square() * tensors.weight).mean()
+        return loss, errors, tensors.obs
 
     def weights(self) -> dict[str, Array]:
+        """Return the actor's weights, with what the policy needs in order to explore."""
         noise = np.array(value_at(self.settings.noise, self.env_steps))
         exploration = {"noise": noise, "untrained": np.array(not self.updates)}
         return self.policy_weights() | exploration

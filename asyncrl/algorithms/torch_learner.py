@@ -18,12 +18,12 @@ from asyncrl.nets.inputs import Inputs
 from asyncrl.nets.policy import OWN_NETWORK
 from asyncrl.nets.tensors import choose_device, to_numpy, to_tensor
 
-_FINAL_LR = 0.02  # As a share of the first.
-_ADDED = "added."
+_FINAL_LR = 0.02  # As a fraction of the initial one.
+_ADDED = "added."  # Begins the stored names of the weights that a subclass added.
 
 
 class _FinishesAfterInit(ABCMeta):
-    """Calls `finish_building` once the outermost `__init__` has returned."""
+    """A metaclass that calls `finish_building` once the outermost `__init__` has returned."""
 
     def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
         learner = super().__call__(*arguments, **keywords)
@@ -32,7 +32,10 @@ class _FinishesAfterInit(ABCMeta):
 
 
 class TorchLearner(metaclass=_FinishesAfterInit):
-    """A subclass may add modules and parameters in `__init__`, or replace those that are there."""
+    """The base of every learner that trains torch modules.
+
+    A subclass may add modules and parameters in `__init__`, or replace those that are there.
+    """
 
     Settings: ClassVar[Any]
     weight_keys: ClassVar[tuple[str, ...]] = ("network", "observations")
@@ -49,7 +52,7 @@ class TorchLearner(metaclass=_FinishesAfterInit):
 
     @classmethod
     def for_acting(cls, spec: AgentSpec) -> Self:
-        """Return a copy with which a policy can run a network that a subclass made its own."""
+        """Build a learner in `eval()` mode, with which a policy runs a subclass's own network."""
         learner = cls(replace(spec, threads=torch.get_num_threads()))
         learner.built_in_modules().eval()
         learner.added.eval()
@@ -65,22 +68,30 @@ class TorchLearner(metaclass=_FinishesAfterInit):
         known = {*built_in.modules(), *built_in.parameters()}
         added = nn.Module()
         for name, value in vars(self).items():
-            for label, part in _labelled_parts(name, value):
-                if isinstance(part, nn.Module | nn.Parameter) and part not in known:
-                    setattr(added, label, part)
+            for label, member in _labelled_members(name, value):
+                if isinstance(member, nn.Module | nn.Parameter) and member not in known:
+                    setattr(added, label, member)
         self.added = added.to(self.device)
 
     def step_size(self) -> float:
-        """Return `learn.lr` as it is now. One number falls near the end of a known budget."""
-        lr, decay = self.settings.lr, getattr(self.settings, "lr_decay", 0)
+        """Return the learning rate at `env_steps`.
+
+        If `learn.lr` is one number and the run has a budget of steps, it decays over the last
+        `learn.lr_decay` of that budget.
+        """
+        lr = self.settings.lr
+        decay = getattr(self.settings, "lr_decay", 0)
         if not isinstance(lr, list) and decay and self._budget:
-            lr = [[(1 - decay) * self._budget, lr], [self._budget, _FINAL_LR * lr]]
+            decay_start = (1 - decay) * self._budget
+            lr = [[decay_start, lr], [self._budget, _FINAL_LR * lr]]
         return value_at(lr, self.env_steps)
 
     def set_threads(self, count: int) -> None:
+        """Set how many CPU threads torch uses, for the whole process."""
         torch.set_num_threads(count)
 
     def tensor(self, array: Array) -> Tensor:
+        """Return `array` as a tensor on the learner's device."""
         return to_tensor(array, self.device)
 
     def save_modules(self) -> dict[str, Array]:
@@ -107,6 +118,7 @@ class TorchLearner(metaclass=_FinishesAfterInit):
         return {OWN_NETWORK + name: array for name, array in self.save_modules().items()}
 
     def set_own_weights(self, weights: Mapping[str, Array]) -> None:
+        """Load what `own_weights` returned, from among any other weights."""
         own = [name for name in weights if name.startswith(OWN_NETWORK)]
         self.load_modules({name.removeprefix(OWN_NETWORK): weights[name] for name in own})
 
@@ -114,9 +126,9 @@ class TorchLearner(metaclass=_FinishesAfterInit):
         return self.built_in_modules().state_dict() | self.added.state_dict(prefix=_ADDED)
 
 
-def _labelled_parts(name: str, value: Any) -> list[tuple[str, Any]]:
-    """Return an attribute, or the entries of one that is a plain list, tuple or dict."""
+def _labelled_members(name: str, value: Any) -> list[tuple[str, Any]]:
+    """Return an attribute with its name; or for a list, tuple or dict, its numbered entries."""
     if not isinstance(value, list | tuple | dict):
         return [(name, value)]
-    parts = value.values() if isinstance(value, dict) else value
-    return [(f"{name}_{place}", part) for place, part in enumerate(parts)]
+    entries = value.values() if isinstance(value, dict) else value
+    return [(f"{name}_{index}", entry) for index, entry in enumerate(entries)]

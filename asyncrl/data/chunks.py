@@ -13,30 +13,39 @@ from asyncrl.data.protocols import Decision
 from asyncrl.data.rows import Rows
 from asyncrl.data.trees import Array, Tree, as_array, tree_get, tree_leaves, tree_map, tree_put
 
+# A slot has as many rows as fit in this many bytes for the whole table, within the limits below.
 _TABLE_BYTES = 1 << 24
-_FEWEST_ROWS, _MOST_ROWS = 8, 256
+_FEWEST_ROWS = 8
+_MOST_ROWS = 256
 
 
 class ChunkTable:
-    """Holds each stream's rows since its episode began or was last cut, and the policy's memory.
+    """Collects rows into episodes, and holds the policy's memory, with a slot for each stream.
 
-    Columns are [slots, rows, ...]. A stream that fills its own moves them aside, so one long
-    episode costs the others nothing. Random choices have their own columns, as they lack extras.
+    A slot holds the rows since its episode began or was last cut. Columns are [slots, rows, ...]. A
+    stream that fills its slot sets the rows aside as a chunk, so one long episode costs the others
+    nothing. Random actions have their own columns, as they lack extras.
     """
 
     def __init__(self, streams: range, initial_state: Tree) -> None:
-        """`initial_state` is the memory of one stream at the start of an episode, [1, ...]."""
+        """Make an empty slot for each of `streams`.
+
+        `initial_state` is the memory of one stream at the start of an episode, [1, ...].
+        """
         size = len(streams)
-        # The place of each slot's newest row; its episode's steps before the columns; and how
-        # many of those were moved aside, and so are still held.
-        self._cursor, self._start, self._steps_aside = np.zeros((3, size), np.int64)
+        self._cursor = np.zeros(size, np.int64)  # The index of each slot's newest row.
+        self._start = np.zeros(size, np.int64)  # Its episode's steps before those in the columns.
+        self._steps_aside = np.zeros(size, np.int64)  # How many of those are still in `_aside`.
         self._aside: dict[int, list[Episode]] = {}
         self._streams = np.array(streams)
-        self._ids, self._next_id = [0] * size, count(secrets.randbits(62))
+        self._ids = [0] * size
+        self._next_id = count(secrets.randbits(62))
         self._infos: list[list[Any]] = [[] for _ in streams]
-        self._is_last, self._is_terminal, self._is_random = np.zeros((3, size), bool)
+        self._is_last = np.zeros(size, bool)
+        self._is_terminal = np.zeros(size, bool)
+        self._is_random = np.zeros(size, bool)
         self._rows: dict[str, Tree] = {}
-        self._choices: dict[bool, dict[str, Tree]] = {}
+        self._decisions: dict[bool, dict[str, Tree]] = {}  # By whether they are random.
         self._initial = tree_map(as_array, initial_state)
         self._has_memory = not (isinstance(initial_state, tuple) and not initial_state)
         self._state = tree_get(self._initial, np.zeros(size, np.int64))
@@ -52,16 +61,20 @@ class ChunkTable:
 
         An episode that a first row interrupts must have been abandoned.
         """
-        self._cursor[slots] = cursor = np.where(rows.is_first, 0, self._cursor[slots] + 1)
+        cursor = np.where(rows.is_first, 0, self._cursor[slots] + 1)
+        self._cursor[slots] = cursor
         values = {"observation": rows.observation, "reward": rows.reward}
         if not self._rows:
             size = len(self._streams) * sum(leaf[:1].nbytes for _, leaf in tree_leaves(values))
             self._capacity = min(max(_TABLE_BYTES // size, _FEWEST_ROWS), _MOST_ROWS)
             self._rows = self._allocate(values)
         tree_put(self._rows, (slots, cursor), values)
-        self._is_last[slots], self._is_terminal[slots] = rows.is_last, rows.is_terminal
-        for slot in (opening := slots[rows.is_first]).tolist():
-            self._ids[slot], self._infos[slot] = next(self._next_id), []
+        self._is_last[slots] = rows.is_last
+        self._is_terminal[slots] = rows.is_terminal
+        opening = slots[rows.is_first]
+        for slot in opening.tolist():
+            self._ids[slot] = next(self._next_id)
+            self._infos[slot] = []
         if self._has_memory:
             tree_put(self._state, opening, self._initial)
         assert rows.infos is not None
@@ -70,13 +83,14 @@ class ChunkTable:
         if self._capacity - 1 in cursor.tolist():
             full = slots[(cursor == self._capacity - 1) & ~rows.is_last]
             self._steps_aside[full] += self._cursor[full]
-            for slot, chunk in zip(full.tolist(), self._empty(full), strict=True):
+            for slot, chunk in zip(full.tolist(), self._drain(full), strict=True):
                 self._aside.setdefault(slot, []).append(chunk)
         return self.cut(slots[rows.is_last])
 
     def pending(self, slots: Array) -> tuple[Rows, Tree]:
         """Return the newest row of each slot, and the memory to act on it with."""
-        cursor, is_last = self._cursor[slots], self._is_last[slots]
+        cursor = self._cursor[slots]
+        is_last = self._is_last[slots]
         rows = Rows(
             self._streams[slots],
             **tree_get(self._rows, (slots, cursor)),
@@ -87,7 +101,11 @@ class ChunkTable:
         return rows, tree_get(self._state, slots)
 
     def record(self, slots: Array, decision: Decision, version: int) -> list[Episode]:
-        """Add what was chosen for the newest rows. Return the steps that another kind chose."""
+        """Complete the newest row of each slot with what the policy chose.
+
+        A chunk's actions are all random or all a policy's. Where that changes, the steps so far are
+        cut, and returned.
+        """
         is_random = version == RANDOM
         others = self.cut(slots[self._is_random[slots] != is_random])
         self._is_random[slots] = is_random
@@ -97,40 +115,48 @@ class ChunkTable:
             "versions": np.full(len(slots), version),
             "state": tree_get(self._state, slots),
         }
-        if is_random not in self._choices:
-            self._choices[is_random] = self._allocate(values)
-        make_room_for(decision.extras, self._choices[is_random]["extras"])
-        tree_put(self._choices[is_random], (slots, self._cursor[slots]), values)
+        if is_random not in self._decisions:
+            self._decisions[is_random] = self._allocate(values)
+        make_room_for(decision.extras, self._decisions[is_random]["extras"])
+        tree_put(self._decisions[is_random], (slots, self._cursor[slots]), values)
         if self._has_memory and not is_random:
             tree_put(self._state, slots, decision.state)
         return others
 
     def cut(self, slots: Array) -> list[Episode]:
         """Take the steps that `slots` hold. Each one's newest row stays, to open its next chunk."""
-        if not len(slots) or not len(slots := slots[self.steps[slots] > 0]):
+        if not len(slots):  # As after most steps.
             return []
-        return self._complete(slots, self._empty(slots))
+        slots = slots[self.steps[slots] > 0]
+        if not len(slots):
+            return []
+        return self._prepend_set_aside(slots, self._drain(slots))
 
     def abandon(self, slots: Array) -> list[Episode]:
         """Give up the episodes under way in `slots`, and return what is left of them."""
-        if not len(begun := slots[self._cursor[slots] + self._start[slots] > 0]):
+        begun = slots[self._cursor[slots] + self._start[slots] > 0]
+        if not len(begun):
             return []
         chunks = self._chunks(begun, interrupted=True)
-        self._cursor[begun] = self._start[begun] = 0
-        return self._complete(begun, chunks)
+        self._cursor[begun] = 0
+        self._start[begun] = 0
+        return self._prepend_set_aside(begun, chunks)
 
-    def _empty(self, slots: Array) -> list[Episode]:
-        chunks, steps, is_last = self._chunks(slots), self._cursor[slots], self._is_last[slots]
-        kept = self._rows if is_last.all() else (self._rows, self._choices)
+    def _drain(self, slots: Array) -> list[Episode]:
+        """Return the steps in the columns as chunks, and move each newest row to the front."""
+        chunks = self._chunks(slots)
+        steps = self._cursor[slots]
+        is_last = self._is_last[slots]
+        kept = self._rows if is_last.all() else (self._rows, self._decisions)
         tree_put(kept, (slots, 0), tree_get(kept, (slots, steps)))
         for slot in slots.tolist():
             self._infos[slot] = self._infos[slot][-1:]
-        self._start[slots] = (self._start[slots] + steps) * ~is_last
+        self._start[slots] = np.where(is_last, 0, self._start[slots] + steps)
         self._cursor[slots] = 0
         return chunks
 
-    def _complete(self, slots: Array, chunks: list[Episode]) -> list[Episode]:
-        """Put what was moved aside in front of each slot's chunk."""
+    def _prepend_set_aside(self, slots: Array, chunks: list[Episode]) -> list[Episode]:
+        """Join each slot's chunk to the earlier ones that were set aside."""
         if not self._aside:
             return chunks
         self._steps_aside[slots] = 0
@@ -138,48 +164,63 @@ class ChunkTable:
         return [_join([*self._aside.pop(slot, ()), chunk]) for slot, chunk in each]
 
     def _chunks(self, slots: Array, *, interrupted: bool = False) -> list[Episode]:
-        chunks, rows = [], self._rows
+        """Return a copy of the steps in each slot's columns."""
+        chunks = []
+        rows = self._rows
         for slot in slots.tolist():
-            steps, is_terminal = self._cursor.item(slot), self._is_terminal.item(slot)
-            choices, taken = self._choices[self._is_random.item(slot)], (slot, slice(steps))
+            steps = self._cursor.item(slot)
+            is_terminal = self._is_terminal.item(slot)
+            decisions = self._decisions[self._is_random.item(slot)]
+            taken = slot, slice(steps)
             chunk = Episode(
-                self._ids[slot],
-                self._streams.item(slot),
-                self._start.item(slot),
-                _copy(rows["observation"], (slot, slice(steps + 1))),
-                self._infos[slot],
-                _copy(choices["actions"], taken),
-                rows["reward"][slot, 1 : steps + 1].copy(),
-                _copy(choices["extras"], taken),
-                choices["versions"][taken].copy(),
-                _copy(choices["state"], (slot, 0, ...)),
-                is_terminal,
-                self._is_last.item(slot) and not is_terminal,
-                interrupted,
+                id=self._ids[slot],
+                env=self._streams.item(slot),
+                start=self._start.item(slot),
+                observations=_copy(rows["observation"], (slot, slice(steps + 1))),
+                infos=self._infos[slot],
+                actions=_copy(decisions["actions"], taken),
+                rewards=rows["reward"][slot, 1 : steps + 1].copy(),
+                extras=_copy(decisions["extras"], taken),
+                versions=decisions["versions"][taken].copy(),
+                state=_copy(decisions["state"], (slot, 0, ...)),
+                terminated=is_terminal,
+                truncated=self._is_last.item(slot) and not is_terminal,
+                interrupted=interrupted,
             )
             chunks.append(chunk)
         return chunks
 
     def _allocate(self, values: Tree) -> Any:
+        """Return empty columns for values like these, which are [N, ...]."""
         shape = len(self._streams), self._capacity
         return tree_map(lambda leaf: np.zeros(shape + leaf.shape[1:], leaf.dtype), values)
 
 
 def _copy(columns: Tree, index: Any) -> Any:
+    """Return a copy of `index` of each leaf. An array and an empty tree take shorter ways."""
     if type(columns) is np.ndarray:
         return columns[index].copy()
-    return tree_map(lambda column: column[index].copy(), columns) if columns else type(columns)()
+    if not columns:
+        return type(columns)()
+    return tree_map(lambda column: column[index].copy(), columns)
 
 
-def _join(parts: list[Episode]) -> Episode:
-    *earlier, last = parts
+def _join(chunks: list[Episode]) -> Episode:
+    """Join consecutive chunks of one episode. Each begins with the last row of the one before."""
+    *earlier, last = chunks
     if not earlier:
         return last
     columns = [
-        {name: vars(part)[name] for name in ("actions", "rewards", "extras", "versions")}
-        | {"observations": tree_get(part.observations, slice(None if part is last else -1))}
-        for part in parts
+        {
+            "observations": tree_get(chunk.observations, slice(None if chunk is last else -1)),
+            "actions": chunk.actions,
+            "rewards": chunk.rewards,
+            "extras": chunk.extras,
+            "versions": chunk.versions,
+        }
+        for chunk in chunks
     ]
     joined = tree_map(lambda *pieces: np.concatenate(pieces), *columns)
-    infos = [info for part in earlier for info in part.infos[:-1]] + last.infos
-    return replace(last, start=parts[0].start, state=parts[0].state, infos=infos, **joined)
+    infos = [info for chunk in earlier for info in chunk.infos[:-1]] + last.infos
+    first = earlier[0]
+    return replace(last, start=first.start, state=first.state, infos=infos, **joined)

@@ -21,7 +21,10 @@ Source = str | os.PathLike[str]
 
 
 class EpisodeDataset(torch.utils.data.Dataset[dict[str, Any]]):
-    """All of the files in `sources`, read into memory by `threads` threads. An item is a step."""
+    """A dataset of recorded episodes, in which an item is one step.
+
+    All of the files in `sources` are read into memory, by `threads` threads.
+    """
 
     def __init__(self, sources: Source | Sequence[Source], *, threads: int | None = None) -> None:
         listed = [sources] if isinstance(sources, str | os.PathLike) else sources

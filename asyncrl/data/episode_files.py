@@ -17,7 +17,10 @@ _CRC = 4  # Bytes, at the very end.
 
 
 class EpisodeFolder:
-    """Is made with the first episode. If it is to be `fresh`, one with episodes is refused."""
+    """A folder that episodes are written to, which is made with the first of them.
+
+    If it is to be `fresh`, one that already has episodes is refused.
+    """
 
     def __init__(self, path: str | os.PathLike[str], *, fresh: bool = True) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -25,7 +28,10 @@ class EpisodeFolder:
             raise UsageError(f"{path} is a file, or holds episodes. Choose another folder.")
 
     def write(self, episode: Recording) -> None:
-        name = f"{episode.id:06d}" + f"-{episode.start}" * (episode.start > 0)
+        """Write an episode, or a chunk of one, to a file of its own."""
+        name = f"{episode.id:06d}"
+        if episode.start > 0:
+            name += f"-{episode.start}"
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             replace_file(self.path / f"{name}.msgpack", pack(episode), durably=False)
@@ -36,6 +42,7 @@ class EpisodeFolder:
 
 
 def pack(episode: Recording) -> bytes:
+    """Return the bytes of an episode's file, which end with their checksum."""
     fields = dict(vars(episode))
     spaces = fields.pop("spaces").describe()
     contents = {"format": FORMAT, "spaces": spaces, "episode": fields, "crc32": bytes(_CRC)}
@@ -49,6 +56,7 @@ def read_episodes(source: str | os.PathLike[str]) -> Iterator[Recording]:
 
 
 def episode_paths(source: str | os.PathLike[str]) -> list[Path]:
+    """List the episode files in a folder, in the order of their ids; or the one file named."""
     path = Path(source).expanduser()
     if not (paths := [path] if path.is_file() else _list(path)):
         raise UsageError(f"{source} holds no episodes. Give a folder that --out or record wrote.")
@@ -56,6 +64,7 @@ def episode_paths(source: str | os.PathLike[str]) -> list[Path]:
 
 
 def read_episode(path: Path) -> Recording:
+    """Read one episode file. One that is damaged, or of a newer format, raises `UsageError`."""
     try:
         contents: Any = decode(data := path.read_bytes())
         if (version := contents["format"]) <= FORMAT:

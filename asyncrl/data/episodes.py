@@ -39,6 +39,7 @@ class Episode:
 
     @property
     def done(self) -> bool:
+        """Whether the episode ended with these steps, by termination or truncation."""
         return self.terminated or self.truncated
 
     def __len__(self) -> int:

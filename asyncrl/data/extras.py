@@ -1,4 +1,4 @@
-"""Hold a policy's extras to the columns that its first ones were given."""
+"""Keep the columns that store a policy's extras able to hold what it returns."""
 
 from typing import Any
 
@@ -20,10 +20,10 @@ def make_room_for(extras: dict[str, Tree], columns: dict[str, Any]) -> None:
         is_array = type(value) is type(column) is np.ndarray
         if is_array and value.dtype is column.dtype and value.shape[1:] == column.shape[2:]:
             continue
-        now = [leaf.shape[1:] for _, leaf in tree_leaves(value)]
-        if now != (before := [leaf.shape[2:] for _, leaf in tree_leaves(column)]):
+        shapes = [leaf.shape[1:] for _, leaf in tree_leaves(value)]
+        if shapes != (before := [leaf.shape[2:] for _, leaf in tree_leaves(column)]):
             raise UsageError(
-                f"act returned the extra '{name}' with shapes {now} for each row, but earlier "
+                f"act returned the extra '{name}' with shapes {shapes} for each row, but earlier "
                 f"{before}. Pad it to one size, or return an array of objects."
             )
         columns[name] = tree_map(

@@ -29,24 +29,27 @@ def join_spaces(agents: Mapping[Any, Spaces]) -> Spaces:
     """Return the spaces of the env that has these agents."""
     shape = (len(agents),)
     flag: Any = bool
-    parts: list[tuple[str, Space]] = [
+    entries: list[tuple[str, Space]] = [
         (ROW, spaces.Box(0, np.inf, (), np.float64)),
         ("agents", spaces.Dict([(agent, own.observation) for agent, own in agents.items()])),
         *((name, spaces.Box(0, 1, shape, flag)) for name in FLAGS),
         *((name, spaces.Box(-np.inf, np.inf, shape, np.float64)) for name in ("reward", "returns")),
     ]
     actions = spaces.Dict([(agent, own.action) for agent, own in agents.items()])
-    return Spaces(spaces.Dict(parts), actions)
+    return Spaces(spaces.Dict(entries), actions)
 
 
 def is_joint(observation_space: Space) -> bool:
+    """Say whether this is the observation space of an env of many agents."""
     return isinstance(observation_space, spaces.Dict) and ROW in observation_space.spaces
 
 
 def split_spaces(joint: Spaces) -> dict[Any, Spaces]:
-    """Undo `join_spaces`."""
-    both: Any = joint
-    return {a: Spaces(own, both.action[a]) for a, own in both.observation["agents"].items()}
+    """Return each agent's own spaces, which undoes `join_spaces`."""
+    assert isinstance(joint.observation, spaces.Dict) and isinstance(joint.action, spaces.Dict)
+    observations = joint.observation["agents"]
+    assert isinstance(observations, spaces.Dict)
+    return {agent: Spaces(space, joint.action[agent]) for agent, space in observations.items()}
 
 
 def agent_returns(observation: Tree) -> Array:
@@ -56,34 +59,48 @@ def agent_returns(observation: Tree) -> Array:
 
 @dataclass(frozen=True)
 class AgentGroup:
-    """The agents that one policy acts for, and their places among all `total` of the env's."""
+    """The agents of an env that one policy acts for."""
 
     spaces: Spaces
+    """The spaces of one agent. All in a group have the same."""
     agents: list[Any]
-    places: Array
+    indices: Array
+    """Where each stands among all the env's agents."""
     total: int
+    """How many agents the env has, in all groups."""
 
     def streams(self, envs: Array) -> Array:
-        """Number the agents of those envs, [envs, agents]."""
-        numbers: Array = envs[:, None] * self.total + self.places
+        """Return a stream number for each of the group's agents in those envs, [envs, agents]."""
+        numbers: Array = envs[:, None] * self.total + self.indices
         return numbers
 
     def rows(self, joint: Tree) -> tuple[dict[str, Tree], Array]:
-        """Take the fields of rows, and `present`, from joint observations: [..., agents, ...]."""
-        axis, own = joint[ROW].ndim, [joint["agents"][agent] for agent in self.agents]
+        """Take the group's rows out of joint observations.
+
+        Return their fields, as `Rows` names them, and which agents are present. Each array is
+        [..., agents, ...], after the leading axes of `joint`.
+        """
+        agent_axis = joint[ROW].ndim
+        observations = [joint["agents"][agent] for agent in self.agents]
         names = "reward", "is_first", "is_last", "is_terminal"
-        fields = {name: joint[name][..., self.places] for name in names}
-        fields["observation"] = tree_map(lambda *parts: np.stack(parts, axis), *own)
-        return fields, joint["present"][..., self.places]
+        fields = {name: joint[name][..., self.indices] for name in names}
+        fields["observation"] = tree_map(
+            lambda *leaves: np.stack(leaves, agent_axis), *observations
+        )
+        return fields, joint["present"][..., self.indices]
 
 
 def agent_groups(joint: Spaces) -> dict[str, AgentGroup]:
-    """Return the squad of each policy in the roster."""
+    """Return the agent group of each policy in the spaces' policy map, by the policy's name."""
     assert joint.policy_map is not None
-    agents, found = split_spaces(joint), {}
+    agent_spaces = split_spaces(joint)
+    agents = list(agent_spaces)
     policies = np.array([joint.policy_map.table[agent_name(agent)] for agent in agents])
+    groups = {}
     for policy in joint.policy_map.policies:
-        places = np.flatnonzero(policies == policy)
-        own = [list(agents)[place] for place in places]
-        found[policy] = AgentGroup(agents[own[0]], own, places, len(agents))
-    return found
+        indices = np.flatnonzero(policies == policy)
+        members = [agents[index] for index in indices]
+        groups[policy] = AgentGroup(
+            spaces=agent_spaces[members[0]], agents=members, indices=indices, total=len(agents)
+        )
+    return groups

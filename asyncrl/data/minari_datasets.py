@@ -93,8 +93,8 @@ def from_minari(dataset_id: str, folder: str | os.PathLike[str]) -> None:
         if (path := Path(storage.data_path).parent / _REST / f"{data.id}.msgpack").exists():
             episode = read_episode(path)
         else:
-            given = {k: v for k, v in own.items() if k not in _DERIVED and v is not None}
-            episode = _adopt(data, spaces, given | {"dataset": credits})
+            kept = {k: v for k, v in own.items() if k not in _DERIVED and v is not None}
+            episode = _adopt(data, spaces, kept | {"dataset": credits})
         steps: dict[str, Any] = {
             "observations": _arrays(data.observations, episode.spaces.observation),
             "actions": _arrays(data.actions, episode.spaces.action),
@@ -135,6 +135,7 @@ def _is_plain_key(key: Any) -> bool:
 
 
 def _fields(episode: Recording) -> dict[str, Any]:
+    """Return an episode as the fields of Minari's `EpisodeBuffer`."""
     is_last = np.arange(len(episode)) == len(episode) - 1
     steps = episode.observations, episode.actions
     observations, actions = tree_map(lambda x: x.tolist() if x.dtype == object else x, steps)
@@ -183,7 +184,10 @@ def _column(values: list[Any]) -> Any:
 
 
 def _flat(notes: dict[str, Any]) -> dict[str, Any]:
-    """Minari reads a key with slashes as nested."""
+    """Flatten nested metadata into keys with slashes.
+
+    Minari reads a key with slashes as nested.
+    """
     return {path_name(path): value for path, value in tree_leaves(notes)}
 
 
@@ -209,7 +213,10 @@ def _adopt(data: Any, spaces: Spaces, metadata: dict[str, Any]) -> Recording:
 
 
 def _info(columns: Mapping[str, Any], row: int, steps: int) -> dict[str, Any]:
-    """A column has an entry for each row or for each step. Any other value goes with the first."""
+    """Return one row's info, from Minari's columns of infos.
+
+    A column has an entry for each row or for each step. Any other value goes with the first.
+    """
     info: dict[str, Any] = {}
     for key, column in columns.items():
         size = len(column) if isinstance(column, list) or np.ndim(column) else 0

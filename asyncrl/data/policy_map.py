@@ -1,4 +1,4 @@
-"""Which policy acts for each of an env's agents."""
+"""The policy map, which says which policy acts for each of an env's agents."""
 
 import math
 from collections import defaultdict
@@ -11,26 +11,34 @@ from asyncrl.data.trees import path_name
 
 @dataclass(frozen=True)
 class PolicyMap:
-    """`table` maps each agent's name to its policy's. The lists are of policies."""
+    """The assignment of an env's agents to named policies. Checkpoints store these fields."""
 
     table: dict[str, str]
+    """Each agent's policy, by the agent's name, in the env's order of agents."""
     frozen: list[str]
+    """The policies that act with fixed weights."""
     random: list[str]
+    """The policies that act at random, and have no weights."""
 
     @property
     def policies(self) -> list[str]:
+        """The policies' names, each once, in the order of their first agents."""
         return list(dict.fromkeys(self.table.values()))
 
     def learns(self, policy: str) -> bool:
+        """Say whether `policy` is trained."""
         return policy not in self.frozen and policy not in self.random
 
     def mean_returns(self, returns: Sequence[float]) -> dict[str, float]:
-        """Return the mean of each policy's agents' returns. One that took no part has NaN."""
-        own = defaultdict(list)
+        """Average the agents' returns by policy.
+
+        An agent that took no part has NaN in `returns`, and is left out.
+        """
+        by_policy = defaultdict(list)
         for policy, value in zip(self.table.values(), returns, strict=True):
             if not math.isnan(value):
-                own[policy].append(value)
-        return {policy: sum(values) / len(values) for policy, values in own.items()}
+                by_policy[policy].append(value)
+        return {policy: sum(values) / len(values) for policy, values in by_policy.items()}
 
 
 def agent_name(agent: Any) -> str:

@@ -1,4 +1,7 @@
-"""An algorithm's two halves. Both take and give NumPy, and neither has a base class."""
+"""The interface of an algorithm: a `Policy` that acts, and a `Learner` that trains it.
+
+Both take and give NumPy, and neither has a base class.
+"""
 
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -15,7 +18,10 @@ from asyncrl.secret_values import fill_secrets
 
 @dataclass(frozen=True)
 class AgentSpec:
-    """All that either half is built from. `model` and `learn` are those sections of settings."""
+    """All that a policy or a learner is built from.
+
+    `model` and `learn` are those sections of the settings.
+    """
 
     observation_space: Space
     action_space: Space
@@ -25,10 +31,11 @@ class AgentSpec:
     device: str = "cpu"
     threads: int = 1
     name: str = ""
-    """The policy's, if the env has many agents."""
+    """The policy's name, if the env has many agents."""
     learners: int = 1
-    """If more than one, they make up `torch.distributed`'s default group."""
+    """How many learners train together. Several make up `torch.distributed`'s default group."""
     rank: int = 0
+    """Which of those learners this is, from 0."""
     budget: float | None = None
     """The env steps after which the run is to stop, if it has `stop.steps`."""
     find_algorithm: Callable[[], Any] | None = None
@@ -50,7 +57,12 @@ class AgentTemplate:
     find_algorithm: Callable[[], Any] | None = None
 
     def spec(self, spaces: Spaces) -> AgentSpec:
-        return AgentSpec(spaces.observation, spaces.action, **fill_secrets(vars(self)))
+        """Complete the spec with an env's spaces, and fill in any `${env:NAME}` in it."""
+        return AgentSpec(
+            observation_space=spaces.observation,
+            action_space=spaces.action,
+            **fill_secrets(vars(self)),
+        )
 
 
 @dataclass(frozen=True)
@@ -73,18 +85,23 @@ class Decision:
 def events_of_row(events: Mapping[str, Array], row: int) -> list[tuple[str, Any]]:
     """Return the name and value of each of a decision's events for that row."""
     values = ((name, column[row]) for name, column in events.items())
+    # Only NaN differs from itself. Unlike `isnan`, this also works on text and objects.
     return [(name, value) for name, value in values if not np.all(value != value)]
 
 
-def check_decision(decision: Any, space: Space, count: int) -> Decision:
-    """Return a decision for `count` rows with its actions in the space's types, or explain."""
+def check_decision(decision: object, space: Space, count: int) -> Decision:
+    """Check what `act` returned for `count` rows, and cast its actions to the space's dtypes.
+
+    A decision that doesn't fit the space raises a `UsageError` that says how to mend it.
+    """
     if not isinstance(decision, Decision):
         kind = type(decision).__name__
         raise UsageError(f"act returned a {kind}. Return asyncrl.data.Decision(actions).")
-    parts = []
+    columns = []
     for path, leaf in leaves(space):
         blank = empty_column(leaf, 0)
-        shape, what = (count, *blank.shape[1:]), f"actions {path_name(path)}".strip()
+        shape = (count, *blank.shape[1:])
+        what = f"actions {path_name(path)}".strip()
         try:
             values = as_array(follow(decision.action, path))
         except (LookupError, TypeError):
@@ -94,11 +111,11 @@ def check_decision(decision: Any, space: Space, count: int) -> Decision:
                 f"act returned {what} of shape {values.shape} for {count} rows of {leaf}. "
                 f"Return one for each row: {shape}."
             )
-        parts.append(values.astype(blank.dtype, copy=False))
+        columns.append(values.astype(blank.dtype, copy=False))
     for name, values in decision.events.items():
         if getattr(values, "shape", ())[:1] != (count,):
             raise UsageError(f"act returned the event '{name}' without a value for each row.")
-    return replace(decision, action=assemble(space, iter(parts)))
+    return replace(decision, action=assemble(space, iter(columns)))
 
 
 class Policy(Protocol):
@@ -118,7 +135,7 @@ class Policy(Protocol):
         """Choose an action for each row: greedily, unless `explore`. It may be `async def`."""
 
     def set_weights(self, weights: Mapping[str, Array]) -> None:
-        """Take up what `Learner.weights` returned. Called before the first `act`."""
+        """Load what `Learner.weights` returned. Called before the first `act`."""
 
 
 class Learner(Protocol):
@@ -142,4 +159,4 @@ class Learner(Protocol):
         """Return a copy of all that resuming needs, as arrays and plain data."""
 
     def load(self, state: Mapping[str, Any]) -> None:
-        """Take up what `save` returned."""
+        """Restore what `save` returned."""

@@ -18,6 +18,7 @@ class Recorder:
         self._steps: dict[int, list[Unrolls]] = {}
 
     def add(self, unrolls: Unrolls) -> None:
+        """Append each stream's step to its episode. A first row discards what came before it."""
         for column, stream in enumerate(unrolls.streams.tolist()):
             if unrolls.is_first[:, column].any():
                 self._steps.pop(stream, None)

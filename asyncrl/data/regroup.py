@@ -1,6 +1,6 @@
 """Turn batches of joint rows into batches of agents' own streams, for one policy's learner."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,69 +8,97 @@ from asyncrl.data.joint import ROW, AgentGroup
 from asyncrl.data.rows import STATE, Batch
 from asyncrl.data.trees import Array, Tree, tree_get, tree_map
 
-_OF_A_ROW = ("observation", "reward", "is_first", "is_last", "is_terminal")
+_ROW_FIELDS = ("observation", "reward", "is_first", "is_last", "is_terminal")
+
+
+class _HeldRow(NamedTuple):
+    """An agent's last row of an unroll, whose action has had no outcome yet."""
+
+    next_row_number: float
+    """The `ROW` at which the env's next unroll must begin, or else rows were lost in between."""
+    columns: dict[str, Tree]
 
 
 class Regrouper:
-    """Closes up the rows in which an agent has no turn.
+    """Makes an ordinary batch for one policy, with a stream for each of its agents in each env.
 
-    An action whose outcome lies beyond the end of an unroll is held until the env's next one.
+    The joint rows in which an agent is not present are left out of its stream. An action whose
+    outcome lies beyond the end of an unroll is held until the env's next one.
     """
 
     def __init__(self, policy: str, agent_group: AgentGroup) -> None:
         self._policy = policy
         self._agent_group = agent_group
-        self._held: dict[int, tuple[float, dict[str, Any]]] = {}  # With the row that must follow.
+        self._held: dict[int, _HeldRow] = {}  # By the agent's stream.
 
     def __call__(self, joint: Batch) -> Batch | None:
-        """Shorter streams are padded with first rows, on which nothing is trained."""
+        """Return the policy's batch, or None if none of its agents completed a step.
+
+        Shorter streams are padded with first rows, on which nothing is trained.
+        """
         columns, present = self._columns(joint)
-        numbers, streams = joint.observation[ROW], self._agent_group.streams(joint.streams)
-        found, parts = [], []
+        row_numbers = joint.observation[ROW]
+        streams = self._agent_group.streams(joint.streams)
+        kept_streams = []
+        sequences = []
         for (env, agent), stream in np.ndenumerate(streams):
             times = np.flatnonzero(present[:, env, agent])
-            own = tree_get(columns, (times, env, agent))
+            sequence = tree_get(columns, (times, env, agent))
+            # The env may have begun another episode while the agent was absent.
             episode = np.cumsum(joint.is_first[:, env])
-            own["is_first"] |= np.diff(episode[times], prepend=0) > 0
-            expected, held = self._held.pop(int(stream), (None, None))
-            if expected == numbers[0, env]:
-                own = tree_map(lambda *rows: np.concatenate(rows), held, own)
-            if (count := len(own["reward"])) and not (
-                own["is_last"][-1] or present[-1, env, agent]
-            ):
-                began = episode[times[-1]] if len(times) else 0
-                if began == episode[-1]:
-                    self._held[int(stream)] = numbers[-1, env], tree_get(own, [count - 1])
-            if not own["is_first"][1:].all():
-                found.append(stream)
-                parts.append(own)
-        return _stack(np.array(found), parts, joint.env_steps) if parts else None
+            sequence["is_first"] |= np.diff(episode[times], prepend=0) > 0
+
+            held = self._held.pop(int(stream), None)
+            if held is not None and held.next_row_number == row_numbers[0, env]:
+                sequence = tree_map(lambda *rows: np.concatenate(rows), held.columns, sequence)
+
+            # An agent that is present in the final joint row needs nothing held, because that
+            # row opens the next unroll too.
+            length = len(sequence["reward"])
+            if length and not sequence["is_last"][-1] and not present[-1, env, agent]:
+                last_episode = episode[times[-1]] if len(times) else 0
+                if last_episode == episode[-1]:
+                    last_row = tree_get(sequence, [length - 1])
+                    self._held[int(stream)] = _HeldRow(row_numbers[-1, env], last_row)
+
+            has_step = not sequence["is_first"][1:].all()
+            if has_step:
+                kept_streams.append(stream)
+                sequences.append(sequence)
+        if not sequences:
+            return None
+        return _stack(np.array(kept_streams), sequences, joint.env_steps)
 
     def _columns(self, joint: Batch) -> tuple[dict[str, Tree], Array]:
-        """Return everything as [T + 1, envs, agents, ...]. The last choice is a filler."""
+        """Return the group's columns and which agents are present, as [T + 1, envs, agents, ...].
+
+        The final row has no action, so the one before it is repeated there as a filler.
+        """
         agents = self._agent_group.agents
         rows, present = self._agent_group.rows(joint.observation)
         actions = [joint.action[agent] for agent in agents]
-        choices = {
-            "action": tree_map(lambda *parts: np.stack(parts, 2), *actions),
+        decisions = {
+            "action": tree_map(lambda *leaves: np.stack(leaves, 2), *actions),
             "extras": joint.extras[self._policy],
             "version": joint.version[..., None].repeat(len(agents), 2),
             "valid": joint.valid[..., None].repeat(len(agents), 2),
         }
-        return rows | tree_map(lambda x: np.concatenate([x, x[-1:]]), choices), present
+        return rows | tree_map(lambda x: np.concatenate([x, x[-1:]]), decisions), present
 
 
-def _stack(streams: Array, parts: list[dict[str, Any]], env_steps: int) -> Batch:
-    counts = np.array([len(part["reward"]) for part in parts])
+def _stack(streams: Array, sequences: list[dict[str, Any]], env_steps: int) -> Batch:
+    """Put sequences of rows side by side as a batch, padded to the length of the longest."""
+    counts = np.array([len(sequence["reward"]) for sequence in sequences])
     times = np.arange(counts.max())[:, None]
+    # Where each cell, [T + 1, B], lies in the joined sequences. Padding repeats the last row.
     index = np.cumsum(counts) - counts + np.minimum(times, counts - 1)
-    columns = tree_map(lambda *pieces: np.concatenate(pieces)[index], *parts)
-    rows = {name: columns.pop(name) for name in _OF_A_ROW}
+    columns = tree_map(lambda *pieces: np.concatenate(pieces)[index], *sequences)
+    rows = {name: columns.pop(name) for name in _ROW_FIELDS}
     padding = times >= counts
     rows["is_first"] |= padding
     for name in ("reward", "is_last", "is_terminal"):
         rows[name][padding] = 0
-    choices = tree_get(columns, slice(-1))
-    choices["valid"] = choices["valid"] & ~rows["is_first"][1:]
-    state = tree_get(choices["extras"].pop(STATE, ()), 0)
-    return Batch(streams, state, **rows, **choices, env_steps=env_steps)
+    decisions = tree_get(columns, slice(-1))
+    decisions["valid"] = decisions["valid"] & ~rows["is_first"][1:]
+    state = tree_get(decisions["extras"].pop(STATE, ()), 0)
+    return Batch(streams=streams, state=state, **rows, **decisions, env_steps=env_steps)

@@ -8,10 +8,12 @@ import numpy as np
 
 from asyncrl.data.rows import Unrolls
 
-_LONGER_THAN_IN_TRAINING = 10
+_LONGER_THAN_IN_TRAINING = 10  # Times the longest recent episode, for one to count as endless.
 
 
 class Score(NamedTuple):
+    """The outcome of one episode."""
+
     stream: int
     episode_return: float
     length: int
@@ -27,8 +29,12 @@ def counted_returns(scores: Sequence[Score]) -> list[float]:
     Leaving it out would score only the survivors, and where steps cost, its own return would make
     crashing pay.
     """
-    worst = min((s.episode_return for s in scores if not s.crashed), default=math.inf)
-    return [min(s.episode_return, worst) if s.crashed else s.episode_return for s in scores]
+    finished = [score.episode_return for score in scores if not score.crashed]
+    worst = min(finished, default=math.inf)
+    return [
+        min(score.episode_return, worst) if score.crashed else score.episode_return
+        for score in scores
+    ]
 
 
 def step_limit(max_steps: int, recent: Mapping[str, Sequence[float]]) -> int:
@@ -38,12 +44,15 @@ def step_limit(max_steps: int, recent: Mapping[str, Sequence[float]]) -> int:
 
 
 class Scorekeeper:
-    """Follows streams 0 to `streams` - 1 across unrolls. Only episodes seen whole get a score."""
+    """Adds up the return and length of each stream's episode, across unrolls.
+
+    Streams are numbered from 0 to `streams` - 1. Only episodes seen from their start get a score.
+    """
 
     def __init__(self, streams: int) -> None:
-        self._returns = np.full(streams, np.nan)
+        self._returns = np.full(streams, np.nan)  # NaN until a stream's first episode begins.
         self.lengths = np.zeros(streams, np.int64)
-        """Of the episodes under way."""
+        """The steps so far of each stream's episode."""
 
     def so_far(self, stream: int) -> Score:
         """Return the score of the episode that a stream has under way."""
@@ -54,11 +63,15 @@ class Scorekeeper:
 
         Those that a fault cut short are among them, as `crashed`.
         """
-        streams, scores = unrolls.streams, []
+        streams = unrolls.streams
+        scores = []
         returns = np.where(unrolls.is_first[0], 0.0, self._returns[streams])
         lengths = np.where(unrolls.is_first[0], 0, self.lengths[streams])
         for t in range(1, len(unrolls.reward)):
-            reward, first, last = unrolls.scored_reward[t], unrolls.is_first[t], unrolls.is_last[t]
+            reward = unrolls.scored_reward[t]
+            first = unrolls.is_first[t]
+            last = unrolls.is_last[t]
+            # A first row that follows no last row means that the episode was interrupted.
             scores += [
                 Score(int(streams[i]), float(returns[i]), int(lengths[i]), crashed=True)
                 for i in np.flatnonzero(first & ~unrolls.is_last[t - 1] & ~np.isnan(returns))
@@ -69,5 +82,6 @@ class Scorekeeper:
                 Score(int(streams[i]), float(returns[i]), int(lengths[i]))
                 for i in np.flatnonzero(last & ~first & ~np.isnan(returns))
             ]
-        self._returns[streams], self.lengths[streams] = returns, lengths
+        self._returns[streams] = returns
+        self.lengths[streams] = lengths
         return scores

@@ -13,4 +13,5 @@ def derive_seed(seed: int, purpose: str, *numbers: int) -> int:
 
 
 def seed_or_random(seed: int | None) -> int:
+    """Return `seed`, or if it is None, a new one of 31 bits."""
     return secrets.randbits(31) if seed is None else seed

@@ -16,11 +16,16 @@ LeafSpace = spaces.Box | spaces.Discrete[Any] | spaces.MultiDiscrete[Any] | spac
 NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 """The spaces of numbers. A value of any other is held as one object."""
 MASK = "action_mask"
+"""The key of an observation under which policies look for an action mask."""
+_POLICY_MAP_KEY = "roster"  # Checkpoints and episode files store the policy map under this name.
 
 
 @dataclass(frozen=True)
 class Spaces:
-    """What an env observes, and how it is acted on."""
+    """An env's observation and action spaces, with what a run has to know about them.
+
+    Only the two spaces count when these are compared.
+    """
 
     observation: Space
     action: Space
@@ -29,33 +34,41 @@ class Spaces:
     bare: "Spaces | None" = field(default=None, compare=False)
     """If the run put wrappers around the env, the spaces within them."""
     time_limit: int | None = field(default=None, compare=False)
-    """With those within: that of the env's spec, which some wrappers read."""
+    """Given with `bare`: the time limit in the env's spec, which some wrappers read."""
     mask_key: str | None = field(default=None, compare=False)
     """If the run added a mask to the observation, the name under which the env gives it."""
     has_statistics: bool = field(default=False, compare=False)
     """Whether wrappers keep running statistics, as `NormalizeObservation` does."""
 
     def describe(self) -> dict[str, Any]:
-        """Return the spaces as data that the codec can carry."""
-        both: dict[str, Any] = {"observation": _describe(self.observation)}
-        both["action"] = _describe(self.action)
-        both |= {"bare": self.bare.describe()} if self.bare else {}
-        both |= {"time_limit": self.time_limit} if self.time_limit else {}
-        both |= {"mask_key": self.mask_key} if self.mask_key else {}
-        both |= {"has_statistics": True} if self.has_statistics else {}
-        return both | ({"roster": vars(self.policy_map)} if self.policy_map else {})
+        """Return the spaces as plain data, which can be sent and stored."""
+        description: dict[str, Any] = {
+            "observation": _describe(self.observation),
+            "action": _describe(self.action),
+        }
+        if self.bare:
+            description["bare"] = self.bare.describe()
+        if self.time_limit:
+            description["time_limit"] = self.time_limit
+        if self.mask_key:
+            description["mask_key"] = self.mask_key
+        if self.has_statistics:
+            description["has_statistics"] = True
+        if self.policy_map:
+            description[_POLICY_MAP_KEY] = vars(self.policy_map)
+        return description
 
     @classmethod
     def restore(cls, description: dict[str, Any]) -> Self:
-        """Undo `describe`."""
-        policy_map = PolicyMap(**description["roster"]) if "roster" in description else None
-        bare = cls.restore(description["bare"]) if "bare" in description else None
-        observation, action = _restore(description["observation"]), _restore(description["action"])
+        """Rebuild the spaces from what `describe` returned."""
+        policy_map = None
+        if _POLICY_MAP_KEY in description:
+            policy_map = PolicyMap(**description[_POLICY_MAP_KEY])
         return cls(
-            observation,
-            action,
-            policy_map,
-            bare,
+            observation=_restore(description["observation"]),
+            action=_restore(description["action"]),
+            policy_map=policy_map,
+            bare=cls.restore(description["bare"]) if "bare" in description else None,
             time_limit=description.get("time_limit"),
             mask_key=description.get("mask_key"),
             has_statistics=description.get("has_statistics", False),
@@ -66,7 +79,7 @@ class Spaces:
 
 
 class Opaque(Space):
-    """Stands for an env's own class of space, whose code stays with the env."""
+    """A placeholder for an env's own class of space, whose code stays with the env."""
 
     def __init__(self, name: str) -> None:
         super().__init__()
@@ -110,7 +123,7 @@ def entry_names(space: Space) -> set[str]:
 
 
 def numeric_leaves(space: Space) -> list[tuple[Path, LeafSpace]]:
-    """`leaves`, of an action space that a network is to act in."""
+    """List the leaves of an action space, and refuse any that a network can't act in."""
     numeric = []
     for path, leaf in leaves(space):
         if not isinstance(leaf, NUMERIC):
@@ -124,7 +137,10 @@ def numeric_leaves(space: Space) -> list[tuple[Path, LeafSpace]]:
 
 
 def empty_column(space: Space, *shape: int) -> Array:
-    """Return room for `shape` values of a leaf. Even text is objects, which cuts none short."""
+    """Return a zeroed array for `shape` values of a leaf space.
+
+    Values that are not numbers are held as objects, even text, so that none is cut short.
+    """
     if isinstance(space, NUMERIC):
         return np.zeros((*shape, *(space.shape or ())), space.dtype)
     return np.zeros(shape, object)
@@ -140,6 +156,7 @@ def assemble(space: Space, values: Iterator[Any]) -> Tree:
 
 
 def _describe(space: Space) -> dict[str, Any]:
+    """Return one space as plain data. Of an unknown class, only the name is kept."""
     match space:
         case spaces.Dict():
             return {"type": "Dict", "parts": [[k, _describe(v)] for k, v in space.spaces.items()]}
@@ -167,6 +184,7 @@ def _describe(space: Space) -> dict[str, Any]:
 
 
 def _restore(description: dict[str, Any]) -> Space:
+    """Rebuild one space from what `_describe` returned."""
     match description:
         case {"type": "Dict", "parts": parts}:
             return spaces.Dict([(key, _restore(part)) for key, part in parts])

@@ -13,44 +13,56 @@ _ROW_FIELDS = ("observation", "reward", "raw_reward", "is_first", "is_last", "is
 
 
 class UnrollTable:
-    """Holds the unroll under way, and the policy's memory, for each of a growing set of slots.
+    """Collects rows into unrolls, and holds the policy's memory, with a slot for each stream.
 
-    Columns are [T + 1, slots, ...], shaped after the first values they are given. A slot's
-    newest row waits at its cursor until `record` adds the action.
+    Columns are [T + 1, slots, ...], shaped after the first values they are given. `add` appends a
+    row, which waits at its slot's cursor until `record` adds the action.
     """
 
     def __init__(self, length: int, initial_state: Tree, *, keeps_states: bool = False) -> None:
-        """`initial_state` is the memory of one stream at the start of an episode, [1, ...]."""
+        """Make a table with no slots yet, for unrolls of `length` steps.
+
+        `initial_state` is the memory of one stream at the start of an episode, [1, ...]. With
+        `keeps_states`, the memory before each row is stored among its extras.
+        """
         self._length = length
-        self._initial = initial_state = tree_map(as_array, initial_state)
+        initial_state = tree_map(as_array, initial_state)
+        self._initial = initial_state
         self._has_memory = not (isinstance(initial_state, tuple) and not initial_state)
         self._keeps_states = keeps_states and self._has_memory
         self._streams = np.zeros(0, np.int64)
-        self._cursor = np.zeros(0, np.int64)
+        self._cursor = np.zeros(0, np.int64)  # The index of each slot's newest row; -1 for none.
         self._rows: dict[str, Tree] = {}
-        self._choices: dict[str, Tree] = {}
-        self._state = self._opening_state = tree_map(lambda leaf: leaf[:0], initial_state)
+        self._decisions: dict[str, Tree] = {}
+        # Each slot's memory now, and as it was before the first row of its unroll.
+        self._state = tree_map(lambda leaf: leaf[:0], initial_state)
+        self._opening_state = self._state
 
     def grow(self, streams: Array) -> None:
         """Add a slot for each of `streams`, after those there are."""
         count = len(streams)
         self._streams = np.append(self._streams, streams)
         self._cursor = np.append(self._cursor, np.full(count, -1))
-        self._rows, self._choices = _widen((self._rows, self._choices), count, axis=1)
-        self._state, self._opening_state = _widen((self._state, self._opening_state), count, axis=0)
+        self._rows = _add_slots(self._rows, count, axis=1)
+        self._decisions = _add_slots(self._decisions, count, axis=1)
+        self._state = _add_slots(self._state, count, axis=0)
+        self._opening_state = _add_slots(self._opening_state, count, axis=0)
 
     def add(self, slots: Array, rows: Rows) -> tuple[Array, Unrolls | None]:
         """Append a row to each slot. Return the slots that this filled, and their unrolls."""
-        self._cursor[slots] = cursor = self._cursor[slots] + 1
+        cursor = self._cursor[slots] + 1
+        self._cursor[slots] = cursor
         values = {name: getattr(rows, name) for name in _ROW_FIELDS}
-        self._rows = self._rows or self._allocate(values)
+        if not self._rows:
+            self._rows = self._allocate(values)
         tree_put(self._rows, _cells(cursor, slots), values)
         if self._has_memory:
             tree_put(self._state, slots[rows.is_first], self._initial)
         full = slots[cursor == self._length]
         if not len(full):
             return full, None
-        unrolls = self._cut(full) if self._choices else None
+        unrolls = self._cut(full) if self._decisions else None
+        # The row to bootstrap from opens the next unroll.
         tree_put(self._rows, (0, full), tree_get(self._rows, (self._length, full)))
         self._cursor[full] = 0
         return full, unrolls
@@ -78,43 +90,56 @@ class UnrollTable:
         }
         if self._keeps_states:
             values["extras"] = {**decision.extras, STATE: tree_get(self._state, slots)}
-        self._choices = self._choices or self._allocate(values)
-        make_room_for(values["extras"], self._choices["extras"])
-        tree_put(self._choices, _cells(cursor, slots), values)
+        if not self._decisions:
+            self._decisions = self._allocate(values)
+        make_room_for(values["extras"], self._decisions["extras"])
+        tree_put(self._decisions, _cells(cursor, slots), values)
         if self._has_memory:
             opening = slots[cursor == 0]
             tree_put(self._opening_state, opening, tree_get(self._state, opening))
             tree_put(self._state, slots, decision.state)
 
     def _cut(self, slots: Array) -> Unrolls:
+        """Return a copy of the unrolls in `slots`, which are full."""
         return Unrolls(
             streams=self._streams[slots],
             state=tree_get(self._opening_state, slots),
             **tree_map(lambda column: column.take(slots, axis=1), self._rows),
-            **tree_map(lambda column: column[:-1].take(slots, axis=1), self._choices),
+            **tree_map(lambda column: column[:-1].take(slots, axis=1), self._decisions),
         )
 
     def _allocate(self, values: Tree) -> Any:
+        """Return empty columns for values like these, which are [N, ...]."""
         shape = self._length + 1, len(self._streams)
         return tree_map(lambda leaf: np.zeros(shape + leaf.shape[1:], leaf.dtype), values)
 
 
-def _cells(cursor: Array, slots: Array) -> tuple[Any, Any]:
+def _cells(cursor: Array, slots: Array) -> tuple[int, slice] | tuple[Array, Array]:
     """Index one row of each slot. Neighbours that move together are a slice, which is faster."""
-    rows, columns = cursor.tolist(), slots.tolist()
-    start, stop = columns[0], columns[0] + len(columns)
-    together = rows.count(rows[0]) == len(rows) and columns == list(range(start, stop))
-    return (rows[0], slice(start, stop)) if together else (cursor, slots)
+    rows = cursor.tolist()
+    columns = slots.tolist()
+    start = columns[0]
+    stop = start + len(columns)
+    if rows.count(rows[0]) == len(rows) and columns == list(range(start, stop)):
+        return rows[0], slice(start, stop)
+    return cursor, slots
 
 
 def _able_to_hold(column: Array, values: Array) -> Array:
-    """A memory may begin as whole numbers, and go on in fractions."""
+    """Return `column`, converted if its dtype is of a kind that can't hold `values`.
+
+    A memory may begin as whole numbers, and go on in fractions.
+    """
     fits = np.can_cast(values.dtype, column.dtype, "same_kind")
     return column if fits else column.astype(values.dtype)
 
 
-def _widen(columns: Tree, count: int, axis: int) -> Any:
-    def widen(column: Array) -> Array:
-        return np.pad(column, [(0, count * (number == axis)) for number in range(column.ndim)])
+def _add_slots(columns: Tree, count: int, axis: int) -> Any:
+    """Return `columns` with `count` more entries of zeros at the end of `axis`."""
 
-    return tree_map(widen, columns)
+    def pad(column: Array) -> Array:
+        widths = [(0, 0)] * column.ndim
+        widths[axis] = (0, count)
+        return np.pad(column, widths)
+
+    return tree_map(pad, columns)

@@ -1,4 +1,4 @@
-"""The two kinds of action that a value of each action can be learned for."""
+"""The action heads of the off-policy algorithms: discrete for DQN, continuous for TD3 and SAC."""
 
 import numpy as np
 from gymnasium import spaces
@@ -12,32 +12,40 @@ from asyncrl.nets.heads import ActionHeads
 
 
 class DiscreteHead:
-    """One Discrete action, as an index from 0."""
+    """Converts between one Discrete action and its index from 0, and reads its mask."""
 
     def __init__(self, spec: AgentSpec) -> None:
         (self._path, space), *others = numeric_leaves(spec.action_space)
         if others or not isinstance(space, spaces.Discrete):
             raise UsageError(
-                f"DQN makes one choice, so it can't act in {spec.action_space}. Use a Discrete "
-                "space; or sac for a Box, and ppo for any."
+                f"DQN has one discrete head, so it can't act in {spec.action_space}. Use a "
+                "Discrete space; or sac for a Box, and ppo for any."
             )
-        self.size, self._start = int(space.n), space.start
+        self.size = int(space.n)
+        self._start = space.start
         self.heads = ActionHeads(spec.observation_space, spec.action_space, {})
 
     def forbidden(self, observation: Tree, count: int) -> Array | None:
-        """Return what each observation's mask rules out. One that allows nothing allows all."""
+        """Return which actions each observation's mask rules out, [N, size], if there is a mask.
+
+        A mask that allows nothing allows everything.
+        """
         mask = self.heads.mask(observation, count)
-        return None if mask is None else ~mask & mask.any(1, keepdims=True)
+        if mask is None:
+            return None
+        return ~mask & mask.any(1, keepdims=True)
 
     def to_action(self, index: Array) -> Tree:
+        """Turn indices, [N], into the env's actions."""
         return self.heads.to_action(index[:, None])
 
     def from_action(self, action: Tree) -> Array:
+        """Turn the env's actions into indices, [N]."""
         return np.asarray(follow(action, self._path).astype(np.int64) - self._start)
 
 
 class ContinuousHead:
-    """Any nesting of bounded Boxes, as one vector whose entries go from -1 to 1."""
+    """Treats any nesting of bounded Boxes as one vector whose entries go from -1 to 1."""
 
     def __init__(self, space: Space) -> None:
         self._space = space
@@ -54,5 +62,7 @@ class ContinuousHead:
         self.distribution = SquashedGaussian(spaces.Box(-1, 1, (self.size,)))
 
     def to_action(self, unit: Array) -> Tree:
-        parts = zip(self.scales, np.split(unit, self._ends[:-1], 1), strict=True)
-        return assemble(self._space, (Gaussian.to_action(*part) for part in parts))
+        """Scale vectors from -1 to 1, [N, size], to the env's actions."""
+        boxes = zip(self.scales, np.split(unit, self._ends[:-1], 1), strict=True)
+        # `Gaussian`'s method only scales. The subclass's would squash the values a second time.
+        return assemble(self._space, (Gaussian.to_action(scale, values) for scale, values in boxes))

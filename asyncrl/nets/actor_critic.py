@@ -114,7 +114,8 @@ class Memory(nn.Module):
         """Map [T * B, inputs] to [T * B, size], forgetting all before each first row."""
         projected = torch.addmm(self.bias, x, self.input).view(*is_first.shape, -1)
         states = []
-        for now, keeps in zip(projected, (~is_first).float()[..., None], strict=True):
-            states.append(state := self._cell(now, state * keeps, self.recurrent))
+        for step_input, keeps in zip(projected, (~is_first).float()[..., None], strict=True):
+            state = self._cell(step_input, state * keeps, self.recurrent)
+            states.append(state)
         self.state = state.detach()
         return torch.cat(states)[:, : self._cell.size]

@@ -1,4 +1,4 @@
-"""One of several learners: each gets the whole batch, and takes the gradient of its own share.
+"""Data-parallel learning: each learner gets the whole batch, and differentiates its own shard.
 
 So all keep the same normalisers and take the same steps, and only gradients are exchanged.
 """
@@ -14,47 +14,66 @@ from asyncrl.data.trees import Array
 
 
 class DataParallelGroup:
-    def __init__(self, spec: AgentSpec) -> None:
-        self.size, self._rank = spec.learners, spec.rank
-        self._count, self._own = 1, slice(None)
-        self._weight = 1.0
+    """One learner's view of the learners that train together. It may be the only one.
 
-    def share(self, count: int) -> slice:
-        """Return this learner's part of `count` rows. With too few to go round, each has all."""
+    `shard` begins a gradient step, and the other methods refer to the last shard that it gave.
+    """
+
+    def __init__(self, spec: AgentSpec) -> None:
+        self.size = spec.learners
+        self._rank = spec.rank
+        self._total_rows = 1
+        self._shard = slice(None)
+        self._weight = 1.0  # Of this learner's gradient in the average.
+
+    def shard(self, count: int) -> slice:
+        """Return this learner's slice of `count` rows. With too few to go round, each has all."""
         if self.size == 1:
             return slice(None)
-        ends = (count * rank // self.size for rank in (self._rank, self._rank + 1))
-        self._count, self._own = count, slice(*ends) if count >= self.size else slice(None)
-        self.weigh(len(range(count)[self._own]))
-        return self._own
+        self._total_rows = count
+        if count < self.size:
+            self._shard = slice(None)
+            self.weigh(count)
+        else:
+            start = count * self._rank // self.size
+            stop = count * (self._rank + 1) // self.size
+            self._shard = slice(start, stop)
+            self.weigh(stop - start)
+        return self._shard
 
     def weigh(self, rows: float) -> None:
-        """Say how many rows the next losses are means of, if that is not the share's size."""
+        """Say how many rows the next losses are means of, if that is not the shard's size."""
         self._weight = rows
 
     def average(self, gradient: Tensor) -> Tensor:
         """Return the gradient of the mean over all learners' rows."""
+        # The weight travels as one more entry, so that one exchange sums both.
         total = torch.cat([gradient, gradient.new_ones(1)]).mul_(self._weight)
         distributed.all_reduce(total)
         return total[:-1].div_(total[-1].item())
 
     def gather(self, values: Tensor) -> Tensor:
-        """Given a value for each row of the last share, return one for every row."""
-        if self._own == slice(None):
+        """Given a value for each row of the last shard, return one for every row."""
+        if self._shard == slice(None):
             return values
-        whole = values.new_zeros(self._count)
-        whole[self._own] = values
+        whole = values.new_zeros(self._total_rows)
+        whole[self._shard] = values
         distributed.all_reduce(whole)
         return whole
 
     def noise(self, rng: np.random.Generator) -> Any:
-        """Return `rng`, or a stand-in that draws for every row and keeps those of the share."""
-        return rng if self.size == 1 else _SharedNoise(rng, self._count, self._own)
+        """Return a generator that gives this shard the noise which a lone learner would draw."""
+        return rng if self.size == 1 else _ShardedNoise(rng, self._total_rows, self._shard)
 
 
-class _SharedNoise:
-    def __init__(self, rng: np.random.Generator, count: int, own: slice) -> None:
-        self._rng, self._count, self._own = rng, count, own
+class _ShardedNoise:
+    """A generator that draws for all rows and returns one shard, so learners stay in step."""
+
+    def __init__(self, rng: np.random.Generator, total_rows: int, shard: slice) -> None:
+        self._rng = rng
+        self._total_rows = total_rows
+        self._shard = shard
 
     def standard_normal(self, shape: tuple[int, ...], dtype: Any = np.float64) -> Array:
-        return np.asarray(self._rng.standard_normal((self._count, *shape[1:]), dtype))[self._own]
+        noise = self._rng.standard_normal((self._total_rows, *shape[1:]), dtype)
+        return np.asarray(noise)[self._shard]

@@ -52,6 +52,8 @@ def is_unchanged(module: nn.Module, kind: type[nn.Module]) -> bool:
 
 
 class _NumPyStack(torch.autograd.Function):
+    """One autograd node that runs a whole `Stack` forwards and backwards."""
+
     @staticmethod
     def forward(context: Any, stack: Stack, x: Tensor, *parameters: Tensor) -> Tensor:
         context.saved = stack, (values := stack.forward(x.detach().numpy().T)), parameters

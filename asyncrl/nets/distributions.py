@@ -19,10 +19,12 @@ FORBIDDEN = -1e9  # Finite, so that 0 * log 0 is 0 and a mask of all zeros allow
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 _NEARLY_ONE = 0.999  # No finite sample is squashed to a bound itself.
 _FLOAT32_LIMIT = 3.4e38  # As people type it.
-MAX_CHOICES = 1 << 17
+MAX_OPTIONS = 1 << 17
 
 
 class Distribution(Protocol):
+    """The interface of a distribution over one leaf of an action space."""
+
     logit_size: int
     free_size: int
     """How many of the logits, at the end, are log standard deviations."""
@@ -30,39 +32,53 @@ class Distribution(Protocol):
     width: int
     space: Any
 
-    def parameters(self, logits: Values, mask: Values = None, temperature: float = 1.0) -> Any: ...
-    def sample(self, parameters: Any, rng: np.random.Generator) -> Values: ...
-    def mode(self, parameters: Any) -> Values: ...
-    def log_prob(self, parameters: Any, sample: Values) -> Values: ...
-    def entropy(self, parameters: Any) -> Values: ...
-    def to_action(self, sample: Array) -> Array: ...
-    def from_action(self, action: Array) -> Array: ...
+    def parameters(self, logits: Values, mask: Values = None, temperature: float = 1.0) -> Any:
+        """Turn logits, [N, logit_size], into what the other methods take."""
+
+    def sample(self, parameters: Any, rng: np.random.Generator) -> Values:
+        """Draw a sample for each row, [N, width]."""
+
+    def mode(self, parameters: Any) -> Values:
+        """Return each row's greedy sample, [N, width]."""
+
+    def log_prob(self, parameters: Any, sample: Values) -> Values:
+        """Return the log probability, or log density, of each row's sample, [N]."""
+
+    def entropy(self, parameters: Any) -> Values:
+        """Return each row's entropy, [N]."""
+
+    def to_action(self, sample: Array) -> Array:
+        """Turn samples into values of the space."""
+
+    def from_action(self, action: Array) -> Array:
+        """Turn values of the space into samples."""
 
     def options(self, parameters: Array) -> Array | None:
         """Return the log probability of each value of each entry, [N, width, values], if finite."""
 
 
 class MultiCategorical:
-    """Independent choices, for any space of whole numbers. A mask has an entry per option."""
+    """Independent categoricals, for any space of whole numbers. A mask has an entry per option."""
 
     free_size = 0
 
     def __init__(self, space: LeafSpace) -> None:
         start, sizes = whole_numbers(space)
-        if sizes.size * sizes.max() > MAX_CHOICES:
-            raise ValueError(f"it has over {MAX_CHOICES:,} options")
+        if sizes.size * sizes.max() > MAX_OPTIONS:
+            raise ValueError(f"it has over {MAX_OPTIONS:,} options")
         self.space = space
         self.start = start
         sizes = sizes.astype(np.int64)
         self.width = len(sizes)
         self.logit_size = self.mask_size = int(sizes.sum())
-        # Choices of unequal sizes are padded to the largest, to be handled in one operation.
+        # Categoricals of unequal sizes are padded to the largest, to be handled in one operation.
         options = np.arange(sizes.max())
         self._real = options < sizes[:, None]
         self._padded = not self._real.all()
         self._index = np.where(self._real, (sizes.cumsum() - sizes)[:, None] + options, 0)
 
     def parameters(self, logits: Values, mask: Values = None, temperature: float = 1.0) -> Values:
+        """Return the log probability of each option, [N, width, options]."""
         xp = library(logits)
         logits = _temper(logits, temperature)
         if mask is not None:
@@ -72,6 +88,7 @@ class MultiCategorical:
         return log_softmax(logits.reshape(logits.shape[0], *self._real.shape))
 
     def sample(self, parameters: Values, rng: np.random.Generator) -> Values:
+        """Draw by the Gumbel-max trick."""
         return self.mode(parameters + like(rng.gumbel(size=parameters.shape), parameters))
 
     def mode(self, parameters: Values) -> Values:
@@ -94,16 +111,16 @@ class MultiCategorical:
 
 
 class Categorical(MultiCategorical):
-    """One choice, for a Discrete space."""
+    """A single categorical distribution, for a Discrete space."""
 
     def __init__(self, space: LeafSpace) -> None:
         super().__init__(space)
         if self.width != 1:
-            raise ValueError("it is more than one choice")
+            raise ValueError("it has more than one entry")
 
 
 class Bernoulli:
-    """Independent bits. A zero in the mask keeps its bit off."""
+    """A distribution over independent bits. A zero in the mask keeps its bit off."""
 
     free_size = 0
 
@@ -115,6 +132,7 @@ class Bernoulli:
         self.width = self.logit_size = self.mask_size = len(sizes)
 
     def parameters(self, logits: Values, mask: Values = None, temperature: float = 1.0) -> Values:
+        """Return the logit of each bit, [N, width]."""
         logits = _temper(logits, temperature)
         return logits if mask is None else library(logits).where(mask, logits, FORBIDDEN)
 
@@ -164,6 +182,7 @@ class Gaussian:
         self.logit_size = 2 * self.width
 
     def parameters(self, logits: Values, mask: Values = None, temperature: float = 1.0) -> Any:
+        """Return the means and the log standard deviations, each [N, width]."""
         mean, log_std = logits[:, : self.width], logits[:, self.width :]
         return mean, log_std if temperature == 1 else log_std + math.log(temperature)
 
@@ -197,6 +216,7 @@ class Gaussian:
 class SquashedGaussian(Gaussian):
     """A Gaussian passed through tanh into a bounded Box. Its mode is the squashed mean."""
 
+    # For Gauss-Hermite quadrature.
     _NODES, _WEIGHTS = (x.astype(np.float32) for x in np.polynomial.hermite_e.hermegauss(32))
 
     def __init__(self, space: LeafSpace, max_bound: float | None = None) -> None:
@@ -208,7 +228,7 @@ class SquashedGaussian(Gaussian):
         return super().log_prob(parameters, sample) - _log_tanh_slope(sample).sum(-1)
 
     def entropy(self, parameters: Any) -> Values:
-        """There is no closed form, so the squashing's share comes from Gauss-Hermite quadrature."""
+        """Return the entropy. With no closed form, the squashing's term is found by quadrature."""
         mean, log_std = (part[..., None] for part in parameters)
         points = mean + library(mean).exp(log_std) * like(self._NODES, mean)
         weights = like(self._WEIGHTS / self._WEIGHTS.sum(), mean)

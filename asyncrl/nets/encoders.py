@@ -20,7 +20,9 @@ PREFIX = "encoder."
 
 
 class Encoder(nn.Module):
-    """Takes NumPy entries of `space`, [N, ...], and gives [N, size]. Bytes stay so until here.
+    """Runs the built-in CNNs or the user's encoder on the observation's entries that need it.
+
+    It takes NumPy entries of `space`, [N, ...], and gives [N, size]. Bytes stay so until here.
 
     A user's encoder is in `train()` mode while gradients are taken, and otherwise in `eval()`.
     """
@@ -42,6 +44,8 @@ class Encoder(nn.Module):
         self._outline = _outline(self.module)
 
     def forward(self, observation: Tree) -> Any:
+        """Return the features, [N, size], of the entries that the encoder reads."""
+
         def move(values: Array) -> Any:
             return values if values.dtype == object else to_tensor(values, self.device)
 
@@ -70,10 +74,12 @@ class Encoder(nn.Module):
         return is_unchanged(self, Encoder) and _outline(self.module) == self._outline
 
     def move_to(self, device: torch.device) -> "Encoder":
+        """Move the weights to `device`, where inputs then go too, and return the encoder."""
         self.device = device
         return self.to(device)
 
     def policy_weights(self) -> dict[str, Array]:
+        """Return a copy of the weights, by the names that `set_weights` reads."""
         return {name: to_numpy(t) for name, t in self.state_dict(prefix=PREFIX).items()}
 
     def set_weights(self, weights: Mapping[str, Array]) -> None:
@@ -82,6 +88,7 @@ class Encoder(nn.Module):
 
     @torch.no_grad()
     def infer(self, observation: Tree) -> Array:
+        """Return the features in NumPy, without gradients."""
         return to_numpy(self(observation))
 
     @contextmanager
@@ -98,6 +105,7 @@ class Encoder(nn.Module):
                 self._random_state = torch.get_rng_state()
 
     def _measure(self, space: Space) -> int:
+        """Return how many features the module gives, by trying it on an example if possible."""
         kind = type(self.module).__name__
         if _has_opaque(space):
             if not isinstance(size := getattr(self.module, "size", None), int):

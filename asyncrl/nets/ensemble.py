@@ -17,7 +17,7 @@ from asyncrl.nets.tensors import to_numpy
 
 
 class Ensemble(nn.Module):
-    """`count` independent networks, which cost one batched product for each layer."""
+    """`count` independent dense networks of one shape, run as one batched product a layer."""
 
     def __init__(
         self,
@@ -41,13 +41,14 @@ class Ensemble(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """Map [N, inputs] to [count, N, outputs]."""
         activation = TORCH_ACTIVATIONS[self._activation]
-        x = x.expand(len(self._layers[0][0]), -1, -1)
+        first_weight, _ = self._layers[0]
+        x = x.expand(len(first_weight), -1, -1)
         for number, (weight, bias) in enumerate(self._layers):
             x = torch.baddbmm(bias, activation(x) if number else x, weight)
         return x
 
     def stack(self) -> Stack:
-        """Return the same networks, in NumPy."""
+        """Return the same networks as a NumPy `Stack`, which shares their memory."""
         return Stack(self._layers, self._activation, transposed=True)
 
     def policy_weights(self) -> dict[str, Array]:
@@ -60,10 +61,11 @@ class Ensemble(nn.Module):
 
 
 class Target:
-    """A copy of a network that trails it, to steady the values that it is trained towards."""
+    """A target network: a copy that trails the online one, to steady what it is trained to."""
 
     def __init__(self, network: nn.Module) -> None:
-        self._parameters, self._buffers = list(network.parameters()), list(network.buffers())
+        self._online_parameters = list(network.parameters())
+        self._online_buffers = list(network.buffers())
         if any("forward" in vars(part) for part in network.modules()):
             raise UsageError(
                 "a network that has a target can't have its forward replaced on the object, since "
@@ -71,14 +73,15 @@ class Target:
             )
         self.network: Any = copy.deepcopy(network).requires_grad_(False).eval()
         self.values = flatten(list(self.network.parameters()))
+        """All the copy's parameters, as one vector that shares their memory."""
 
     def __call__(self, x: Any) -> Tensor:
         result: Tensor = self.network(x)
         return result
 
     @torch.no_grad()
-    def follow(self, share: float = 1.0) -> None:
-        """Move that share of the way to the network."""
-        self.values.lerp_(nn.utils.parameters_to_vector(self._parameters), share)
-        for own, source in zip(self.network.buffers(), self._buffers, strict=True):
-            own.copy_(source)
+    def polyak_update(self, tau: float = 1.0) -> None:
+        """Move the parameters `tau` of the way to the online network's, and copy its buffers."""
+        self.values.lerp_(nn.utils.parameters_to_vector(self._online_parameters), tau)
+        for buffer, online in zip(self.network.buffers(), self._online_buffers, strict=True):
+            buffer.copy_(online)

@@ -23,7 +23,9 @@ _SMALLEST_SIDE = 16
 
 
 class Features:
-    """Boxes and bits are flattened; Discrete and MultiDiscrete entries become one-hot.
+    """Turns observations into a network's input: flat features, and entries for an encoder.
+
+    Boxes and bits are flattened; Discrete and MultiDiscrete entries become one-hot.
 
     Images are left for a CNN, and everything for `model.encoder` if there is one. Statistics have
     an entry for each flat feature, followed by those of the images that are standardised.
@@ -38,7 +40,7 @@ class Features:
         flat = [
             (path, _readable(path, leaf)) for path, leaf in kept if path not in self.encoded_paths
         ]
-        self.flat = [(path, _choices(leaf)) for path, leaf in flat]
+        self.flat = [(path, _one_hot_layout(leaf)) for path, leaf in flat]
         """The path of each entry that is flattened, and how it is made one-hot if it is."""
         sizes = [_size(leaf) for _, leaf in flat]
         self.size = sum(sizes)
@@ -69,10 +71,10 @@ class Features:
     def __call__(self, observation: Tree, count: int) -> Array:
         """Return [count, size], for `count` observations under any leading axes."""
         parts = []
-        for path, choices in self.flat:
+        for path, one_hot in self.flat:
             values = follow(observation, path).reshape(count, -1)
-            if choices is not None:
-                offsets, size = choices
+            if one_hot is not None:
+                offsets, size = one_hot
                 hot = values.astype(np.int64) + offsets
                 values = np.zeros((count, size), np.float32)
                 np.put_along_axis(values, hot, 1, axis=1)
@@ -146,10 +148,15 @@ def normalize(features: Array, mean: Array, scale: Array) -> Array:
 
 
 def _drop_ignored(space: Space, ignore: Sequence[str]) -> list[tuple[Path, Space]]:
+    """List the leaves of `space` that `model.ignore` leaves in."""
+
     def is_kept(path: Path) -> bool:
         return not any(path_name(path[: end + 1]) in ignore for end in range(len(path)))
 
-    for name in set(ignore) - (known := entry_names(space)):
+    known = entry_names(space)
+    unknown = set(ignore) - known
+    if unknown:
+        name = min(unknown)
         raise UsageError(f"unknown entry '{name}' in model.ignore. {suggest(name, known)}")
     if kept := [(path, leaf) for path, leaf in leaves(space) if is_kept(path)]:
         return kept
@@ -157,6 +164,7 @@ def _drop_ignored(space: Space, ignore: Sequence[str]) -> list[tuple[Path, Space
 
 
 def _narrow(space: Space, paths: list[Path], path: Path = ()) -> Space | None:
+    """Return `space` with only the leaves at `paths`, or None if that leaves nothing."""
     if isinstance(space, spaces.Dict):
         named = [(key, _narrow(part, paths, (*path, key))) for key, part in space.items()]
         kept = [(key, part) for key, part in named if part is not None]
@@ -169,6 +177,7 @@ def _narrow(space: Space, paths: list[Path], path: Path = ()) -> Space | None:
 
 
 def _readable(path: Path, space: Space) -> LeafSpace:
+    """Return a leaf that can be flattened, or refuse one that is not numbers."""
     if isinstance(space, NUMERIC):
         return space
     name = path_name(path)
@@ -189,7 +198,7 @@ def _size(space: LeafSpace) -> int:
     return math.prod(space.shape)
 
 
-def _choices(space: LeafSpace) -> tuple[Array, int] | None:
+def _one_hot_layout(space: LeafSpace) -> tuple[Array, int] | None:
     """Return what to add to each entry to get its one-hot column, and the number of columns."""
     if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return None

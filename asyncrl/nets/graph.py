@@ -21,7 +21,10 @@ Known = DensePolicy | GreedyPolicy | NoisyPolicy
 
 
 class PolicyGraph(nn.Module):
-    """Takes a tensor for each of `paths`, and gives one for each head. A memory comes last."""
+    """A policy's greedy action as a torch module, which can be exported.
+
+    It takes a tensor for each of `paths`, and gives one for each head. A memory comes last.
+    """
 
     def __init__(self, policy: Known, spaces: Spaces) -> None:
         super().__init__()
@@ -36,7 +39,9 @@ class PolicyGraph(nn.Module):
         self.encoder = policy.encoder and policy.encoder.module
         self._heads: ActionHeads | None = None
         if not isinstance(policy, NoisyPolicy):
-            self._heads = policy.heads if isinstance(policy, DensePolicy) else policy.choice.heads
+            self._heads = (
+                policy.heads if isinstance(policy, DensePolicy) else policy.discrete_head.heads
+            )
         read = [path for path, _ in policy.features.flat] + policy.features.encoded_paths
         read += self._heads.mask_paths if self._heads else []
         self.paths = [path for path, _ in leaves(spaces.observation) if path in read]
@@ -48,8 +53,9 @@ class PolicyGraph(nn.Module):
                 )
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        given = dict(zip(self.paths, inputs, strict=False))
-        x, weights, states = self._features(given), self._weights, []
+        """Return each head's greedy action, and then the next memory if there is one."""
+        entries = dict(zip(self.paths, inputs, strict=False))
+        x, weights, states = self._features(entries), self._weights, []
         if self._cell:
             projected = x @ weights["memory.input"] + weights["memory.bias"]
             states.append(self._cell(projected, inputs[-1], weights["memory.recurrent"]))
@@ -59,33 +65,33 @@ class PolicyGraph(nn.Module):
             x = (activation(x) if n else x) @ weights[f"layer{n}.weight"].T + weights[
                 f"layer{n}.bias"
             ]
-        return *self._actions(x, given), *states
+        return *self._actions(x, entries), *states
 
-    def _features(self, given: dict[Path, Tensor]) -> Tensor:
+    def _features(self, entries: dict[Path, Tensor]) -> Tensor:
         features, weights, parts = self._policy.features, self._weights, []
         dtype = _torch_type(features.dtype)
-        for path, choices in features.flat:
-            values = _rows(given[path])
-            if choices is not None:
-                hot = values.long() + torch.tensor(choices[0])
-                values = torch.zeros(values.shape[0], choices[1]).scatter(1, hot, 1.0)
+        for path, one_hot in features.flat:
+            values = _rows(entries[path])
+            if one_hot is not None:
+                hot = values.long() + torch.tensor(one_hot[0])
+                values = torch.zeros(values.shape[0], one_hot[1]).scatter(1, hot, 1.0)
             parts.append(values.to(dtype))
         if parts and MEAN in weights:
             mean, scale = (weights[name][: features.size] for name in (MEAN, SCALE))
             standard = (torch.cat(parts, 1) - mean) * scale
             parts = [standard.clamp(-CLIP, CLIP)]
         if self.encoder is not None:
-            whole = assemble(self._space, (given.get(path) for path, _ in leaves(self._space)))
+            whole = assemble(self._space, (entries.get(path) for path, _ in leaves(self._space)))
             parts.append(self.encoder(features.encoded(whole, weights)))
         return torch.cat([part.float() for part in parts], 1)
 
-    def _actions(self, outputs: Tensor, given: dict[Path, Tensor]) -> list[Tensor]:
+    def _actions(self, outputs: Tensor, entries: dict[Path, Tensor]) -> list[Tensor]:
         if (heads := self._heads) is None:
             assert isinstance(self._policy, NoisyPolicy)
-            scales = self._policy.controls.scales
+            scales = self._policy.continuous_head.scales
             widths = [scale.width for scale in scales]
             return list(map(_to_action, scales, outputs[:, : sum(widths)].split(widths, 1)))
-        masks = [_rows(given[path]).bool() for path in heads.mask_paths]
+        masks = [_rows(entries[path]).bool() for path in heads.mask_paths]
         outputs, mask = outputs[:, : heads.output_size], torch.cat(masks, 1) if masks else None
         if mask is not None and isinstance(self._policy, GreedyPolicy):
             mask = mask | ~mask.any(1, keepdim=True)

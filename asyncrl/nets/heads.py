@@ -26,15 +26,17 @@ DISTRIBUTIONS: dict[str, Callable[..., kinds.Distribution]] = {
     "squashed_gaussian": kinds.SquashedGaussian,
 }
 _IMPOSSIBLE = -1e8  # Only what is masked has a lower log probability.
-_FEW = 32  # An integer Box with at most this many values an entry is treated as choices.
+_FEW = 32  # An integer Box with at most this many values an entry is treated as discrete.
 
 
 class ActionHeads:
-    """Has a distribution's methods, for all heads at once; their samples lie side by side.
+    """The distribution over a whole action space, made of an independent head for each leaf.
 
-    `overrides` maps a space type (`Box`) or a head's path (`arm/grip`) to a distribution's name.
-    A network gives `output_size` logits for each row; the `free_size` log standard deviations are
-    the same for every row, and are given apart.
+    It has a `Distribution`'s methods, for all heads at once. Their samples lie side by side.
+
+    `overrides` maps a space type (`Box`) or a head's path (`arm/grip`) to a distribution's name. A
+    network gives `output_size` logits for each row; the `free_size` log standard deviations are the
+    same for every row, and are given apart.
     """
 
     def __init__(
@@ -47,9 +49,13 @@ class ActionHeads:
         self._space = action_space
         parts = numeric_leaves(action_space)
         names = [kind.__name__ for kind in NUMERIC] + [path_name(path) for path, _ in parts if path]
-        for key in overrides.keys() - set(names):
+        unknown_heads = overrides.keys() - set(names)
+        if unknown_heads:
+            key = min(unknown_heads)
             raise UsageError(f"unknown head '{key}' in model.distributions. {suggest(key, names)}")
-        for name in set(overrides.values()) - DISTRIBUTIONS.keys():
+        unknown_names = set(overrides.values()) - DISTRIBUTIONS.keys()
+        if unknown_names:
+            name = min(unknown_names)
             raise UsageError(f"unknown distribution '{name}'. {suggest(name, DISTRIBUTIONS)}")
         self.heads = [_choose(path, space, overrides, max_bound) for path, space in parts]
         self._outputs = _spans([head.logit_size - head.free_size for head in self.heads])
@@ -78,7 +84,7 @@ class ActionHeads:
         return np.concatenate(parts, axis=1).astype(bool)
 
     def warn_of_empty(self, mask: Array) -> None:
-        """Warn if a row of `mask` leaves a choice with no option, as a misordered one may."""
+        """Warn if a row of `mask` leaves a discrete head no option, as a misordered one may."""
         for head, span in zip(self.heads, self._masks, strict=True):
             own = mask[:, span]
             if own.size and isinstance(head, kinds.MultiCategorical) and not own.any(1).all():
@@ -88,6 +94,7 @@ class ActionHeads:
     def parameters(
         self, outputs: Values, log_std: Values, mask: Values = None, temperature: float = 1.0
     ) -> list[Any]:
+        """Turn a network's outputs, [N, output_size], into a list of each head's parameters."""
         xp, parameters = library(outputs), []
         for head, own, free, masked in zip(
             self.heads, self._outputs, self._free, self._masks, strict=True
@@ -113,19 +120,24 @@ class ActionHeads:
         )
 
     def sample(self, parameters: list[Any], rng: np.random.Generator) -> Values:
+        """Draw a sample from every head, and return them side by side."""
         return _join([h.sample(p, rng) for h, p in zip(self.heads, parameters, strict=True)])
 
     def mode(self, parameters: list[Any]) -> Values:
+        """Return every head's greedy sample, side by side."""
         return _join([h.mode(p) for h, p in zip(self.heads, parameters, strict=True)])
 
     def log_prob(self, parameters: list[Any], sample: Values) -> Values:
+        """Return the joint log probability of each row's sample, [N]."""
         each = zip(self.heads, parameters, self.samples, strict=True)
         return reduce(add, [h.log_prob(p, self._part(sample, span)) for h, p, span in each])
 
     def entropy(self, parameters: list[Any]) -> Values:
+        """Return the sum of the heads' entropies, [N]."""
         return reduce(add, [h.entropy(p) for h, p in zip(self.heads, parameters, strict=True)])
 
     def to_action(self, sample: Array) -> Tree:
+        """Turn samples into the env's actions, nested as its space is."""
         each = zip(self.heads, self.samples, strict=True)
         return assemble(self._space, (head.to_action(sample[:, span]) for head, span in each))
 
@@ -147,9 +159,9 @@ class ActionHeads:
                 totals = (scores[:, None] + log_probs).ravel()
                 kept = np.argsort(-totals, kind="stable")[:count]
                 kept = kept[totals[kept] > _IMPOSSIBLE]
-                rows, choices = np.divmod(kept, len(log_probs))
+                rows, values = np.divmod(kept, len(log_probs))
                 samples, scores = samples[rows], totals[kept]
-                samples[:, column] = choices
+                samples[:, column] = values
         return samples, np.exp(scores)
 
     def _part(self, values: Values, span: slice) -> Values:
@@ -159,6 +171,7 @@ class ActionHeads:
 def _choose(
     path: Path, space: LeafSpace, overrides: Mapping[str, str], max_bound: float | None
 ) -> kinds.Distribution:
+    """Build the distribution for one leaf: that which `overrides` names, or else the default."""
     kind = next(kind.__name__ for kind in NUMERIC if isinstance(space, kind))
     name = overrides.get(path_name(path)) or overrides.get(kind) or _default(space)
     try:
@@ -217,6 +230,7 @@ def _describe_order(parts: list[tuple[Path, LeafSpace]], heads: list[kinds.Distr
 
 
 def _spans(sizes: list[int]) -> list[slice]:
+    """Return consecutive slices of those sizes."""
     return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
 

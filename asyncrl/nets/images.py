@@ -35,11 +35,14 @@ class Images(nn.Module):
         self.networks = nn.ModuleList(_Convolutions(image, model) for _, image in images)
 
     def forward(self, observation: Tree) -> Tensor:
+        """Return the features of all the images, side by side."""
         each = zip(self.networks, self._paths, strict=True)
         return torch.cat([network(follow(observation, path)) for network, path in each], 1)
 
 
 class _Convolutions(nn.Module):
+    """The CNN for one image, which gives its last layer's outputs, flattened."""
+
     def __init__(self, space: spaces.Box, model: Mapping[str, Any]) -> None:
         super().__init__()
         axes = image_axes(space)

@@ -1,4 +1,4 @@
-"""A learner's end of the way from observations to a network: features, and their statistics."""
+"""Turn observations into a network's input on the learner, where their statistics are kept."""
 
 import numpy as np
 
@@ -13,6 +13,8 @@ _LARGEST_SCALE = 1e30
 
 
 class Inputs:
+    """Makes normalised features for a learner, and keeps the running statistics for that."""
+
     def __init__(self, spec: AgentSpec) -> None:
         self.features = Features(spec.observation_space, spec.model)
         self._normalizes = spec.model["normalize_observations"]

@@ -7,7 +7,10 @@ from asyncrl.nets.arrays import Values, library, sigmoid
 
 
 class Cell:
-    """A state is one vector, which begins as zeros. Its first `size` entries are the output."""
+    """The arithmetic of one GRU or LSTM step. The caller holds the weights.
+
+    A state is one vector, which begins as zeros. Its first `size` entries are the output.
+    """
 
     def __init__(self, model: Mapping[str, Any]) -> None:
         self._is_lstm = model["memory"] == "lstm"
@@ -35,4 +38,5 @@ class Cell:
 
 
 def memory_cell(model: Mapping[str, Any]) -> Cell | None:
+    """Return the cell that `model.memory` asks for, or None."""
     return None if model["memory"] == "none" else Cell(model)

@@ -28,7 +28,7 @@ class RunningMoments:
         return np.sqrt(self.variance)
 
     def update(self, values: Array) -> None:
-        """Take in `values`, [N, *shape], leaving out infinities and taming outliers.
+        """Add `values`, [N, *shape], leaving out infinities and clipping outliers.
 
         Physics gives absurd values as it blows up, and one of them would swamp the rest.
         """
@@ -50,22 +50,29 @@ class RunningMoments:
         """Take in statistics of the form that `save` has, unless they would overflow."""
         if not other["count"]:
             return
-        share = other["count"] / (self.count + other["count"])
+        fraction = other["count"] / (self.count + other["count"])
         shift = other["mean"] - self.mean
-        variance = (1 - share) * (self.variance + share * shift**2) + share * other["variance"]
+        variance = (1 - fraction) * (self.variance + fraction * shift**2) + fraction * other[
+            "variance"
+        ]
         if np.isfinite(variance).all():
             self.count += other["count"]
-            self.mean, self.variance = self.mean + share * shift, variance
+            self.mean = self.mean + fraction * shift
+            self.variance = variance
 
     def as_weights(self, prefix: str) -> dict[str, Array]:
-        """Return what `SharedMoments.borrow` takes."""
+        """Return the statistics as named arrays, which `SharedMoments.load_weights` reads."""
         return {f"{prefix}/{name}": np.array(value) for name, value in self.save().items()}
 
     def save(self) -> dict[str, Any]:
+        """Return the count, mean and variance, in the form that `load` and `merge` take."""
         return {"count": self.count, "mean": self.mean, "variance": self.variance}
 
     def load(self, state: Mapping[str, Any]) -> None:
-        self.count, self.mean, self.variance = state["count"], state["mean"], state["variance"]
+        """Replace the statistics by those that `save` returned."""
+        self.count = state["count"]
+        self.mean = state["mean"]
+        self.variance = state["variance"]
 
 
 def measure(values: Array) -> dict[str, Any]:
@@ -81,16 +88,19 @@ class SharedMoments(RunningMoments):
         super().__init__(shape)
         self._new = RunningMoments(shape)
 
-    def borrow(self, weights: Mapping[str, Array], prefix: str) -> None:
+    def load_weights(self, weights: Mapping[str, Array], prefix: str) -> None:
+        """Replace the statistics by the learner's, which `as_weights` put among the weights."""
         self.load({name: weights[f"{prefix}/{name}"].copy() for name in self.save()})
 
     def merge(self, other: Mapping[str, Any]) -> None:
+        """Take in statistics, and also keep them for `take_new`."""
         super().merge(other)
         self._new.merge(other)
 
-    def hand_over(self) -> dict[str, Any]:
+    def take_new(self) -> dict[str, Any]:
         """Return the statistics of the values since the last call, for the learner's `merge`."""
-        new, self._new = self._new, RunningMoments(self.mean.shape)
+        new = self._new
+        self._new = RunningMoments(self.mean.shape)
         return new.save()
 
 
@@ -103,29 +113,37 @@ class ReturnScaler:
 
     def __init__(self) -> None:
         self.moments = RunningMoments()
-        self._sums = np.zeros(0)
-        self._largest = 0.0
+        self._sums = np.zeros(0)  # Each stream's discounted sum of rewards so far.
+        self._largest = 0.0  # The largest size of any reward so far.
 
     @property
     def scale(self) -> float:
-        mean = self.moments.mean / _LARGEST_MEAN_RETURN
-        return math.hypot(self.moments.std, mean) if self.moments.count else 0.0
+        """What rewards are divided by; 0 until some have been seen."""
+        if not self.moments.count:
+            return 0.0
+        return math.hypot(self.moments.std, self.moments.mean / _LARGEST_MEAN_RETURN)
 
     def __call__(self, streams: Array, reward: Array, stepped: Array, gamma: float) -> Array:
         """Update the spread and scale `reward`, [T, B]. Sums restart where `stepped` is false."""
-        if (missing := streams.max() + 1 - len(self._sums)) > 0:
+        missing = streams.max() + 1 - len(self._sums)
+        if missing > 0:
             self._sums = np.pad(self._sums, (0, missing))
         counted = self._without_first_outliers(reward)
-        sums, running = np.empty(reward.shape), self._sums[streams]
+        sums = np.empty(reward.shape)
+        running = self._sums[streams]
         for t in range(len(reward)):
-            sums[t] = running = (gamma * running + counted[t]) * stepped[t]
+            running = (gamma * running + counted[t]) * stepped[t]
+            sums[t] = running
         self._sums[streams] = running
         if stepped.any():
             self.moments.merge(measure(sums[stepped]))
         return reward / (self.scale or 1.0)
 
     def _without_first_outliers(self, reward: Array) -> Array:
-        """One explosion is not to set the scale for good, but a size that comes again is real."""
+        """Clip, for the statistics only, rewards far larger than any before.
+
+        One explosion is not to set the scale for good, but a size that comes again is real.
+        """
         limit = max(_OUTLIER * self.scale, self._largest) or math.inf
         self._largest = max(self._largest, float(np.abs(reward).max()))
         return np.clip(reward, -limit, limit)
@@ -138,6 +156,7 @@ class RewardScaler:
         self.moments = RunningMoments()
 
     def __call__(self, reward: Array) -> Array:
+        """Add `reward`, [B], to the statistics, and return it scaled."""
         moments = self.moments
         # Counting the zeros before a sparse task's first reward would make that one enormous.
         if moments.count or reward.any():

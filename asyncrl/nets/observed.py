@@ -11,7 +11,11 @@ from asyncrl.nets.tensors import to_tensor
 
 @dataclass(frozen=True)
 class Observed:
-    """N rows. With memory, they are whole unrolls, [T, B] flattened, of which some are `chosen`."""
+    """N rows of observations, as a network takes them.
+
+    With memory, they are whole unrolls, [T, B] flattened, and outputs are wanted for those
+    `chosen`.
+    """
 
     features: Tensor  # [N, size]
     encoded: Tree  # [N, ...], in NumPy: what the encoder reads.

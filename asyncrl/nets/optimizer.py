@@ -31,7 +31,10 @@ def _trainable(parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
 
 
 class FlatAdam:
-    """Moves `parameters` into one buffer, so make it after they have reached their device."""
+    """The Adam optimiser, with gradient clipping, which skips a step that is not finite.
+
+    It moves `parameters` into one buffer, so make it after they have reached their device.
+    """
 
     def __init__(
         self,
@@ -85,7 +88,7 @@ class FlatAdam:
         return torch.cat([part.reshape(-1) for part in parts])
 
     def apply(self, gradient: Tensor, lr: float, max_norm: float) -> float:
-        """The second half of `step`. It may change `gradient`."""
+        """Take the step of `step` from a flat `gradient`, which may be clipped in place."""
         is_small = gradient.is_cpu and len(gradient) <= _SMALL
         vector: Any = gradient.numpy() if is_small else gradient
         with np.errstate(over="ignore", invalid="ignore"):
@@ -124,7 +127,10 @@ class FlatAdam:
         return {name: to_numpy(t) for name, t in self._state.items() if name != "parameters"}
 
     def load(self, state: Mapping[str, Array]) -> None:
-        """The averages begin anew if there are more parameters, or fewer, than were saved."""
+        """Restore what `save` returned.
+
+        The averages begin anew if there are more parameters, or fewer, than were saved.
+        """
         if state["momentum"].shape != self._state["momentum"].shape:
             return
         for name, array in state.items():

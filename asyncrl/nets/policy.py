@@ -47,10 +47,11 @@ class Layers:
 
 
 class NumPyPolicy:
-    """All of a policy but `act`, which passes `inputs` through `layers`.
+    """The base of the built-in policies, which run their dense layers in NumPy.
 
-    If a subclass of the learner has changed the network that acts, `learner` is a copy of that
-    subclass, and runs its modules in their place.
+    A subclass supplies `act`, which passes `inputs` through `layers`. If a subclass of the learner
+    has changed the network that acts, `learner` is a copy of that subclass, and runs its modules in
+    their place.
     """
 
     acts_in_workers = True
@@ -70,10 +71,12 @@ class NumPyPolicy:
             self.encoder = Encoder(space, spec.model, spec.seed).move_to(device)
 
     def initial_state(self, count: int) -> Tree:
+        """Return the memory of `count` streams at the start of an episode; `()` for none."""
         cell = memory_cell(self.model)
         return np.zeros((count, cell.state_size), np.float32) if cell else ()
 
     def set_weights(self, weights: Mapping[str, Array]) -> None:
+        """Load what the learner's `weights` returned."""
         # Copies, because BLAS may round differently for a buffer that arrived unaligned.
         self.weights = {name: array.copy() for name, array in weights.items()}
         if any(name.startswith(OWN_NETWORK) for name in weights):
@@ -90,6 +93,7 @@ class NumPyPolicy:
         return flat, self.features.encoded(rows.observation, self.weights)
 
     def inputs(self, rows: Rows) -> Array:
+        """Return what the dense layers read: the flat features, and then the encoder's."""
         flat, encoded = self.observe(rows)
         return np.concatenate([flat, self.encoder.infer(encoded)], 1) if self.encoder else flat
 
@@ -116,14 +120,17 @@ class DensePolicy(NumPyPolicy):
         self.heads = ActionHeads.of(spec)
 
     def act(self, rows: Rows, state: Tree, explore: bool) -> Decision:
+        """Sample an action for each row; or unless `explore`, take the mode."""
         return self.decide(*self._run(rows, state), explore)
 
     def candidates(self, rows: Rows, state: Tree, k: int) -> Decision:
+        """Return one row's `k` likeliest actions, with their probabilities."""
         parameters, state = self._run(rows, state)
         samples, probability = self.heads.best(parameters, k)
         return Decision(self.heads.to_action(samples), state, {"probability": probability})
 
     def decide(self, parameters: list[Any], state: Tree, explore: bool) -> Decision:
+        """Choose actions from the distribution's parameters, and return them as a decision."""
         heads = self.heads
         sample = heads.sample(parameters, self.rng) if explore else heads.mode(parameters)
         extras = {"sample": sample, "log_prob": heads.log_prob(parameters, sample)}

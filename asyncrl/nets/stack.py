@@ -27,13 +27,18 @@ _SLOPES: dict[str, Callable[[Array], Array]] = {
 
 
 def suits_numpy(values: Tensor, *, is_small: bool = False) -> bool:
-    """Torch's threads are worth its bookkeeping, unless the network `is_small`."""
+    """Say whether NumPy is the faster way to run layers on `values`.
+
+    Torch's threads are worth its bookkeeping, unless the network `is_small`.
+    """
     is_plain = values.is_cpu and values.dtype == torch.float32
     return is_plain and (is_small or torch.get_num_threads() == 1)
 
 
 class Stack:
-    """It shares the memory of each layer's weight and bias, and so follows their training.
+    """A sequence of linear layers, with their forward and backward passes in NumPy.
+
+    It shares the memory of each layer's weight and bias, and so follows their training.
 
     A weight is [outputs, inputs], or with `transposed`, [networks, inputs, outputs]. Then each
     layer's values are [networks, features, N].
@@ -56,6 +61,7 @@ class Stack:
 
     @classmethod
     def of(cls, layers: Sequence[nn.Module], activation: str, *, activate_last: bool) -> Self:
+        """Return the stack of some `nn.Linear` layers."""
         pairs = [tuple(layer.parameters()) for layer in layers]
         return cls(pairs, activation, activate_last=activate_last)
 
@@ -103,5 +109,6 @@ def _product(a: Array, b: Array) -> Array:
 
 
 def add(into: Gradients, parameter: Tensor, gradient: Array) -> None:
+    """Add `gradient` to what `into` has for `parameter`."""
     if (known := into.setdefault(parameter, gradient)) is not gradient:
         known += gradient

@@ -19,7 +19,10 @@ def choose_device(name: str) -> torch.device:
 
 
 def to_tensor(array: Array, device: torch.device) -> Tensor:
-    """On the CPU, the tensor shares the array's memory, unless that is read-only."""
+    """Return `array` as a tensor on `device`.
+
+    On the CPU, the tensor shares the array's memory, unless that is read-only.
+    """
     return torch.from_numpy(array if array.flags.writeable else np.array(array)).to(device)
 
 

@@ -13,7 +13,10 @@ from asyncrl.nets.heads import ActionHeads
 
 
 class RandomPolicy:
-    """Chooses only what the observation's mask allows, if all its actions are numbers."""
+    """A policy that acts at random.
+
+    It chooses only what the observation's mask allows, if all its actions are numbers.
+    """
 
     def __init__(
         self, observation_space: Space, action_space: Space, seed: int | None = None
@@ -31,9 +34,11 @@ class RandomPolicy:
 
     @classmethod
     def of(cls, spec: AgentSpec) -> Self:
+        """Return one for an agent's spaces and seed."""
         return cls(spec.observation_space, spec.action_space, spec.seed)
 
     def reseeded(self, seed: int) -> "RandomPolicy":
+        """Return a copy that draws from another seed."""
         return RandomPolicy(self.observation_space, self.action_space, seed)
 
     def observing(self, observation_space: Space) -> "RandomPolicy":
@@ -44,8 +49,9 @@ class RandomPolicy:
         return ()
 
     def act(self, rows: Rows, state: Tree, explore: bool) -> Decision:
+        """Draw an action for each row, whether or not it is to `explore`."""
         count = len(rows.streams)
-        parts = [_draw(leaf, count, self._rng) for _, leaf in self._leaves]
+        parts = [_sample(leaf, count, self._rng) for _, leaf in self._leaves]
         if heads := self._heads:
             allowed = heads.to_action(heads.sample(heads.level(rows.observation, count), self._rng))
             for number in np.flatnonzero(heads.masked):
@@ -53,7 +59,7 @@ class RandomPolicy:
         return Decision(assemble(self._space, iter(parts)))
 
 
-def _draw(space: Space, count: int, rng: np.random.Generator) -> Any:
+def _sample(space: Space, count: int, rng: np.random.Generator) -> Any:
     shape: Any = (count, *(space.shape or ()))
     match space:
         case spaces.Discrete():

@@ -17,12 +17,12 @@ from asyncrl.data.trees import tree_map
 from asyncrl.nets.optimizer import FlatAdam
 
 T, B = 40, 30
-CHOICE, BOX = spaces.Discrete(3, start=2), spaces.Box(-2, 5, (2,))
+DISCRETE, BOX = spaces.Discrete(3, start=2), spaces.Box(-2, 5, (2,))
 
 
 def make_spec(action, model, learn, threads=1):
     observation = spaces.Dict(x=spaces.Box(-9, 9, (3,)))
-    if action is CHOICE:
+    if action is DISCRETE:
         observation["action_mask"] = spaces.MultiBinary(3)
     model = ModelSettings(**{"hidden": [8, 8]} | model).model_dump()
     return AgentSpec(observation, action, model, learn, seed=0, threads=threads)
@@ -72,7 +72,7 @@ def assert_learn_alike(kind, overridden, spec, batches, monkeypatch):
     return histories[0][1]
 
 
-@pytest.mark.parametrize("action", [CHOICE, BOX])
+@pytest.mark.parametrize("action", [DISCRETE, BOX])
 @pytest.mark.parametrize(
     "model",
     [
@@ -111,7 +111,7 @@ def transitions(seed, count=B):
 @pytest.mark.parametrize("dueling", [False, True])
 def test_dqn(double, dueling, monkeypatch):
     learn = {"double": double, "dueling": dueling, "lr": 0.05, "target_every": 3}
-    spec = make_spec(CHOICE, {"activation": "relu"}, learn)
+    spec = make_spec(DISCRETE, {"activation": "relu"}, learn)
     assert_learn_alike(DQN, "loss", spec, [transitions(seed) for seed in range(5)], monkeypatch)
 
 
@@ -125,7 +125,7 @@ def test_sac(critics, threads, monkeypatch):
     assert_learn_alike(SAC, "update", spec, [transitions(seed) for seed in range(4)], monkeypatch)
 
 
-@pytest.mark.parametrize(("kind", "action", "name"), [(DQN, CHOICE, "q"), (SAC, BOX, "critics")])
+@pytest.mark.parametrize(("kind", "action", "name"), [(DQN, DISCRETE, "q"), (SAC, BOX, "critics")])
 def test_a_subclass_keeps_its_own_optimiser_and_inputs(kind, action, name):
     class Refitted(kind):
         def __init__(self, spec):
@@ -149,14 +149,14 @@ def test_a_subclass_keeps_its_own_optimiser_and_inputs(kind, action, name):
     [
         (PPO, "loss"),
         *((DQN, name) for name in ("loss", "values", "unpack")),
-        *((SAC, name) for name in ("update", "draw", "unpack")),
+        *((SAC, name) for name in ("update", "rsample", "unpack")),
     ],
 )
 def test_a_patched_method_is_the_one_that_runs(kind, name, on_class, monkeypatch):
     def patched(*_):
         raise RuntimeError("the patch ran")
 
-    spec = make_spec(BOX if kind is SAC else CHOICE, {}, {})
+    spec = make_spec(BOX if kind is SAC else DISCRETE, {}, {})
     agent, batch = kind(spec), unrolls(spec) if kind is PPO else transitions(0)
     monkeypatch.setattr(kind if on_class else agent, name, patched)
     with pytest.raises(RuntimeError, match="the patch ran"):

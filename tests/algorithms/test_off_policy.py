@@ -173,12 +173,12 @@ def test_the_dqn_loss_is_the_papers(double, dueling, huber):
             else outputs
         )
 
-    errors, later = np.zeros(B), batch.next_observation
+    errors, next_obs = np.zeros(B), batch.next_observation
     for i in range(B):
-        allowed = np.flatnonzero(later["action_mask"][i])
-        best = max(allowed, key=values(new if double else old, later)[i].__getitem__)
-        goal = batch.reward[i] + batch.discount[i] * values(old, later)[i, best]
-        errors[i] = abs(values(new, batch.observation)[i, batch.action[i] - 4] - goal)
+        allowed = np.flatnonzero(next_obs["action_mask"][i])
+        best = max(allowed, key=values(new if double else old, next_obs)[i].__getitem__)
+        target = batch.reward[i] + batch.discount[i] * values(old, next_obs)[i, best]
+        errors[i] = abs(values(new, batch.observation)[i, batch.action[i] - 4] - target)
     assert metrics["priorities"].numpy() == pytest.approx(errors, abs=1e-4)
     losses = np.where(errors < (huber or np.inf), errors**2 / 2, errors - 0.5)
     assert metrics["loss"] == pytest.approx((losses * batch.weight).mean(), rel=1e-4)
@@ -190,7 +190,7 @@ def test_the_critics_loss_is_the_papers(algo):
     state, batch = learner.save(), transitions()
     noise = np.random.default_rng(0).standard_normal((B, 3), np.float32)
     metrics = next(learner.learn(batch))
-    now, later = (learner.inputs(x, B) for x in (batch.observation, batch.next_observation))
+    obs, next_obs = (learner.inputs(x, B) for x in (batch.observation, batch.next_observation))
 
     def values(*inputs):
         members = range(1 if algo == "ddpg" else 2)
@@ -198,7 +198,7 @@ def test_the_critics_loss_is_the_papers(algo):
             [plain_network(state, "critics", m, np.hstack(inputs))[:, 0] for m in members]
         )
 
-    outputs, bonus = plain_network(state, "actor", 0, later), 0
+    outputs, bonus = plain_network(state, "actor", 0, next_obs), 0
     if algo == "sac":
         normal = torch.distributions.Normal(
             *map(torch.tensor, (outputs[:, :3], np.exp(outputs[:, 3:])))
@@ -213,8 +213,8 @@ def test_the_critics_loss_is_the_papers(algo):
             np.tanh(outputs) + np.clip(0.2 * noise, -0.5, 0.5) * (algo == "td3"), -1, 1
         )
     reward = batch.reward / np.sqrt(np.mean(batch.reward**2))
-    goal = reward + batch.discount * (values(later, action).min(0) + bonus)
-    squares = (values(now, batch.extras["unit"]) - goal) ** 2
+    target = reward + batch.discount * (values(next_obs, action).min(0) + bonus)
+    squares = (values(obs, batch.extras["unit"]) - target) ** 2
     assert metrics["loss"] == pytest.approx((squares * batch.weight).mean(), rel=1e-4)
 
 

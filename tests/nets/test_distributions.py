@@ -87,7 +87,7 @@ NESTED = spaces.Dict(
 )
 
 
-def draw(heads, mask=None, count=200):
+def sample_actions(heads, mask=None, count=200):
     rng = np.random.default_rng(0)
     outputs = rng.normal(0, 3, (count, heads.output_size)).astype(np.float32)
     masks = None if mask is None else heads.mask({"action_mask": mask}, count)
@@ -98,7 +98,7 @@ def draw(heads, mask=None, count=200):
 
 @pytest.mark.parametrize("overrides", [{}, {"arm/1": "squashed_gaussian"}])
 def test_actions_lie_in_a_nested_space(overrides):
-    for actions in draw(ActionHeads(PLAIN, NESTED, overrides)):
+    for actions in sample_actions(ActionHeads(PLAIN, NESTED, overrides)):
         for row in range(200):
             assert tree_map(lambda column, row=row: column[row, ...], actions) in NESTED
 
@@ -118,7 +118,9 @@ def test_masked_options_are_never_chosen(flat):
     heads = ActionHeads(
         spaces.Dict(action_mask=spaces.MultiBinary(8) if flat else nested), space, {}
     )
-    for first, _, last in draw(heads, allowed if flat else (allowed[:, :3], (), allowed[:, 3:])):
+    for first, _, last in sample_actions(
+        heads, allowed if flat else (allowed[:, :3], (), allowed[:, 3:])
+    ):
         assert set(first.tolist()) == {1, 2} and (last == [0, 2]).all()
 
 

@@ -1,4 +1,4 @@
-"""`DQN.loss`, for dense layers alone. Values are [features, N]."""
+"""`DQN.loss` and its gradient in NumPy, for dense layers alone. Values are [features, N]."""
 
 from dataclasses import dataclass
 
@@ -13,27 +13,34 @@ from asyncrl.nets.stack import Gradients, Stack
 
 @dataclass(frozen=True)
 class DirectDQN:
+    """Computes DQN's loss and gradient without autograd, sharing the networks' memory."""
+
     network: Stack
     target: Stack
     inputs: Inputs
-    choice: DiscreteHead
+    discrete_head: DiscreteHead
     double: bool
     dueling: bool
     huber: float | None
 
     def loss(self, batch: Transitions) -> tuple[float, Gradients, Array, Array]:
-        """Also return the value of each action that was taken, and its error."""
-        count, size = len(batch.keys), self.choice.size
-        now, later = (self.inputs(x, count).T for x in (batch.observation, batch.next_observation))
-        next_values = self._values(self.target.forward(later))
-        ranking = self._values(self.network.forward(later)) if self.double else next_values
-        if (forbidden := self.choice.forbidden(batch.next_observation, count)) is not None:
+        """Return the loss, its gradients, the value of each action taken, and its TD error."""
+        count, size = len(batch.keys), self.discrete_head.size
+        obs, next_obs = (
+            self.inputs(x, count).T for x in (batch.observation, batch.next_observation)
+        )
+        next_values = self._values(self.target.forward(next_obs))
+        ranking = self._values(self.network.forward(next_obs)) if self.double else next_values
+        if (forbidden := self.discrete_head.forbidden(batch.next_observation, count)) is not None:
             ranking = np.where(forbidden.T, -np.inf, ranking)
         columns = np.arange(count)
-        goal = batch.reward + batch.discount * next_values[ranking.argmax(0), columns]
+        target = batch.reward + batch.discount * next_values[ranking.argmax(0), columns]
 
-        layers, taken = self.network.forward(now), (self.choice.from_action(batch.action), columns)
-        error = (value := self._values(layers)[taken]) - goal
+        layers, taken = (
+            self.network.forward(obs),
+            (self.discrete_head.from_action(batch.action), columns),
+        )
+        error = (value := self._values(layers)[taken]) - target
         slope = error if self.huber is None else error.clip(-self.huber, self.huber)
         weighted = slope * batch.weight / count
 

@@ -1,4 +1,7 @@
-"""`PPO.loss`, for dense layers and one categorical or Gaussian head. Values are [features, N]."""
+"""`PPO.loss` and its gradient in NumPy, for dense layers and one categorical or Gaussian head.
+
+Values are [features, N].
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -22,7 +25,10 @@ Backward = Callable[[Array, float, Gradients], Array]
 
 
 class DirectPPO:
-    """`columns` are rows' features, samples and masks; then log_prob, advantage and target."""
+    """Computes PPO's loss and gradient without autograd, sharing the network's memory.
+
+    `columns` are rows' features, samples and masks; then log_prob, advantage and target.
+    """
 
     def __init__(self, network: ActorCritic) -> None:
         def stack(*layers: Any, activate_last: bool = False) -> Stack:
@@ -42,7 +48,7 @@ class DirectPPO:
 
     @classmethod
     def of(cls, network: Any) -> Self | None:
-        """Return None for a network that it doesn't suit."""
+        """Return one for `network`, or None if that is not a network which it can run."""
         if not is_unchanged(network, ActorCritic) or network.encoder or network.memory:
             return None
         layers = [*network.actor, *(network.critic or ()), network.action, network.value]
@@ -64,6 +70,7 @@ class DirectPPO:
     def loss(
         self, columns: list[Any], clip: float, bonus: float, value_weight: float
     ) -> tuple[Gradients, dict[str, float]]:
+        """Return the gradients of PPO's loss, and its metrics, with the loss among them."""
         gradients: Gradients = {}
         sums, share = np.zeros(len(_METRICS)), 1 / len(columns[0])
         for x, sample, mask, old_log_prob, advantage, target in self._blocks(columns):
