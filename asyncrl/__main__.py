@@ -1,3 +1,5 @@
+"""Run the command line, for `python -m asyncrl`."""
+
 from asyncrl.cli.app import main
 
 main()

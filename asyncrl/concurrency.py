@@ -95,6 +95,7 @@ class OwnThread:
         self._calls = SimpleQueue()
 
     async def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Run `function` in the thread, after any earlier calls, and return its result."""
         outcome: Future[T] = Future()
         self._calls.put((partial(function, *arguments), outcome, done := anyio.Event()))
         await done.wait()
@@ -102,7 +103,10 @@ class OwnThread:
 
     @asynccontextmanager
     async def running(self, *, abandon_on_cancel: bool = False) -> AsyncIterator["OwnThread"]:
-        """On the way out, a call under way is waited for, unless it is abandoned."""
+        """Keep the thread running for the length of the block.
+
+        On the way out, a call under way is waited for, unless it is abandoned.
+        """
         run = partial(anyio.to_thread.run_sync, abandon_on_cancel=abandon_on_cancel)
         async with open_tasks() as tasks:
             tasks.start_soon(partial(run, self._work, limiter=anyio.CapacityLimiter(1)))

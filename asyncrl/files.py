@@ -27,7 +27,7 @@ def open_draft(folder: Path, suffix: str = "") -> Iterator[Path]:
 
 
 def remove_drafts(folder: Path) -> None:
-    """Remove those that a killed process left in a folder which nobody else is writing to."""
+    """Remove the drafts that a killed process left in a folder which nobody else is writing to."""
     for draft in folder.glob(f"{_DRAFT}*"):
         _remove(draft)
 
@@ -85,13 +85,14 @@ class JsonLines:
     """
 
     def __init__(self, path: Path, first_key: str, other_key: str) -> None:
-        """A row of ours also has `other_key`."""
+        """Name the file, without opening it. A row of ours has both `first_key` and `other_key`."""
         self._path = path
         self._start = json.dumps({first_key: 0}).encode()[:-2]
         self._other_key = other_key
         self._file: BinaryIO | None = None
 
     def close(self) -> None:
+        """Close the file. A later `append` opens it again."""
         if self._file:
             self._file.close()
             self._file = None
@@ -104,6 +105,7 @@ class JsonLines:
         return self._file
 
     def append(self, row: Mapping[str, Any]) -> None:
+        """Add a row as one line. If the write fails, no part of it stays."""
         file = self.open()
         end = file.seek(0, os.SEEK_END)
         unwritten = json.dumps(row, allow_nan=False).encode() + b"\n"
@@ -156,7 +158,10 @@ class JsonLines:
         return None
 
     def _is_torn(self, line: bytes) -> bool:
-        """A kill can cut a line short, and a power cut can leave zeros in its place."""
+        """Say whether `line` is the unfinished start of one of ours.
+
+        A kill can cut a line short, and a power cut can leave zeros in its place.
+        """
         written = line.rstrip(b"\0")
         if line.endswith(b"\n") or not self._start.startswith(written[: len(self._start)]):
             return False

@@ -80,7 +80,10 @@ def try_flock(file: BinaryIO, kind: int) -> bool | None:
 
 @contextmanager
 def _hold_lease(folder: Path) -> Iterator[None]:
-    """Leases are numbered, so that of two who find the last one lapsed, only one makes the next."""
+    """Hold the folder's lease, which replaces `flock`, or raise `Locked`.
+
+    Leases are numbered, so that of two who find the last one lapsed, only one makes the next.
+    """
     while older := _leases(folder):
         with suppress(FileNotFoundError):  # It was released meanwhile, so numbers begin again.
             if not _has_lapsed(older[-1]):
@@ -110,7 +113,10 @@ def _renew(lease: Path, released: threading.Event) -> None:
 
 
 def _has_lapsed(lease: Path) -> bool:
-    """Hosts' clocks differ, so a lease from another is watched for a change."""
+    """Say whether a lease's holder has gone.
+
+    Hosts' clocks differ, so a lease from another is watched for a change.
+    """
     if (is_running := _holder_is_running(lease)) is not None:
         return not is_running
     touched_at, deadline = _touched_at(lease), time.monotonic() + LEASE_SECONDS
@@ -127,7 +133,7 @@ def _touched_at(lease: Path) -> int:
 
 
 def _holder_is_running(lease: Path) -> bool | None:
-    """Return None if this host can't tell."""
+    """Say whether the process that holds a lease is alive; None if this host can't tell."""
     try:
         holder = json.loads(lease.read_bytes())
         if holder["host"] != _host():

@@ -32,6 +32,7 @@ def note_secret(name: str) -> None:
 
 
 def secret_names() -> list[str]:
+    """List the environment variables whose values are hidden."""
     return sorted(_secret_names)
 
 

@@ -1,4 +1,4 @@
-"""`${env:NAME}` in a setting. It is stored and sent as it is, and filled in where it is used."""
+"""Handle `${env:NAME}` in settings, which is stored and sent as it is, and filled in at use."""
 
 import os
 import re

@@ -32,6 +32,8 @@ BACKENDS = ("asyncio", "trio")
 
 @message
 class Job:
+    """The parent's first message to a child: the pickled function, and the setting to run it in."""
+
     name: str
     incarnation: int
     cwd: bytes
@@ -43,18 +45,23 @@ class Job:
 
 @message
 class Milestones:
+    """A child's report of whether its actor has started, and has made progress."""
+
     started: bool
     progressed: bool
 
 
 @message
 class Crash:
+    """A child's last message if its function raised. One that returned sends None."""
+
     kind: str
     error: str
     traceback: str
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
+        """Describe an error, in text that is safe to show."""
         text = "".join(traceback.format_exception(error))
         return cls(type(error).__name__, safe_text(str(error)), safe_text(text))
 
@@ -138,12 +145,12 @@ async def _cancel_when_asked(link: Link, work: anyio.CancelScope) -> None:
 async def _forward_milestones(link: Link, actor: Actor, bell: Bell) -> None:
     told = Milestones(False, False)
 
-    def news() -> bool:
+    def has_changed() -> bool:
         return told != Milestones(actor.has_started, actor.has_progressed)
 
     with suppress(LinkBroken):
         while True:
-            await bell.until(news)
+            await bell.until(has_changed)
             told = Milestones(actor.has_started, actor.has_progressed)
             await link.send(told)
 
@@ -156,6 +163,8 @@ class Inherited:
 
 
 class _Unpickler(pickle.Unpickler):
+    """Unpickles a child's function, giving each `Inherited` its descriptor in this process."""
+
     def __init__(self, data: bytes, inherited: list[int]) -> None:
         super().__init__(io.BytesIO(data))
         self._inherited = inherited

@@ -36,6 +36,7 @@ def keep_from_forks(file: _File) -> None:
 
 
 def _let_go() -> None:
+    """In a new fork, point each private descriptor at the null device."""
     # Replaced, not closed, because the file object will close its number again.
     with open(os.devnull, "rb") as null:  # noqa: PTH123
         for file in _private:

@@ -49,6 +49,8 @@ def main(descriptor: int, folder: str, preload: list[str]) -> None:
 
 
 class _Server:
+    """Forks children on request, reports their exits, and kills what they leave behind."""
+
     def __init__(self, requests: socket.socket) -> None:
         self._requests = requests
         self._children: dict[int, socket.socket] = {}
@@ -62,6 +64,7 @@ class _Server:
         adopt_orphans()
 
     def serve(self) -> None:
+        """Handle requests, kills and deaths until the parent has gone."""
         while True:
             key, _ = self._selector.select()[0]
             if key.fileobj is self._deaths:
@@ -79,6 +82,7 @@ class _Server:
                         kill_family(key.data)
 
     def end_all(self) -> None:
+        """Send every child SIGTERM, and kill those that outlast the grace period."""
         for pid in self._children:
             os.kill(pid, signal.SIGTERM)
         deadline = time.monotonic() + _GRACE

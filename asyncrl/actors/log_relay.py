@@ -55,6 +55,7 @@ class Relay(logging.Handler):
         logging.root.addHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
+        """Queue a record for the parent, as plain data."""
         try:
             self.format(record)  # Which fills in `message` and `exc_text`.
         except Exception:
@@ -68,12 +69,14 @@ class Relay(logging.Handler):
         self._call_soon(self._bell.ring)
 
     async def run(self, link: Link) -> None:
+        """Send records to the parent as they come, until the link breaks."""
         with suppress(LinkBroken):
             while True:
                 await self._bell.until(lambda: self._unsent)
                 await self.send_all(link)
 
     async def send_all(self, link: Link) -> None:
+        """Send the records that are waiting."""
         while self._unsent:
             await link.send(self._unsent.popleft())
 

@@ -93,8 +93,8 @@ def reap_orphans() -> None:
     """Collect dead children once they pile up, which shows that nobody is waiting for them."""
     if LINUX and len(pids := child_pids()) > _MAX_ZOMBIES:
         with suppress(ChildProcessError):  # Another thread was quicker.
-            peek = os.WEXITED | os.WNOHANG | os.WNOWAIT
-            dead = [pid for pid in pids if os.waitid(os.P_PID, pid, peek)]
+            without_reaping = os.WEXITED | os.WNOHANG | os.WNOWAIT
+            dead = [pid for pid in pids if os.waitid(os.P_PID, pid, without_reaping)]
             if len(dead) > _MAX_ZOMBIES:
                 for pid in dead:
                     os.waitpid(pid, os.WNOHANG)

@@ -106,6 +106,7 @@ class Process:
                 await self._gone.wait()
 
     async def _watch(self) -> None:
+        """Wait for the child's end, and note why it ended."""
         verdict: list[Crash | None] = []
         async with open_tasks() as tasks:
             tasks.start_soon(self._listen, verdict)
@@ -119,18 +120,20 @@ class Process:
         self._gone.set()
 
     async def _listen(self, verdict: list[Crash | None]) -> None:
+        """Handle the child's reports, and append its last message to `verdict`."""
         with suppress(LinkBroken):
-            while isinstance(news := await self._link.receive(), Milestones | log_relay.Logged):
-                if isinstance(news, log_relay.Logged):
-                    log_relay.handle(news)
+            while isinstance(report := await self._link.receive(), Milestones | log_relay.Logged):
+                if isinstance(report, log_relay.Logged):
+                    log_relay.handle(report)
                     continue
-                if news.started:
+                if report.started:
                     self._actor.started()
-                if news.progressed:
+                if report.progressed:
                     self._actor.progressed()
-            verdict.append(news)
+            verdict.append(report)
 
     def _explain(self, code: int | None, verdict: list[Crash | None]) -> Exception | None:
+        """Return the error to raise for how the child ended, or None if its function returned."""
         if verdict and (crash := verdict[0]):
             for kind in FORWARDED:
                 if kind.__name__ == crash.kind:
@@ -281,7 +284,16 @@ class ForkServer:
         with suppress(LinkBroken):  # Already dead: its status will say why.
             cwd, argv = bytes(Path.cwd()), list(map(os.fsencode, sys.argv))
             levels = log_relay.parents_levels()
-            await link.send(Job(actor.name, actor.incarnation, cwd, path, argv, levels, work))
+            job = Job(
+                name=actor.name,
+                incarnation=actor.incarnation,
+                cwd=cwd,
+                path=path,
+                argv=argv,
+                log_levels=levels,
+                function=work,
+            )
+            await link.send(job)
         return Process(pid, status, link, stacks, actor)
 
     async def _request_fork(self, descriptors: list[int], status: socket.socket) -> None:
@@ -319,6 +331,8 @@ async def open_fork_server(
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles a child's function, and collects the `Inherited` descriptors within it."""
+
     def __init__(self) -> None:
         self._file = io.BytesIO()
         self.descriptors: list[int] = []

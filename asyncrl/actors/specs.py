@@ -116,7 +116,7 @@ class Child:
 
 @dataclass(frozen=True)
 class Exit:
-    """A child ended without being told to, with `error` or (if None) by returning."""
+    """A report that a child ended without being told to, with `error` or by returning."""
 
     name: str
     incarnation: int

@@ -15,13 +15,15 @@ from time import monotonic
 
 MAX_UNSENT = 1 << 24
 """Bytes that may wait for a reader that is slow, or has stopped. Further output is dropped."""
-_CHUNK = 1 << 12
-_BRIEFLY, _STALLED, _HURRIED = 0.25, 1.0, 3.0  # Seconds.
+_CHUNK = 1 << 12  # Bytes in one write.
+_FLUSH_SECONDS = 0.25  # How far a reader may fall behind before `flush` stops waiting for it.
+_STALL_SECONDS = 1.0  # A reader that takes nothing for this long has stalled.
+_HURRY_SECONDS = 3.0
 _hurried_until = math.inf
 
 
 class StreamWriter:
-    """A descriptor, and the thread that does all the writing to it."""
+    """Writes to a file descriptor from a thread of its own, so that callers never block."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -29,7 +31,8 @@ class StreamWriter:
         """The last error that cost some output."""
         self._unsent = bytearray()
         self._dropped = 0
-        self._busy_since = self._progressed_at = 0.0
+        self._busy_since = 0.0  # When the queue last stopped being empty.
+        self._progressed_at = 0.0
         self._changed = threading.Condition()
         threading.Thread(target=self._keep_writing, name="asyncrl output", daemon=True).start()
 
@@ -46,22 +49,24 @@ class StreamWriter:
 
     def flush(self) -> None:
         """Wait for a reader that keeps up, so that lines appear in the order they were written."""
-        with self._changed:
-            self._wait(lambda: not self._unsent, lambda: self._busy_since + _BRIEFLY)
+        self._wait_until_sent(lambda: self._busy_since + _FLUSH_SECONDS)
 
     def drain(self, *, patiently: bool = False) -> None:
         """Wait until all is written; or, unless `patiently`, until the reader has stalled."""
-        with self._changed:
-            self._wait(
-                lambda: not self._unsent, lambda: math.inf if patiently else self._stall_time()
-            )
+        self._wait_until_sent(lambda: math.inf if patiently else self._stall_time())
 
     def _stall_time(self) -> float:
-        return min(self._progressed_at + _STALLED, _hurried_until)
+        """Return when to give up on the reader, unless it takes more before then."""
+        return min(self._progressed_at + _STALL_SECONDS, _hurried_until)
 
-    def _wait(self, is_done: Callable[[], bool], deadline: Callable[[], float]) -> None:
-        while not is_done() and (left := deadline() - monotonic()) > 0:
-            self._changed.wait(min(left, _STALLED))
+    def _wait_until_sent(self, deadline: Callable[[], float]) -> None:
+        """Wait until the queue is empty, or `deadline()` has passed. That may move meanwhile."""
+        with self._changed:
+            while self._unsent:
+                left = deadline() - monotonic()
+                if left <= 0:
+                    return
+                self._changed.wait(min(left, _STALL_SECONDS))
 
     def _keep_writing(self) -> None:
         while True:
@@ -78,7 +83,10 @@ class StreamWriter:
                 self._changed.notify_all()
 
     def _write_some(self, chunk: bytes) -> int:
-        """Return how many bytes are done with. After an error the next are tried all the same."""
+        """Write some of `chunk`, and return how many bytes are done with.
+
+        After an error the chunk is given up, and the next is tried all the same.
+        """
         try:
             return os.write(self.descriptor, chunk)
         except BlockingIOError:  # Another program has made the terminal non-blocking.
@@ -90,15 +98,16 @@ class StreamWriter:
 
 
 def hurry_outlets() -> None:
-    """Give readers only a few seconds more, however steadily they read."""
+    """Limit every stream writer's `drain` to a few more seconds, however its reader keeps up."""
     global _hurried_until
-    _hurried_until = monotonic() + _HURRIED
+    _hurried_until = monotonic() + _HURRY_SECONDS
 
 
 @cache
 def standard_writer(descriptor: int) -> StreamWriter:
-    """Return this process's outlet for standard output (1) or standard error (2)."""
-    if (sys.__stdout__ if descriptor == 1 else sys.__stderr__) is None:
+    """Return this process's stream writer for standard output (1) or standard error (2)."""
+    original = sys.__stdout__ if descriptor == 1 else sys.__stderr__
+    if original is None:
         # It was closed when the process began, so by now that number is some other file's.
         descriptor = os.open(os.devnull, os.O_WRONLY)
     writer = StreamWriter(descriptor)

@@ -25,6 +25,8 @@ class Escalation(Exception):
 
 @dataclass(eq=False)
 class _Slot:
+    """A supervisor's state for one child, which lasts across its restarts."""
+
     child: Child
     actor: Actor
     scope: anyio.CancelScope | None = None  # Set while the child runs.
@@ -160,11 +162,14 @@ class Supervisor:
             self._on_exit(Exit(slot.child.name, slot.actor.incarnation, error, None))
 
     async def _handle_exit(self, slot: _Slot, error: Exception | None) -> None:
+        """Report a child's exit, and then restart it, let it go, or escalate."""
         child = slot.child
         wanted = self._slots.get(child.name) is slot and (
             child.restart == "permanent" or (child.restart == "transient" and error is not None)
         )
-        slot.failures += wanted and not (isinstance(error, Restart) and error.delay > 0)
+        is_waiting = isinstance(error, Restart) and error.delay > 0
+        if wanted and not is_waiting:
+            slot.failures += 1
         fatal = isinstance(error, self._fatal)
         exhausted = wanted and slot.failures > child.budget.restarts
         delay = _delay(child.budget, slot, error) if wanted and not (fatal or exhausted) else None

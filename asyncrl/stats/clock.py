@@ -11,7 +11,9 @@ _SUSPENSION = 1.5  # Seconds without a tick.
 
 
 class AwakeClock:
-    """Nothing announces SIGSTOP, so a thread ticks, and a long gap between ticks shows it.
+    """A monotonic clock that leaves out the time for which this process was suspended.
+
+    Nothing announces SIGSTOP, so a thread ticks, and a long gap between ticks shows it.
 
     Code that holds the GIL makes a gap too, but uses the CPU meanwhile.
     """

@@ -10,13 +10,14 @@ from asyncrl.wire import message
 
 log = logging.getLogger("asyncrl")
 
-_MAX_WHAT, _MAX_TRACEBACK = 1 << 10, 1 << 14
-_MAX_KINDS = 256
+_MAX_WHAT = 1 << 10  # Characters.
+_MAX_TRACEBACK = 1 << 14
+_MAX_KINDS = 256  # Beyond this, the kind that was seen longest ago is forgotten.
 
 
 @message
 class Fault:
-    """Something went wrong. `who` and `what` read as one sentence.
+    """A report that something went wrong. `who` and `what` read as one sentence.
 
     However one is made, its text is safe to show, and of bounded length.
     """
@@ -24,14 +25,16 @@ class Fault:
     who: str
     what: str
     traceback: str | None = None
-    """Of the exception; or the stack, of a process that hung or crashed."""
+    """The exception's traceback, or the stack of a process that hung or crashed."""
     signal: str | None = None
+    """The name of the signal that killed the process, if one did."""
     requested: bool = False
     """The env raised `RestartEnv`, which is recorded but not logged."""
 
     def __post_init__(self) -> None:
         for name, limit in (("who", _MAX_WHAT), ("what", _MAX_WHAT), ("traceback", _MAX_TRACEBACK)):
-            if isinstance(text := getattr(self, name), str):
+            text = getattr(self, name)
+            if isinstance(text, str):
                 object.__setattr__(self, name, _shorten(safe_text(text), limit))
 
     @classmethod
@@ -40,12 +43,13 @@ class Fault:
         if error is None:
             return cls(who, "ended unasked")
         if isinstance(error, ProcessDied):
-            return cls(who, str(error), error.details or None, error.signal)
+            return cls(who, str(error), traceback=error.details or None, signal=error.signal)
         if isinstance(error, Restart):
             reason = str(error)
-            return cls(who, f"asked for a restart{reason and ': '}{reason}", requested=True)
+            what = f"asked for a restart: {reason}" if reason else "asked for a restart"
+            return cls(who, what, requested=True)
         what = "raised " + "".join(traceback.format_exception_only(error)).strip()
-        return cls(who, what, "".join(traceback.format_exception(error)))
+        return cls(who, what, traceback="".join(traceback.format_exception(error)))
 
     def __str__(self) -> str:
         return f"{self.who} {self.what}\n{self.traceback or ''}".rstrip()
@@ -58,16 +62,22 @@ class FaultLog:
         self._counts: dict[str, int] = {}
 
     def add(self, fault: Fault) -> None:
+        """Count a fault, and log it if its kind's count has reached a power of two."""
         kind = kind_of(fault)
-        count = self._counts[kind] = self._counts.pop(kind, 0) + 1
+        count = self._counts.pop(kind, 0) + 1  # Put back below, as the most recent.
+        self._counts[kind] = count
         if len(self._counts) > _MAX_KINDS:
             del self._counts[next(iter(self._counts))]
-        if count == 1 and not fault.requested:
+        if fault.requested:
+            return
+        if count == 1:
             log.warning("%s", fault)
-        elif count.bit_count() == 1 and not fault.requested:
-            log.warning("%s %s (%d times so far)", fault.who, fault.what.partition("\n")[0], count)
+        elif count.bit_count() == 1:
+            first_line = fault.what.partition("\n")[0]
+            log.warning("%s %s (%d times so far)", fault.who, first_line, count)
 
     def count(self, kind: str) -> int:
+        """Return how many faults of a kind, as `kind_of` gives it, have been seen."""
         return self._counts.get(kind, 0)
 
 
@@ -80,12 +90,12 @@ def kind_of(fault: Fault) -> str:
     frames = [line for line in (fault.traceback or "").splitlines() if ' File "' in line]
     if "most recent call first" in (fault.traceback or ""):
         frames = frames[:1]
-    head = fault.what.partition(":")[0]
-    return "".join(c for c in head if not c.isdigit()) + "".join(frames)
+    summary = fault.what.partition(":")[0]
+    return "".join(c for c in summary if not c.isdigit()) + "".join(frames)
 
 
 def _shorten(text: str, limit: int) -> str:
-    """Shortening twice changes nothing more."""
+    """Cut the middle out of text that is over `limit`. Doing so twice changes nothing more."""
     if len(text) <= limit:
         return text
     mark = "\n[...]\n"

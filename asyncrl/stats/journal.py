@@ -34,7 +34,9 @@ class StepLog(NamedTuple):
 
 
 class Journal:
-    """A step is one of the base env's; a decision is one call of the outermost `step`.
+    """Collects the events that one env emits, and rolls them up into its statistics.
+
+    A step is one of the base env's; a decision is one call of the outermost `step`.
 
     A step stays open after the base env has returned, for what the wrappers have to say of it.
     """
@@ -82,21 +84,25 @@ class Journal:
         return results
 
     def add(self, name: str, value: Any, labels: dict[str, Any]) -> None:
+        """Note an event, which counts when its step is closed."""
         if len(self._waiting) == MAX_EVENTS:  # They still count, but no longer show in a log.
             self._rollup.add(self._waiting)
             self._waiting = []
         self._waiting.append(Event(name, _kept(value), labels))
 
     def begin_episode(self) -> None:
+        """End any episode under way, and begin the next. This comes before a reset."""
         self._end_episode(with_waiting=False)
         self.episode_id += 1
         self.time, self.done, self._of_call = 0, False, []
 
     def end_reset(self) -> None:
+        """Note that the outermost `reset` has returned, so that `events` gives its events."""
         self.close_step()
         self._recent, self._of_call = self._of_call + self._waiting, []
 
     def end_decision(self, *, done: bool) -> None:
+        """Note that the outermost `step` has returned; with `done`, the episode has ended."""
         self.close_step()
         self._recent, self._of_call = self._of_call, []
         self.decisions += 1
@@ -105,11 +111,13 @@ class Journal:
         self.done = done
 
     def open_step(self, *, ends_round: bool) -> None:
+        """Begin a step of the base env. `time` moves on only if it `ends_round`."""
         self._open_at, self._has_episode = self.time, True
         self.base_steps += 1
         self.time += ends_round
 
     def close_step(self) -> None:
+        """End the step that is open, if any, and count the events that wait."""
         if (time := self._open_at) is not None:
             self._open_at, events = None, self._count_waiting(is_real=True)
             self._of_call += events
@@ -137,7 +145,10 @@ class Journal:
 
 
 def _kept(value: Any) -> Any:
-    """An env may write to its array again before the step is over."""
+    """Return an event's value in a form that is safe to keep.
+
+    An env may write to its array again before the step is over.
+    """
     if isinstance(value, Decimal):
         return float(value)
     if isinstance(value, list | tuple):

@@ -13,6 +13,8 @@ _ZERO_OF_NOTHING = ("count", "sum")
 
 
 class Event(NamedTuple):
+    """One call of `emit`."""
+
     name: str
     value: Any
     labels: dict[str, Any]
@@ -20,7 +22,10 @@ class Event(NamedTuple):
 
 @dataclass(frozen=True)
 class Statistic:
-    """A reducer for each level. One that is None hands its values on to the next as they are."""
+    """The declaration of a statistic: its event, and a reducer for each level.
+
+    A level whose reducer is None hands its values on to the next as they are.
+    """
 
     event: str
     step: str | None = None
@@ -30,6 +35,7 @@ class Statistic:
     total: bool = False
 
     def group(self, event: Event) -> str:
+        """Return the name of the group that an event's labels put it in."""
         labels = (event.labels.get(label) for label in self.by)
         return "/".join(filter(None, (str(label) for label in labels if label is not None)))
 
@@ -45,13 +51,17 @@ class Inbox:
         self.lock = threading.Lock()
 
     def take(self) -> dict[str, Any]:
+        """Return what has been gathered, as plain data, and begin again."""
         with self.lock:
             period, self.period = self.period, Period()
         return period.save()
 
 
 class RollUp:
-    """One env's step and episode. `last` holds the results of the last of each that ended."""
+    """Reduces one env's events over its step and its episode.
+
+    `last` holds the results of the last of each that ended.
+    """
 
     def __init__(self, declared: Declared, inbox: Inbox) -> None:
         self.last: dict[str, dict[str, Any]] = {"step": {}, "episode": {}}
@@ -63,6 +73,7 @@ class RollUp:
         self._step, self._episode = Period(), Period()
 
     def add(self, events: Iterable[Event]) -> None:
+        """Give each event to the statistics that are declared on it."""
         with self._inbox.lock:
             for event in events:
                 for name, statistic in self._of_event.get(event.name, ()):
@@ -70,7 +81,10 @@ class RollUp:
                     self._add(period, name, statistic.group(event), event.value)
 
     def end_step(self, *, is_real: bool = True) -> None:
-        """Unless it `is_real`, only events that found no step are passed on, and no zeros."""
+        """Reduce the step's values, and pass the results on to the next level.
+
+        Unless it `is_real`, only events that found no step are passed on, and no zeros.
+        """
         step, self._step, self.last["step"] = self._step, Period(), {}
         with self._inbox.lock:
             self._inbox.period.base_steps += is_real
@@ -80,6 +94,7 @@ class RollUp:
                     self._pass_on("step", name, values, self._after_step(statistic))
 
     def end_episode(self) -> None:
+        """Reduce the episode's values, and pass the results on to the epoch."""
         episode, self._episode, self.last["episode"] = self._episode, Period(), {}
         with self._inbox.lock:
             for name, statistic in self._declared.items():
@@ -122,7 +137,7 @@ class Epochs:
 
     @property
     def names(self) -> list[str]:
-        """Of the results, less their groups."""
+        """The names of the results, without their groups."""
         totals = [TOTALS + name for name, statistic in self._declared.items() if statistic.total]
         return ["base_steps", *(STATS + name for name in self._declared), *totals]
 
@@ -132,9 +147,11 @@ class Epochs:
         self._total.merge(taken)
 
     def current(self) -> dict[str, Any]:
+        """Return the results of the epoch so far."""
         return self._results(self._epoch, STATS, self._declared)
 
     def totals(self) -> dict[str, Any]:
+        """Return the results over all epochs, of the statistics that ask for a total."""
         kept = {name: statistic for name, statistic in self._declared.items() if statistic.total}
         return {"base_steps": self._total.base_steps} | self._results(self._total, TOTALS, kept)
 
@@ -144,6 +161,7 @@ class Epochs:
         return results
 
     def save(self) -> dict[str, Any]:
+        """Return the totals, with how each was gathered, as plain data for a checkpoint."""
         return self._total.save() | {"how": self._recipes}
 
     def _results(self, period: Period, prefix: str, declared: Declared) -> dict[str, Any]:

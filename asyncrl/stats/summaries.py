@@ -18,7 +18,10 @@ _EXACT_BELOW = 1000
 
 @dataclass(slots=True)
 class Summary:
-    """An array counts once, and gives each of its entries. Only finite numbers are entries."""
+    """The count, sum, extremes and histogram of some values.
+
+    An array counts once, and gives each of its entries. Only finite numbers are entries.
+    """
 
     count: int = 0
     entries: int = 0
@@ -28,6 +31,7 @@ class Summary:
     buckets: Counter[float] = field(default_factory=Counter)
 
     def add(self, value: Any, *, bucketed: bool) -> None:
+        """Add a value; and if `bucketed`, to the histogram too."""
         self.count += 1
         if isinstance(value, numbers.Real | np.bool_):
             if math.isfinite(number := float(value)):
@@ -38,12 +42,14 @@ class Summary:
             self._add_entries(value[np.isfinite(value)].astype(np.float64), bucketed)
 
     def merge(self, saved: list[Any]) -> None:
+        """Add what another summary's `save` returned."""
         count, entries, total, low, high, buckets = saved
         self.count += count
         self._take(entries, total, low, high)
         self.buckets.update(buckets)
 
     def save(self) -> list[Any]:
+        """Return the summary as plain data."""
         return [self.count, self.entries, self.sum, self.min, self.max, dict(self.buckets)]
 
     def reduce(self, reducer: str, zeros: int = 0) -> Any:
@@ -84,12 +90,15 @@ class Period:
         self._parts: Counter[str] = Counter()
 
     def add(self, name: str, group: str, value: Any, *, bucketed: bool = False) -> None:
+        """Add a value to one group of a statistic."""
         self._summary(name, group).add(value, bucketed=bucketed)
 
     def add_part(self, name: str) -> None:
+        """Count a shorter period in which the statistic is 0 for each group that it left out."""
         self._parts[name] += 1
 
     def has(self, name: str) -> bool:
+        """Say whether the statistic has been given any value."""
         return name in self._groups
 
     def reduce(self, name: str, reducer: str, *, grouped: bool) -> dict[str, Any]:
@@ -99,6 +108,7 @@ class Period:
         return {key: own.reduce(reducer, max(parts - own.count, 0)) for key, own in groups.items()}
 
     def merge(self, saved: Mapping[str, Any]) -> None:
+        """Add what another period's `save` returned."""
         self.base_steps += saved["base_steps"]
         self._parts.update(saved["parts"])
         for name, groups in saved["groups"].items():
@@ -106,6 +116,7 @@ class Period:
                 self._summary(name, group).merge(summary)
 
     def save(self) -> dict[str, Any]:
+        """Return the period as plain data."""
         groups = {n: {k: s.save() for k, s in own.items()} for n, own in self._groups.items()}
         return {"base_steps": self.base_steps, "parts": dict(self._parts), "groups": groups}
 
@@ -117,6 +128,9 @@ class Period:
 
 
 def _bucket(number: float) -> float:
-    """Small whole numbers are kept as they are, and the rest to two significant digits."""
+    """Return the histogram bucket of a number.
+
+    Small whole numbers are kept as they are, and the rest to two significant digits.
+    """
     is_exact = number.is_integer() and abs(number) < _EXACT_BELOW
     return number if is_exact else float(f"{min(max(number, -1e308), 1e308):.1e}")

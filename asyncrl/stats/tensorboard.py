@@ -14,12 +14,16 @@ _BINS = 30
 
 
 class TensorBoard:
-    """Numbers are scalars; histograms and a report's arrays are histograms. Time is `env_steps`."""
+    """A sink that writes a run's metrics to `tensorboard/` in its folder.
+
+    Numbers are scalars; histograms and a report's arrays are histograms. Time is `env_steps`.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._writer = EventFileWriter(str(folder / "tensorboard"))
 
     def write(self, values: Mapping[str, Any]) -> None:
+        """Write one row of metrics, and flush it."""
         summary = Summary()
         for tag, value in values.items():
             if isinstance(value, np.ndarray) and len(finite := value[np.isfinite(value)]):
@@ -39,7 +43,10 @@ class TensorBoard:
 
 
 def _histogram(values: Any, counts: Any) -> Any:
-    """Each bucket ends halfway to the next value."""
+    """Return TensorBoard's histogram of sorted values and their counts.
+
+    Each bucket ends halfway to the next value.
+    """
     values = np.asarray(values)
     return HistogramProto(
         min=values[0],

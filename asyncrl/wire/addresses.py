@@ -11,6 +11,8 @@ from asyncrl.errors import UsageError
 
 
 class Address(NamedTuple):
+    """A TCP host and port."""
+
     host: str
     port: int
 
@@ -49,6 +51,7 @@ def listen_at(address: Address) -> socket.socket:
 
 
 def own_ip(listener: socket.socket) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    """Return the IP address that a socket is bound to."""
     return ipaddress.ip_address(listener.getsockname()[0])
 
 

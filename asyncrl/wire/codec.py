@@ -55,6 +55,7 @@ def decode(data: bytes) -> Any:
 
 
 def _lower(value: Any) -> Any:
+    """Turn a value that msgpack lacks into one that it has, usually a tagged list."""
     if isinstance(value, np.ndarray) and value.dtype.kind in _NUMERIC_KINDS:
         return [_ARRAY, value.dtype.str, _bytes(value), *value.shape]
     if _classes.get(name := type(value).__name__) is type(value):
@@ -75,7 +76,10 @@ def _lower(value: Any) -> Any:
 
 
 def _bytes(array: np.ndarray[Any, Any]) -> bytes | memoryview:
-    """A small array is sooner copied than viewed."""
+    """Return an array's data for msgpack.
+
+    A small array is sooner copied than viewed.
+    """
     return array.tobytes() if array.nbytes < _SMALL else array.ravel().view(np.uint8).data
 
 
@@ -86,6 +90,7 @@ def _kind(code: int, data: bytes) -> msgpack.ExtType:
 
 
 def _lift(items: list[Any]) -> Any:
+    """Undo `_lower` for a decoded list, if it is tagged."""
     if not items or type(items[0]) is not msgpack.ExtType:
         return items
     kind = items[0]

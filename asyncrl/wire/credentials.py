@@ -22,7 +22,10 @@ _LIFETIME = datetime.timedelta(days=3650)
 
 @dataclass(frozen=True)
 class Credentials:
-    """With no `context`, there is no TLS. A server's `fingerprint` is that of its certificate."""
+    """What one end of a connection proves itself with: a token, and TLS.
+
+    With no `context`, there is no TLS. A server's `fingerprint` is that of its certificate.
+    """
 
     token: str = field(repr=False)
     context: ssl.SSLContext | None = None
@@ -32,6 +35,7 @@ class Credentials:
 
 
 def given_token() -> str | None:
+    """Return the token in the environment variable, if that is set."""
     return os.environ.get(TOKEN_VARIABLE, "").strip() or None
 
 
@@ -66,7 +70,10 @@ def own_certificate(path: Path) -> Path:
 
 
 def server_credentials(token: str, certificate: Path, key: Path | None = None) -> Credentials:
-    """Both files are PEM. With no `key`, that is in the certificate's file."""
+    """Return a server's credentials, for TLS with that certificate.
+
+    Both files are PEM. With no `key`, that is in the certificate's file.
+    """
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version, context.num_tickets = ssl.TLSVersion.TLSv1_3, 0
     try:
@@ -82,7 +89,10 @@ def server_credentials(token: str, certificate: Path, key: Path | None = None) -
 
 
 def client_credentials(token: str, *, tls: bool, authority: Path | None = None) -> Credentials:
-    """The token vouches for the server's certificate. An `authority` must then do so too."""
+    """Return a caller's credentials.
+
+    The token vouches for the server's certificate. An `authority` must then do so too.
+    """
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     if authority is None:
@@ -96,4 +106,5 @@ def client_credentials(token: str, *, tls: bool, authority: Path | None = None) 
 
 
 def fingerprint(der: bytes) -> bytes:
+    """Return the SHA-256 hash of a certificate in DER form."""
     return hashlib.sha256(der).digest()

@@ -16,7 +16,7 @@ def frame(kind: int, payload: bytes, limit: int = MAX_FRAME) -> bytes:
 
 
 class FrameReader:
-    """Collects bytes as they come. An oversized frame is refused from its header alone."""
+    """Splits incoming bytes into frames. An oversized one is refused from its header alone."""
 
     def __init__(self, limit: int = MAX_FRAME) -> None:
         self._limit = limit

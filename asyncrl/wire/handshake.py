@@ -1,7 +1,7 @@
-"""Both ends prove that they hold the token, without sending it. See docs/formats.md.
+"""The handshake, in which both ends prove that they hold the token without sending it.
 
-Each proof covers the server's certificate as its maker sees it. So one who stands in between,
-with a certificate of their own, can pass on neither.
+Each proof covers the server's certificate as its maker sees it. So one who stands in between, with
+a certificate of their own, can pass on neither. See docs/formats.md.
 """
 
 import hmac
@@ -36,7 +36,7 @@ _BOTH_ENDS = "Turn TLS off at both ends, or at neither"
 
 @dataclass(frozen=True)
 class Protocol:
-    """What is spoken once the handshake is over."""
+    """The name and version of what is spoken once the handshake is over."""
 
     name: str
     version: int
@@ -53,7 +53,10 @@ async def answer_calls(
     on_admitted: Callable[[socket.socket, str], None],
     on_refused: Callable[[str, str], None],
 ) -> NoReturn:
-    """Hand on each caller that proves itself, with its host. With no `credentials`, all are."""
+    """Accept connections, and pass each caller that proves itself to `on_admitted`.
+
+    Both callbacks get the caller's host. With no `credentials`, every caller is admitted.
+    """
     pending: dict[anyio.CancelScope, None] = {}
 
     async def screen(caller: _Peer, host: str, scope: anyio.CancelScope) -> None:
@@ -114,6 +117,7 @@ def _end_oldest(pending: dict[anyio.CancelScope, None]) -> None:
 
 
 async def _challenge(caller: "_Peer", protocol: Protocol, credentials: Credentials) -> None:
+    """Run the server's side of the handshake. A refusal is sent to the caller, and raised."""
     try:
         is_tls = await caller.first_byte() == _TLS_RECORD
         if is_tls and credentials.context:
@@ -158,6 +162,8 @@ def _check_plain_token(given: Any, token: str) -> None:
 async def _respond(
     server: "_Peer", address: Address, protocol: Protocol, credentials: Credentials
 ) -> None:
+    """Run the caller's side of the handshake."""
+
     async def ask(**fields: Any) -> dict[str, Any]:
         await server.send(fields)
         if "error" in (answer := await server.receive()):
@@ -197,7 +203,10 @@ def _holds(message: dict[str, Any], proof: bytes) -> bool:
 
 
 class _Peer:
-    """The two ends take turns, so nothing that follows the handshake is read here."""
+    """The other end of a handshake, and the socket to it.
+
+    The two ends take turns, so nothing that follows the handshake is read here.
+    """
 
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(False)

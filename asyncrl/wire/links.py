@@ -178,6 +178,8 @@ async def splice(
 
 
 class _ChannelLink(Link):
+    """One end of a link within a process."""
+
     copies = False
     peer: "_ChannelLink"
 

@@ -19,7 +19,10 @@ _LEAST_BUFFER = 1 << 17  # macOS gives a Unix socket 8 KiB, which one message ca
 
 
 class Pipe:
-    """Keeps unsent bytes itself: anyio's streams lose their place when a send is cancelled."""
+    """A socket that carries frames, and whose `write` never waits.
+
+    It keeps unsent bytes itself, because anyio's streams lose their place when a send is cancelled.
+    """
 
     def __init__(self, sock: socket.socket, max_frame: int) -> None:
         sock.setblocking(False)
@@ -47,6 +50,7 @@ class Pipe:
             self.drained.ring()
 
     def write(self, data: bytes) -> None:
+        """Send what the socket takes now, and leave the rest for `run` to send."""
         self.unsent += data
         try:
             while self.unsent:

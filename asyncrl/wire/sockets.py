@@ -65,6 +65,8 @@ class PipeLink(Link):
 
 
 class _SocketLink(PipeLink):
+    """A link that has a socket to itself."""
+
     def __init__(self, pipe: Pipe) -> None:
         super().__init__(pipe)
         self._scope = anyio.CancelScope()

@@ -29,7 +29,9 @@ _AWAITED = 1 << 10  # More bytes than heartbeats make in a beat: a message is co
 
 
 class Trunk:
-    """Either end may open links. They all break together, when the trunk ends.
+    """One connection between two hosts, which carries many links.
+
+    Either end may open links. They all break together, when the trunk ends.
 
     It ends once the peer has shown, for `timeout` seconds, neither that it reads what we send nor
     that it is in the middle of sending. Each link has its own credits.
@@ -53,7 +55,7 @@ class Trunk:
 
     @property
     def round_trip(self) -> float:
-        """The shortest of the last few, in seconds, so that a busy moment doesn't count."""
+        """The shortest of the last few round trips, in seconds, so a busy moment doesn't count."""
         return min(self._round_trips, default=0.0)
 
     def open(self, name: str) -> Link:
@@ -77,6 +79,7 @@ class Trunk:
             await self._ping_and_wait()
 
     def close(self, reason: str = "this end hung up") -> None:
+        """End the trunk, and break all its links with `reason`."""
         if self.reason is None:
             self.reason = reason
             for link in self._links.values():
@@ -86,6 +89,7 @@ class Trunk:
             self.changed.ring()
 
     async def run(self) -> None:
+        """Carry frames and heartbeats until the trunk ends."""
         try:
             with self._scope:
                 async with open_tasks() as tasks:
@@ -103,7 +107,10 @@ class Trunk:
         await self.changed.until(lambda: self._pongs > pongs or self.reason)
 
     async def _keep_watch(self) -> None:
-        """Beats are counted, and not seconds: a stall of our own says nothing of the peer."""
+        """Send heartbeats, and close the trunk once the peer has been silent for `timeout`.
+
+        Beats are counted, and not seconds: a stall of our own says nothing of the peer.
+        """
         silence = 0.0
         while silence < self.timeout * (1 - 1e-9):
             read, received = self._read_by_peer, self._pipe.received
@@ -166,6 +173,8 @@ class Trunk:
 
 
 class _Strand(PipeLink):
+    """One of a trunk's links."""
+
     def __init__(self, trunk: Trunk, number: int) -> None:
         super().__init__(trunk._pipe)
         self._trunk, self._number = trunk, number
@@ -180,7 +189,10 @@ class _Strand(PipeLink):
 
 
 def _unpack(packed: bytes) -> bytes:
-    """The size comes first, and is checked before any room is made for it."""
+    """Decompress a message.
+
+    The size comes first, and is checked before any room is made for it.
+    """
     if (size := int.from_bytes(packed[:4], "little")) > min(MAX_FRAME, _MAX_RATIO * len(packed)):
         raise WireError(f"a compressed message can't have {size:,} bytes")
     try:

@@ -51,16 +51,16 @@ def supervise(anyio_backend):
 
 
 class Diary(list):
-    def child(self, name, *lives, works=False, **spec):
-        """Each life is (seconds, error or None). After the last, the child runs for good."""
-        lives = list(lives)
+    def child(self, name, *incarnations, works=False, **spec):
+        """Each incarnation is (seconds, error or None). After the last, the child runs for good."""
+        incarnations = list(incarnations)
 
         async def run(actor):
             self.append((name, "start", anyio.current_time()))
             try:
                 if works:
                     actor.progressed()
-                seconds, error = lives.pop(0) if lives else (1e9, None)
+                seconds, error = incarnations.pop(0) if incarnations else (1e9, None)
                 await anyio.sleep(seconds)
                 if error:
                     raise error
@@ -121,12 +121,12 @@ def test_failures_in_a_row_back_off_and_then_escalate(supervise, worked, waits):
         starts.append(anyio.current_time())
         if worked and actor.incarnation == 0:
             actor.progressed()
-        raise OSError(f"life {actor.incarnation}")
+        raise OSError(f"incarnation {actor.incarnation}")
 
     with pytest.raises(Escalation, match="a failed 6 times in a row") as caught:
         supervise(Supervisor([Child("a", run, budget=Budget(5, backoff=1, max_backoff=5))]))
     assert [b - a for a, b in pairwise(starts)] == waits
-    assert str(caught.value.__cause__) == "life 5"
+    assert str(caught.value.__cause__) == "incarnation 5"
 
 
 def test_rare_faults_never_use_up_the_budget(supervise):
@@ -202,11 +202,11 @@ def test_children_come_and_go_at_run_time_and_the_tree_shows_it(supervise):
 def test_under_random_failures_no_child_runs_twice_or_is_forgotten(supervise, strategy, seed):
     rng, diary, names = random.Random(seed), Diary(), "abcde"
 
-    def lives():
+    def incarnations():
         ends = [None, OSError(), Restart(delay=rng.randrange(3))]
         return [(rng.randrange(3), rng.choice(ends)) for _ in range(rng.randrange(8))]
 
-    children = [diary.child(name, *lives(), works=rng.random() < 0.5) for name in names]
+    children = [diary.child(name, *incarnations(), works=rng.random() < 0.5) for name in names]
     supervise(Supervisor(children, strategy=strategy), seconds=1000)
     for name in names:
         events = [what for who, what, _ in diary if who == name]
