@@ -172,20 +172,21 @@ class ChunkTable:
             is_terminal = self._is_terminal.item(slot)
             decisions = self._decisions[self._is_random.item(slot)]
             taken = slot, slice(steps)
+            # Positional, because keywords measurably slow the sampling of short episodes.
             chunk = Episode(
-                id=self._ids[slot],
-                env=self._streams.item(slot),
-                start=self._start.item(slot),
-                observations=_copy(rows["observation"], (slot, slice(steps + 1))),
-                infos=self._infos[slot],
-                actions=_copy(decisions["actions"], taken),
-                rewards=rows["reward"][slot, 1 : steps + 1].copy(),
-                extras=_copy(decisions["extras"], taken),
-                versions=decisions["versions"][taken].copy(),
-                state=_copy(decisions["state"], (slot, 0, ...)),
-                terminated=is_terminal,
-                truncated=self._is_last.item(slot) and not is_terminal,
-                interrupted=interrupted,
+                self._ids[slot],
+                self._streams.item(slot),  # env
+                self._start.item(slot),
+                _copy(rows["observation"], (slot, slice(steps + 1))),  # observations
+                self._infos[slot],
+                _copy(decisions["actions"], taken),
+                rows["reward"][slot, 1 : steps + 1].copy(),  # rewards
+                _copy(decisions["extras"], taken),
+                decisions["versions"][taken].copy(),
+                _copy(decisions["state"], (slot, 0, ...)),
+                is_terminal,  # terminated
+                self._is_last.item(slot) and not is_terminal,  # truncated
+                interrupted,
             )
             chunks.append(chunk)
         return chunks
