@@ -8,6 +8,9 @@ If an env declares no mode and gives no final observation, the step that ends an
 either a final observation or a first one. So the last rows of its first episodes are withheld for
 one step, which `ModeEvidence` judges. If that step looks like a reset, they are delivered as they
 were. If not, they are dropped and the whole env is reset, which readers see as an interruption.
+
+An evaluation would score an interrupted episode as a crash. So there the env drains instead: each
+sub-env finishes its episode and then makes no rows, and the env is reset when all have finished.
 """
 
 import logging
@@ -49,6 +52,7 @@ class NativeEnvs(EnvGroup):
     """
 
     _newest: Observations  # Of the env's newest step, while the columns hold withheld rows.
+    _before_withheld: Tree  # The observations before the step whose last rows are withheld.
     _first_rows: tuple[Any, list[Any]]
     """The observations and infos of the newest step, for the sub-envs that it reset. They need no
     copy, since they are written before the env steps again."""
@@ -62,15 +66,16 @@ class NativeEnvs(EnvGroup):
         self._resets_alone: Array | None = None  # Whose first rows need no step of the env.
         self._is_mode_in_doubt = False
         self._evidence = ModeEvidence(count)  # It outlives each build of the env.
-        self._withheld: list[int] = []  # Whose last rows wait for the next step to be judged.
+        self._withheld: list[int] = []  # Whose rows the newest step leaves undelivered.
         self._must_interrupt = False
+        self._is_draining = False
         super().__init__(spec, heartbeat, [self._handle])
 
     def step(self, slots: Array, action: Tree) -> None:
         ended = self.columns.begin_step(slots)
         self._ended[slots] = ended
         tree_put(self._pending_actions, slots, self._actions.fit(action))
-        if self._resets_alone is not None and ended.any():
+        if self._resets_alone is not None and ended.any() and not self._is_draining:
             alone = ended & self._resets_alone[slots]
             if alone.any():
                 self._attempt(RESET, self._reset_some, slots[alone])
@@ -78,6 +83,11 @@ class NativeEnvs(EnvGroup):
         self.busy.update(slots.tolist())
         if len(self.busy) < len(self._all):
             return
+        if self._is_draining:
+            if self._ended.all():
+                self.restart_episodes(self._all)
+                return
+            self._withheld = self._all[self._ended].tolist()
         self._attempt(STEP, self._step, self._all)
         if len(self._withheld) == len(self._all):  # There is no action to wait for.
             self._attempt(STEP, self._step, self._all)
@@ -129,9 +139,12 @@ class NativeEnvs(EnvGroup):
         if len(stepping) < len(slots) and not self._withheld:
             columns.write_resets(slots[self._ended], result[0], infos)
         over = columns.write_steps(stepping, result, infos)
-        if self._is_mode_in_doubt:
+        if self._is_mode_in_doubt and not self._is_draining:
             self._judge_mode(result, previous, over)
-            self._withhold(over, first_rows=(result[0], infos))
+            if self._must_interrupt and self.spec.evaluation:
+                self._begin_draining()
+            else:
+                self._withhold(over, previous, first_rows=(result[0], infos))
         if self._mode == AutoresetMode.SAME_STEP and len(over):
             self._first_rows = result[0], infos
             self._write_final_observations(over, result[4], previous)
@@ -168,7 +181,19 @@ class NativeEnvs(EnvGroup):
         elif self._withheld:
             self._must_interrupt = evidence.is_early and evidence.suggests_same_step
 
-    def _withhold(self, over: Array, first_rows: tuple[Any, list[Any]]) -> None:
+    def _begin_draining(self) -> None:
+        """Put off the reset until every episode under way has ended, and interrupt none."""
+        self._must_interrupt = False
+        self._is_draining = True
+        judged = self._all[self._ended]
+        if not self._withheld:  # Their last rows have gone, and their first rows are wrong.
+            self._withheld = judged.tolist()
+            return
+        self._withheld = []  # Their rewards and flags are right in either mode.
+        if self._mode == AutoresetMode.SAME_STEP:
+            self.columns.observations.put(judged, tree_get(self._before_withheld, judged))
+
+    def _withhold(self, over: Array, previous: Tree, first_rows: tuple[Any, list[Any]]) -> None:
         """Let the withheld rows go, and withhold the last rows of `over` if they are in doubt."""
         judged = self._withheld
         self._withheld = []
@@ -182,6 +207,7 @@ class NativeEnvs(EnvGroup):
         if self._evidence.is_early and not self.spec.keeps_pace:
             self._withheld = over.tolist()
             self._ended[over] = True
+            self._before_withheld = previous
 
     def _write_final_observations(self, over: Array, infos: Any, previous: Tree) -> None:
         """Put final observations in the place of the first ones that a same-step reset gave.
@@ -222,6 +248,7 @@ class NativeEnvs(EnvGroup):
         self.columns.write_resets(self._all, observations, self._split_infos(infos))
         self._withheld = []
         self._must_interrupt = False
+        self._is_draining = False
         if self._is_mode_in_doubt:
             self._evidence.add_reset(self.columns.observations.take(self._all))
         assert self.spaces is not None

@@ -77,6 +77,20 @@ async def test_training_scores_only_whole_episodes_of_it(tmp_path, sparse, same_
     assert result.metrics["episode_return"] == result.metrics["episode_length"] == 5
 
 
+@pytest.mark.parametrize("lengths", [[5], [1, 2], [3, 3], [2, 30, 7]])
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("same_step", [False, True])
+async def test_an_evaluation_scores_each_of_its_episodes_in_full(same_step, sparse, lengths):
+    policy = asyncrl.RandomPolicy(
+        Undeclared.single_observation_space, Undeclared.single_action_space
+    )
+    settings = undeclared(same_step=same_step, sparse=sparse, lengths=lengths)
+    settings |= {"envs": len(lengths), "workers": 0, "episodes": 6 * len(lengths)}
+    async with asyncrl.open_evaluator(policy, **settings) as evaluator:
+        scores = await evaluator.evaluate()
+    assert scores.returns == scores.lengths == 6 * lengths
+
+
 class UndeclaredWithLogs(Undeclared):
     single_observation_space = spaces.Dict(
         dict.fromkeys(["time", "log/time"], Undeclared.single_observation_space)
