@@ -17,7 +17,7 @@ from pydantic import Field
 from asyncrl.actors import Actor, Child, Escalation, Supervisor
 from asyncrl.actors.descriptors import allow_descriptors
 from asyncrl.actors.output import guard_output
-from asyncrl.cluster.endpoint import keep_credentials
+from asyncrl.cluster.endpoint import can_keep_credentials, keep_credentials
 from asyncrl.concurrency import open_tasks
 from asyncrl.config.cluster_schema import TlsSettings
 from asyncrl.config.layers import Layer, check, merge
@@ -88,11 +88,10 @@ async def start_server(
     if settings.statistics or any(settings.monitor.model_dump().values()):
         raise UsageError("serve keeps no statistics. Give it record.dir, or use open_deployment.")
     source = Path(source).expanduser()
-    host, resolved = _Host(source, settings), source.resolve()
-    run = resolved.parents[1] if resolved.parent.name == "checkpoints" else source
+    host = _Host(source, settings)
     allow_descriptors(2 * settings.clients)
     with sharing_cores(), listen_at(Address.parse(settings.listen)) as listener:
-        credentials = _guard(listener, settings, run / SERVE)
+        credentials = _guard(listener, settings, checkpoints.run_of(source) / SERVE)
         host.server.address = listener.getsockname()[:2]
         host.server.token = credentials.token if credentials else None
         async with open_tasks() as tasks:
@@ -113,7 +112,7 @@ def _guard(listener: socket.socket, settings: ServerSettings, folder: Path) -> C
         return None
     if folder.is_symlink():
         raise UsageError(f"{folder} is a symbolic link. Remove it, and a new token is made.")
-    folder = _own_folder(folder)
+    folder = _own_folder(folder, settings, tls=tls)
     credentials = keep_credentials(folder, settings, tls=tls)
     credentials = replace(credentials, takes_plain_token=is_private and not tls)
     where = TOKEN_VARIABLE if given_token() else folder / TOKEN
@@ -121,13 +120,11 @@ def _guard(listener: socket.socket, settings: ServerSettings, folder: Path) -> C
     return credentials
 
 
-def _own_folder(folder: Path) -> Path:
+def _own_folder(folder: Path, settings: ServerSettings, *, tls: bool) -> Path:
     """Return where to keep the token: `folder`, unless that is read-only or another user's."""
     with suppress(OSError):
         folder.mkdir(0o700, exist_ok=True)
-        has_token = (folder / TOKEN).exists()
-        owner = (folder / TOKEN if has_token else folder).stat().st_uid
-        if owner == os.geteuid() and (has_token or os.access(folder, os.W_OK)):
+        if can_keep_credentials(folder, settings, tls=tls):
             return folder
     own = state_folder() / SERVE / hashlib.sha256(bytes(folder.resolve())).hexdigest()[:16]
     with suppress(OSError):  # It isn't needed if both the token and the certificate were given.

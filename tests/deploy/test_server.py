@@ -290,10 +290,57 @@ async def test_under_tls_the_token_is_never_taken_as_it_is(abacus):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
-async def test_a_token_that_came_with_anothers_run_is_not_used(abacus, tmp_path):
+async def test_another_users_token_is_neither_used_nor_moved(abacus, tmp_path):
     opening = abacus()
     (tmp_path / "run/serve").mkdir()
     (tmp_path / "run/serve/token").write_text(theirs := "known to whoever made the run")
     os.chown(tmp_path / "run/serve/token", 12345, 12345)
     async with opening as server:
         assert server.token != theirs
+    assert (tmp_path / "run/serve/token").read_text() == theirs
+
+
+async def token_of(source, **settings):
+    async with asyncrl.open_server(source, listen="0", algo=Abacus, **settings) as server:
+        return server.token
+
+
+@pytest.fixture
+def strangers_run(trained, tmp_path, monkeypatch):
+    """A run that somebody with another state folder has served, over TLS."""
+    run = shutil.copytree(trained, tmp_path / "run", ignore=shutil.ignore_patterns("serve"))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "their state"))
+    anyio.run(lambda: token_of(run, tls=True))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    return run
+
+
+def secrets_in(folder, suffix=""):
+    return [(folder / f"{name}{suffix}").read_text() for name in ("token", "certificate.pem")]
+
+
+async def test_secrets_that_came_with_a_run_are_replaced_once(strangers_run, caplog):
+    caplog.set_level("INFO", "asyncrl")
+    folder = strangers_run / "serve"
+    theirs = secrets_in(folder)
+    token = await token_of(strangers_run, tls=True, trust=True)
+    ours = secrets_in(folder)
+    assert ours[0] == f"{token}\n" and not set(ours) & set(theirs)
+    assert secrets_in(folder, "-1") == theirs
+    assert f"clients need the token in {folder / 'token'}" in caplog.text
+    checkpoint = checkpoints.numbered(strangers_run)[-1]
+    assert await token_of(checkpoint, tls=True) == token and secrets_in(folder) == ours
+
+
+async def test_a_read_only_run_is_left_alone_and_has_a_lasting_token(
+    strangers_run, tmp_path, monkeypatch
+):
+    folder = strangers_run / "serve"
+    theirs = secrets_in(folder)
+    access = os.access  # Root may write anywhere, whatever the mode says.
+    monkeypatch.setattr(os, "access", lambda path, mode: path != folder and access(path, mode))
+    token = await token_of(strangers_run, tls=True)
+    [kept] = (tmp_path / "state/asyncrl/serve").iterdir()
+    assert secrets_in(kept)[0] == f"{token}\n" and not set(secrets_in(kept)) & set(theirs)
+    assert await token_of(strangers_run, tls=True) == token
+    assert secrets_in(folder) == theirs and len(list(folder.iterdir())) == 2
