@@ -1,14 +1,16 @@
-"""The inference server: acts for every stream that is waiting, and cuts their rows into unrolls."""
+"""The inference server: it acts for the workers' streams, and cuts their rows into unrolls.
 
-import inspect
+A stream may make an unroll only once replay has granted it one, which is how envs are made to wait
+for the learner. Batching rows and calling the policy are the job of `batching.Batcher`.
+"""
+
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from time import monotonic
-from typing import Any
+from typing import NamedTuple
 
-import anyio
 import numpy as np
 
 from asyncrl.actors import Actor
@@ -16,12 +18,13 @@ from asyncrl.algorithms.joint_policy import build_policy
 from asyncrl.concurrency import Bell, open_tasks
 from asyncrl.data import AgentSpec, Decision, Policy, Rows, Unrolls
 from asyncrl.data.digests import Digest
-from asyncrl.data.protocols import AgentTemplate, check_decision
+from asyncrl.data.protocols import AgentTemplate
 from asyncrl.data.seeds import derive_seed
 from asyncrl.data.spaces import Space, Spaces
 from asyncrl.data.table import UnrollTable
 from asyncrl.data.trees import Array
 from asyncrl.errors import UsageError
+from asyncrl.roles.batching import Batcher, Batching
 from asyncrl.roles.connections import WorkerConnections
 from asyncrl.roles.messages import (
     ACTIONS,
@@ -33,6 +36,7 @@ from asyncrl.roles.messages import (
     FromInference,
     FromWorker,
     Grant,
+    Played,
     Resume,
     Round,
     StreamsDown,
@@ -44,28 +48,25 @@ from asyncrl.roles.utilisation import report_utilisation
 from asyncrl.stats.utilisation import INFERENCE_BATCH, INFERENCE_BUSY, Utilisation
 from asyncrl.wire import Link, LinkBroken, Outbox, Service, Switchboard
 
-
-@dataclass(frozen=True)
-class Batching:
-    """The settings of `inference`. By default, all rows that wait are acted for at once."""
-
-    batch: int = -1
-    max_wait: float = 0.0
-    threads: int = 0
+__all__ = ["Batching", "InferenceSpec", "run_inference"]
 
 
 @dataclass(frozen=True)
 class InferenceSpec:
-    """With `lockstep`, all streams act in one batch, with exactly the weights they were granted."""
+    """All that an inference server is built from."""
 
     policy: Callable[[AgentSpec], Policy]
     agent: AgentTemplate
     streams: range
+    """The streams that it starts with. Guests may add more after them."""
     unroll: int
+    """The number of steps in an unroll."""
     explore: bool = True
     lockstep: bool = False
-    batching: Batching = Batching()
+    """Whether all streams act in one batch, with exactly the weights that they were granted."""
+    batching: Batching = field(default_factory=Batching)
     keeps_states: bool = False
+    """Whether the policy's memory is stored with every row, and not only with the first."""
     actions: Service[FromWorker, ToWorker] = ACTIONS
     unrolls: Service[FromInference, Grant] = UNROLLS
     digests: bool = False
@@ -76,204 +77,214 @@ class InferenceSpec:
     plays_rounds: bool = False
     """Whether the run has a `return` stop, which this server is to help confirm."""
     coupled: bool = False
-    """Whether the envs of a worker move only together, as in a native vector env."""
+    """Whether the envs of a worker step only together, as in a native vector env."""
 
 
-async def run_inference(plan: InferenceSpec, board: Switchboard, actor: Actor) -> None:
-    """Serve `plan.actions` until cancelled."""
-    while True:  # The policy is built from the spaces, which come with the weights.
-        with suppress(LinkBroken), await board.connect(WEIGHTS) as link:
-            described = await link.expect(Described)
-            break
-    seed = derive_seed(plan.agent.seed, "policy", actor.incarnation)
-    spaces = Spaces.restore(described.spaces)
-    policy = build_policy(plan.policy, replace(plan.agent, seed=seed), spaces)
-    server = _Server(plan, policy, spaces.action, actor)
+async def run_inference(spec: InferenceSpec, board: Switchboard, actor: Actor) -> None:
+    """Run an inference server, which answers workers on `spec.actions`, until cancelled."""
+    spaces = await _fetch_spaces(board)
+    seed = derive_seed(spec.agent.seed, "policy", actor.incarnation)
+    policy = build_policy(spec.policy, replace(spec.agent, seed=seed), spaces)
+    server = _InferenceServer(spec, policy, spaces.action, actor)
     async with open_tasks() as tasks:
         tasks.start_soon(board.stay_linked, WEIGHTS, server.follow_weights)
-        tasks.start_soon(board.stay_linked, plan.unrolls, server.feed_replay)
-        tasks.start_soon(board.serve, plan.actions, server.connections.attend)
-        if plan.reports_utilisation:
+        tasks.start_soon(board.stay_linked, spec.unrolls, server.feed_replay)
+        tasks.start_soon(board.serve, spec.actions, server.connections.attend)
+        if spec.reports_utilisation:
             tasks.start_soon(report_utilisation, server.utilisation, board)
-        if plan.plays_rounds:
-            tasks.start_soon(board.stay_linked, ROUNDS, server.take_rounds)
+        if spec.plays_rounds:
+            tasks.start_soon(board.stay_linked, ROUNDS, server.receive_rounds)
         await server.act_forever()
 
 
-class _Server:
-    """A stream is acted for when it has both a row that waits and a grant. Arrays are by slot."""
+async def _fetch_spaces(board: Switchboard) -> Spaces:
+    """Return the spaces to build the policy from, which the learner sends ahead of its weights."""
+    while True:
+        with suppress(LinkBroken), await board.connect(WEIGHTS) as link:
+            described = await link.expect(Described)
+            return Spaces.restore(described.spaces)
 
-    def __init__(self, plan: InferenceSpec, policy: Any, space: Space, actor: Actor) -> None:
-        self._plan = plan
-        self._policy = policy
-        self._space = space
-        self._actor = actor
-        self._first = plan.streams.start
-        self._table = UnrollTable(
-            plan.unroll, policy.initial_state(1), keeps_states=plan.keeps_states
-        )
-        self._waiting, self._granted, self._asked, self._down = np.zeros((4, 0), bool)
-        self._since = np.zeros(0)  # When each row that waits came.
-        self._prefetched_credit = np.zeros(0, np.int64)
-        self._grow(len(plan.streams))
-        self._is_plain = plan.batching == Batching()
-        self._is_checked = False
-        self.connections = WorkerConnections(plan.streams, self._on_news)
-        self._resets = PendingResets(self.connections)
-        self._orders: deque[tuple[Round | Resume, Outbox]] = deque()
-        self._is_playing_rounds = False
-        self._acts_at_once: bool = False  # Until the policy is seen not to be async.
-        self._is_acting = False
-        self._replay = Outbox()
-        self._weights: deque[Weights] = deque(maxlen=None if plan.lockstep else 1)
-        self._in_use: Weights | None = None
-        self._oldest_allowed = 0
+
+class _RoundRequest(NamedTuple):
+    """A message on `ROUNDS`, with where its answer goes."""
+
+    message: Round | Resume
+    answers: Outbox[Played]
+
+
+class _InferenceServer:
+    """Acts for each stream that has both a row that waits and a grant. Arrays are by slot."""
+
+    def __init__(
+        self, spec: InferenceSpec, policy: Policy, action_space: Space, actor: Actor
+    ) -> None:
+        self.connections = WorkerConnections(spec.streams, self._on_message)
         self.utilisation = Utilisation()
+        self._spec = spec
+        self._policy = policy
+        self._action_space = action_space
+        self._actor = actor
+        self._first_stream = spec.streams.start
         self._bell = Bell()
 
+        slots = len(spec.streams)
+        self._table = UnrollTable(
+            spec.unroll, policy.initial_state(1), keeps_states=spec.keeps_states
+        )
+        self._table.grow(self._first_stream + np.arange(slots))
+        self._batcher = Batcher(
+            policy,
+            action_space,
+            spec.batching,
+            slots=slots,
+            explore=spec.explore,
+            get_rows=self._table.pending,
+            on_decision=self._send_decision,
+        )
+        self._is_acting = False
+
+        self._to_replay: Outbox[FromInference] = Outbox()
+        self._granted = np.zeros(slots, bool)
+        self._asked = np.zeros(slots, bool)  # For a grant, which has yet to come.
+        self._down = np.zeros(slots, bool)
+        self._prefetched_credit = np.zeros(slots, np.int64)
+
+        # Only in lockstep is a version other than the newest ever wanted.
+        self._weights: deque[Weights] = deque(maxlen=None if spec.lockstep else 1)
+        self._weights_in_use: Weights | None = None
+        self._oldest_allowed_version = 0
+
+        self._resets = PendingResets(self.connections)
+        self._round_requests: deque[_RoundRequest] = deque()
+        self._is_playing_rounds = False
+
     async def act_forever(self) -> None:
+        """Do all the acting that `_on_message` can't do at once, and play rounds when asked."""
         while True:
             await self._bell.until(lambda: self._can_act() or self._can_play_rounds())
             if self._can_play_rounds():
                 await self._play_rounds()
                 continue
-            if self._plan.batching.max_wait:
-                await self._fill_batch()
+            if self._spec.batching.max_wait:
+                streams = max(len(self._spec.streams), self.connections.linked_streams)
+                await self._batcher.wait_to_fill(self._ready, streams, self._bell)
                 if not self._can_act():
                     continue
             began = monotonic()
-            if self._acts_at_once:
-                self._act_now()
+            self._choose_weights()
+            if self._batcher.can_act_now:
+                self._batcher.act_now(self._ready())
             else:
-                await self._act_in_tasks()
+                self._is_acting = True
+                await self._batcher.act(self._ready())
+                self._is_acting = False
+                self._read_messages()
             self.utilisation.add_work(INFERENCE_BUSY, began)
 
-    async def feed_replay(self, link: Link) -> None:
+    async def feed_replay(self, link: Link[FromInference, Grant]) -> None:
+        """Send replay the unrolls and the requests for grants, and take its grants."""
         # What was posted for an earlier link is void: this replay knows nothing of it.
-        self._replay = Outbox()
-        self._tell(StreamsDown, np.flatnonzero(self._down))
-        self._tell(Ask, np.flatnonzero(self._asked))
+        self._to_replay = Outbox()
+        self._tell_replay(StreamsDown, np.flatnonzero(self._down))
+        self._tell_replay(Ask, np.flatnonzero(self._asked))
         async with open_tasks() as tasks:
-            tasks.start_soon(self._replay.deliver, link)
+            tasks.start_soon(self._to_replay.deliver, link)
             while True:
-                grant: Grant = await link.receive()
-                slots = np.array(grant.streams) - self._first
+                grant = await link.receive()
+                slots = np.array(grant.streams) - self._first_stream
                 slots = slots[self._asked[slots]]
-                self._asked[slots], self._granted[slots] = False, True
-                self._prefetched_credit[slots] = self._plan.prefetched_credit
-                self._oldest_allowed = max(self._oldest_allowed, grant.version)
+                self._asked[slots] = False
+                self._granted[slots] = True
+                self._prefetched_credit[slots] = self._spec.prefetched_credit
+                self._oldest_allowed_version = max(self._oldest_allowed_version, grant.version)
                 self._bell.ring()
 
-    async def follow_weights(self, link: Link) -> None:
-        await link.receive()  # The spaces.
+    async def follow_weights(self, link: Link[None, Described | Weights]) -> None:
+        """Collect the weights that the learner publishes."""
+        await link.expect(Described)
         while True:
-            self._weights.append(await link.receive())
+            self._weights.append(await link.expect(Weights))
             self._bell.ring()
 
-    async def take_rounds(self, link: Link) -> None:
-        answers = Outbox()
+    async def receive_rounds(self, link: Link[Played, Round | Resume]) -> None:
+        """Queue the requests for confirmation rounds. If the link ends, training resumes."""
+        answers: Outbox[Played] = Outbox()
         try:
             async with open_tasks() as tasks:
                 tasks.start_soon(answers.deliver, link)
                 while True:
-                    self._orders.append((await link.receive(), answers))
+                    self._round_requests.append(_RoundRequest(await link.receive(), answers))
                     self._bell.ring()
         finally:
-            self._orders.append((Resume(), answers))
+            self._round_requests.append(_RoundRequest(Resume(), answers))
             self._bell.ring()
 
-    def _can_play_rounds(self) -> bool:
-        """In lockstep, rounds begin at a point that timing can't move: when the grants run out."""
-        if not self._orders:
-            return False
-        order = self._orders[0][0]
-        if not (self._plan.lockstep and isinstance(order, Round)):
-            return True
-        has_acted = self._in_use is not None and self._in_use.version >= order.after_version
-        return has_acted and bool((self._waiting & ~self._granted).all())
+    # Rows come in.
 
-    async def _play_rounds(self) -> None:
-        """Play each round that is ordered until `Resume`. To training, that is an interruption."""
-        if isinstance(self._orders[0][0], Resume):
-            self._orders.popleft()
-            return
-        self._is_playing_rounds = True
-        self._drop_waiting_rows(np.arange(len(self._waiting)))
-        down = set(np.flatnonzero(self._down).tolist())
-        while True:
-            await self._bell.until(lambda: self._orders)
-            order, answers = self._orders.popleft()
-            if isinstance(order, Resume):
-                break
-            player = RoundPlayer(
-                order,
-                self._policy,
-                self.connections,
-                self._resets,
-                first_stream=self._first,
-                coupled=self._plan.coupled,
-                lockstep=self._plan.lockstep,
-                batch=self._plan.batching.batch,
-                in_thread=self._plan.batching.threads > 0,
-            )
-            answers.post(await player.play(down, self._bell))
-        self._is_playing_rounds, self._in_use = False, None
-        self._resets.send(scored=True)
-        self._read_news()
-        is_back = self._waiting[list(down)]
-        self._mark_down(np.array(list(down), np.int64)[~is_back])
+    def _on_message(self) -> None:
+        """Take in what a worker has sent. If it is the only worker, act at once.
 
-    def _on_news(self) -> None:
+        That is the hot path of a run in one process, and it wakes no other task.
+        """
         if self._is_playing_rounds:
-            self._bell.ring()
-        if self._is_acting or self._is_playing_rounds:
+            self._bell.ring()  # The round's player reads the messages.
             return
+        if self._is_acting:
+            return  # They are read once the batch is done.
         began = monotonic()
-        self._read_news()
+        self._read_messages()
         # With several workers, others' rows may have come too, and can share the batch.
-        if len(self.connections) == 1 and self._acts_at_once and self._can_act():
-            self._act_now()
-        elif self._can_act() or self._orders:
+        if len(self.connections) == 1 and self._batcher.can_act_now and self._can_act():
+            self._choose_weights()
+            self._batcher.act_now(self._ready())
+        elif self._can_act() or self._round_requests:
             self._bell.ring()
         self.utilisation.add_work(INFERENCE_BUSY, began)
 
-    def _grow(self, slots: int) -> None:
-        self._table.grow(self._first + np.arange(had := len(self._waiting), slots))
-        for name in ("_waiting", "_granted", "_asked", "_down", "_since", "_prefetched_credit"):
-            setattr(self, name, np.pad(getattr(self, name), (0, slots - had)))
-
-    def _read_news(self) -> None:
-        if self.connections.slots > len(self._waiting):
+    def _read_messages(self) -> None:
+        if self.connections.slots > len(self._granted):
             self._grow(self.connections.slots)
-        for piece in self.connections.read():
-            slots, news = self._resets.sift(*piece)
+        for all_slots, received in self.connections.read():
+            slots, message = self._resets.drop_outdated(all_slots, received)
             if not len(slots):
                 continue
-            if isinstance(news, Rows):
-                self._take_rows(slots, news)
+            if isinstance(message, Rows):
+                self._take_rows(slots, message)
             else:
                 self._mark_down(slots)
 
-    def _take_rows(self, slots: Array, news: Rows) -> None:
+    def _grow(self, slots: int) -> None:
+        """Make room for `slots` in all, as a guest has brought more streams."""
+        before = len(self._granted)
+        self._table.grow(self._first_stream + np.arange(before, slots))
+        self._batcher.grow(slots)
+        padding = (0, slots - before)
+        self._granted = np.pad(self._granted, padding)
+        self._asked = np.pad(self._asked, padding)
+        self._down = np.pad(self._down, padding)
+        self._prefetched_credit = np.pad(self._prefetched_credit, padding)
+
+    def _take_rows(self, slots: Array, rows: Rows) -> None:
+        """Add rows to their unrolls, send those that are complete, and ask for the next grants."""
         self._drop_waiting_rows(slots)
-        full, unrolls = self._table.add(slots, news)
-        self._waiting[slots], self._down[slots] = True, False
-        if not self._is_plain:
-            self._since[slots] = monotonic()
+        completed, unrolls = self._table.add(slots, rows)
+        self._batcher.add(slots)
+        self._down[slots] = False
         if unrolls is not None:
-            self._replay.post(self._digest(unrolls) if self._plan.digests else unrolls)
-            self._granted[full] = False
+            self._to_replay.post(self._digest(unrolls) if self._spec.digests else unrolls)
+            self._granted[completed] = False
             self._actor.progressed()
         if not self._granted[slots].all():
             asking = slots[~(self._granted[slots] | self._asked[slots])]
             self._asked[asking] = True
-            self._tell(Ask, asking)
-            if self._plan.prefetched_credit:
-                self._granted[full] = self._prefetched_credit[full] > 0
-                self._prefetched_credit[full] -= 1
+            self._tell_replay(Ask, asking)
+            if self._spec.prefetched_credit:
+                self._granted[completed] = self._prefetched_credit[completed] > 0
+                self._prefetched_credit[completed] -= 1
 
     def _digest(self, unrolls: Unrolls) -> Digest:
-        results = getattr(self._policy, "digest", lambda _: None)(unrolls)
+        digest = getattr(self._policy, "digest", None)
+        results = digest(unrolls) if digest else None
         if not isinstance(results, list):
             raise UsageError(
                 "with DigestSettings, the policy needs a method digest(unrolls) that returns a "
@@ -281,86 +292,100 @@ class _Server:
             )
         return Digest(unrolls.streams, int(unrolls.stepped.sum()), results)
 
-    async def _fill_batch(self) -> None:
-        """Wait for a full batch, until the row that has waited longest has waited `max_wait`."""
-        batching = self._plan.batching
-        count = max(len(self._plan.streams), self.connections.linked_streams)
-        size = count if batching.batch < 0 else min(batching.batch, count)
-        waited = monotonic() - self._since[self._ready()].min()
-        with anyio.move_on_after(batching.max_wait - waited):
-            await self._bell.until(lambda: len(self._ready()) >= size)
+    def _mark_down(self, slots: Array) -> None:
+        """Give up the rows and grants of streams that are down. In lockstep they are waited for."""
+        self._drop_waiting_rows(slots)
+        if not self._spec.lockstep:
+            self._granted[slots] = False
+            self._asked[slots] = False
+            self._down[slots] = True
+            self._tell_replay(StreamsDown, slots)
 
-    def _choose_batches(self) -> list[Array]:
-        """Return a batch for each thread, of the rows that have waited longest."""
-        slots, threads = self._ready(), max(self._plan.batching.threads, 1)
-        slots = slots[np.argsort(self._since[slots], kind="stable")]
-        if (size := self._plan.batching.batch) < 0:
-            size = -(-len(slots) // threads)
-        return [np.sort(slots[i : i + size]) for i in range(0, len(slots), size)][:threads]
+    def _drop_waiting_rows(self, slots: Array) -> None:
+        """Forget any row that waits in `slots`, since its env will never take an action for it."""
+        waiting = self._batcher.waiting[slots]
+        if waiting.any():
+            self._table.retract(slots[waiting])
+            self._batcher.waiting[slots] = False
 
-    def _act_now(self) -> None:
-        self._take_up_weights()
-        self._answer(slots := self._ready(), self._decide(slots))
+    def _tell_replay(self, kind: type[Ask | StreamsDown], slots: Array) -> None:
+        if len(slots):
+            self._to_replay.post(kind((slots + self._first_stream).tolist()))
 
-    async def _act_in_tasks(self) -> None:
-        self._take_up_weights()
-        self._is_acting = True
-        async with open_tasks() as tasks:
-            for slots in self._choose_batches():
-                tasks.start_soon(self._act_for, slots)
-        self._is_acting = False
-        self._read_news()
+    # Actions go out.
 
-    async def _act_for(self, slots: Array) -> None:
-        if self._plan.batching.threads:
-            decision = await anyio.to_thread.run_sync(self._decide, slots)
-        else:
-            decision = self._decide(slots)
-        is_async = inspect.isawaitable(decision)
-        self._answer(slots, await decision if is_async else decision)
-        self._acts_at_once = self._is_plain and not is_async
+    def _can_act(self) -> bool:
+        if not self._weights or self._weights[-1].version < self._oldest_allowed_version:
+            return False
+        ready = self._batcher.waiting & self._granted
+        return bool(ready.all() if self._spec.lockstep else ready.any())
 
     def _ready(self) -> Array:
-        return (self._waiting & self._granted).nonzero()[0]
+        """Return the slots that have both a row that waits and a grant."""
+        return (self._batcher.waiting & self._granted).nonzero()[0]
 
-    def _decide(self, slots: Array) -> Any:
-        return self._policy.act(*self._table.pending(slots), self._plan.explore)
+    def _choose_weights(self) -> None:
+        """Have the next batch use the oldest weights at hand that the grants allow."""
+        while self._weights[0].version < self._oldest_allowed_version:
+            self._weights.popleft()
+        if self._weights_in_use is not self._weights[0]:
+            self._weights_in_use = self._weights[0]
+            self._batcher.set_weights(self._weights_in_use.arrays)
 
-    def _answer(self, slots: Array, decision: Decision) -> None:
-        assert self._in_use is not None
-        if not self._is_checked:  # The first shows what the policy understood, and sets the dtypes.
-            decision = check_decision(decision, self._space, len(slots))
-            self._is_checked = True
-        self._table.record(slots, decision, self._in_use.version)
-        self._waiting[slots] = False
+    def _send_decision(self, slots: Array, decision: Decision) -> None:
+        """Complete the rows with the policy's decision, and send its actions to their workers."""
+        assert self._weights_in_use is not None
+        self._table.record(slots, decision, self._weights_in_use.version)
         self.connections.send_actions(slots, decision)
         self.utilisation.add(INFERENCE_BATCH, len(slots))
 
-    def _mark_down(self, slots: Array) -> None:
-        self._drop_waiting_rows(slots)
-        if not self._plan.lockstep:
-            self._granted[slots] = self._asked[slots] = False
-            self._down[slots] = True
-            self._tell(StreamsDown, slots)
+    # Confirmation rounds.
 
-    def _drop_waiting_rows(self, slots: Array) -> None:
-        if (waiting := self._waiting[slots]).any():
-            self._table.retract(slots[waiting])
-            self._waiting[slots] = False
+    def _can_play_rounds(self) -> bool:
+        """Say whether the next request for a round may be taken up.
 
-    def _tell(self, kind: type[Ask | StreamsDown], slots: Array) -> None:
-        if len(slots):
-            self._replay.post(kind((slots + self._first).tolist()))
-
-    def _can_act(self) -> bool:
-        if not self._weights or self._weights[-1].version < self._oldest_allowed:
+        In lockstep, rounds begin at a point that timing can't shift: when the grants run out.
+        """
+        if not self._round_requests:
             return False
-        ready = self._waiting & self._granted
-        return bool(ready.all() if self._plan.lockstep else ready.any())
+        message = self._round_requests[0].message
+        if not (self._spec.lockstep and isinstance(message, Round)):
+            return True
+        if self._weights_in_use is None or self._weights_in_use.version < message.after_version:
+            return False
+        return bool((self._batcher.waiting & ~self._granted).all())
 
-    def _take_up_weights(self) -> None:
-        while self._weights[0].version < self._oldest_allowed:
-            self._weights.popleft()
-        if self._in_use is not self._weights[0]:
-            self._in_use = self._weights[0]
-            self._policy.set_weights(self._in_use.arrays)
+    async def _play_rounds(self) -> None:
+        """Play each round that is asked for, until `Resume`.
+
+        Training sees an interruption: every episode under way is cut short, and a new one begins.
+        """
+        if isinstance(self._round_requests[0].message, Resume):
+            self._round_requests.popleft()
+            return
+        self._is_playing_rounds = True
+        self._drop_waiting_rows(np.arange(len(self._granted)))
+        down = set(np.flatnonzero(self._down).tolist())
+        while True:
+            await self._bell.until(lambda: self._round_requests)
+            message, answers = self._round_requests.popleft()
+            if isinstance(message, Resume):
+                break
+            player = RoundPlayer(
+                message,
+                self._policy,
+                self._action_space,
+                connections=self.connections,
+                resets=self._resets,
+                batching=self._spec.batching,
+                first_stream=self._first_stream,
+                coupled=self._spec.coupled,
+                lockstep=self._spec.lockstep,
+            )
+            answers.post(await player.play(down, self._bell))
+        self._is_playing_rounds = False
+        self._weights_in_use = None  # The policy holds those of the last round.
+        self._resets.send(scored=True)
+        self._read_messages()
+        were_down = np.array(list(down), np.int64)
+        self._mark_down(were_down[~self._batcher.waiting[were_down]])

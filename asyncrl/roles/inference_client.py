@@ -1,4 +1,4 @@
-"""A worker's end of `ACTIONS`: each env that is up has one row, or one action, under way."""
+"""A worker's end of `ACTIONS`: it sends the envs' rows, and steps them with the answers."""
 
 from collections.abc import Callable
 from time import monotonic
@@ -9,74 +9,93 @@ import numpy as np
 from asyncrl.concurrency import open_tasks
 from asyncrl.data.trees import Array, Tree, tree_get
 from asyncrl.envs.group import EnvGroup, EnvHandle
-from asyncrl.roles.messages import Actions, Described, Reset, StreamsDown
+from asyncrl.roles.messages import Described, FromWorker, Reset, StreamsDown, ToWorker
 from asyncrl.stats.utilisation import ENVS_BUSY
 from asyncrl.wire import Link, Outbox
 
 
 class InferenceClient:
-    """Trades rows for actions, and is told of each env's comings and goings. Sets are of slots."""
+    """Connects a worker's envs to whoever acts. Each that is up has a row or an action under way.
 
-    def __init__(self, group: EnvGroup, on_move: Callable[[], None], *, in_halves: bool) -> None:
+    The worker says when each env has `started`, has `stopped` or is `delayed`, and hears through
+    `on_step` whenever steps have ended. With `in_halves`, a large batch of actions is stepped in
+    two parts, so that the policy can act on the first while the second steps.
+
+    All sets here are of slots, which are the envs' indices in this worker.
+    """
+
+    def __init__(self, group: EnvGroup, on_step: Callable[[], None], *, in_halves: bool) -> None:
         self._group = group
-        self._on_move = on_move
-        self._first, self._count = group.spec.indices.start, len(group.spec.indices)
+        self._on_step = on_step
+        self._first_stream = group.spec.indices.start
+        self._slots = len(group.spec.indices)
         self._in_halves = in_halves and not group.spec.recipe.is_vector
         self._up: set[int] = set()
-        self._starting = set(range(self._count))
-        self._unsent: set[int] = set()
-        self._down: set[int] = set()  # And not yet said to be.
-        self._cut: set[int] = set()  # Their next rows go to a reader that has lost the past.
-        self._unwanted: set[int] = set()  # Told to reset while in the middle of a move.
-        self._outbox = Outbox()
+        self._starting = set(range(self._slots))
+        self._unsent: set[int] = set()  # Each has a row that has yet to be sent.
+        self._down_unreported: set[int] = set()
+        # Their next rows are marked as first, since the server on a new link knows no earlier ones.
+        self._new_to_server: set[int] = set()
+        self._reset_after_step: set[int] = set()  # They were told to reset in the middle of a step.
+        self._outbox: Outbox[FromWorker] = Outbox()
         self._link_scope = anyio.CancelScope()
 
-    async def trade(self, link: Link) -> None:
+    async def trade(self, link: Link[FromWorker, ToWorker]) -> None:
+        """Send rows over `link` and carry out the answers, until it breaks or must be replaced."""
         group = self._group
-        group.forget_actions()
-        self._outbox = Outbox()
-        self._cut = set(self._up)
-        group.columns.is_scored[:] = True  # Its last reader may have gone amid a round.
-        self._unsent = self._up - group.busy
-        self._down = set(range(self._count)) - self._up - self._starting
+        self._begin_link()
+        half = (self._slots + 1) // 2
         async with open_tasks() as tasks:
             self._link_scope = tasks.cancel_scope
             tasks.start_soon(self._outbox.deliver, link)
-            tasks.start_soon(self._announce)
+            tasks.start_soon(self._send_unprompted)
             while not tasks.cancel_scope.cancel_called:
-                order: Actions | Reset = await link.receive()
-                slots, half = order.streams - self._first, (self._count + 1) // 2
-                if isinstance(order, Actions) and order.events:
-                    group.take_events(slots, order.events)
-                if isinstance(order, Reset):
-                    self._outbox.post(order)
-                    group.columns.is_scored[slots] = order.scored
+                message = await link.receive()
+                slots = message.streams - self._first_stream
+                if isinstance(message, Reset):
+                    self._outbox.post(message)  # The echo tells which rows come after the reset.
+                    group.columns.is_scored[slots] = message.scored
                     self._reset(set(slots.tolist()) & self._up)
-                elif self._in_halves and len(slots) > half and not group.overlaps:
+                    continue
+                if message.events:
+                    group.take_events(slots, message.events)
+                if self._in_halves and len(slots) > half and not group.overlaps:
                     for part in (slice(half), slice(half, None)):
-                        self._move(slots[part], tree_get(order.action, part))
+                        self._step(slots[part], tree_get(message.action, part))
                 else:
-                    self._move(slots, order.action)
+                    self._step(slots, message.action)
 
     def started(self, handle: EnvHandle) -> None:
+        """Note that an env has been built and reset, so that its first row is sent."""
         self._starting.difference_update(handle.slots)
         self._up.update(handle.slots)
         self._unsent.update(handle.slots)
         self._group.bell.ring()
 
     def stopped(self, handle: EnvHandle) -> None:
-        for slots in (self._up, self._unsent, self._unwanted):
+        """Note that an env has failed or is closing, so that nothing more is done for it."""
+        for slots in (self._up, self._unsent, self._reset_after_step):
             slots.difference_update(handle.slots)
 
     def delayed(self, handle: EnvHandle) -> None:
         """Note that an env won't be rebuilt at once, so that nobody waits for it."""
         if handle.slots.start in self._starting:
             self._starting.difference_update(handle.slots)
-            self._down.update(handle.slots)
+            self._down_unreported.update(handle.slots)
             self._group.bell.ring()
 
-    def _move(self, slots: Array, action: Tree) -> None:
-        if len(self._up) < self._count and not self._up.issuperset(slots.tolist()):
+    def _begin_link(self) -> None:
+        """Forget the last server, and prepare to tell the new one the state of every env."""
+        group = self._group
+        group.forget_actions()
+        group.columns.is_scored[:] = True  # The last server may have gone during a round.
+        self._outbox = Outbox()
+        self._new_to_server = set(self._up)
+        self._unsent = self._up - group.busy
+        self._down_unreported = set(range(self._slots)) - self._up - self._starting
+
+    def _step(self, slots: Array, action: Tree) -> None:
+        if len(self._up) < self._slots and not self._up.issuperset(slots.tolist()):
             return  # The worker is stopping, and has closed envs whose actions were on their way.
         began = monotonic()
         self._group.step(slots, action)
@@ -87,61 +106,88 @@ class InferenceClient:
     def _reset(self, slots: set[int]) -> None:
         self._unsent -= slots
         if self._group.overlaps:
-            self._unwanted |= slots & self._group.busy
+            self._reset_after_step |= slots & self._group.busy
             slots = slots - self._group.busy
         if slots:
             self._group.restart_episodes(np.array(sorted(slots)))
             self._collect()
 
     def _collect(self) -> None:
-        """Send the rows of the moves that have ended."""
+        """Send the rows of the steps that have ended, and note the envs that failed instead."""
         if not self._group.stepped:
             return
         slots, failed = self._group.collect()
-        self._on_move()
+        self._on_step()
         for handle in failed:
             self.stopped(handle)
             self._starting.update(handle.slots)
             if len(handle.slots) > 1 and not self._group.spec.keeps_pace:
                 self._link_scope.cancel()  # Actions for its other sub-envs may be on their way.
-        if self._unwanted and (unwanted := self._unwanted.intersection(slots.tolist())):
-            self._unwanted -= unwanted
-            self._group.restart_episodes(np.array(sorted(unwanted)))
-            slots = slots[~np.isin(slots, list(unwanted))]
+        if self._reset_after_step:
+            slots = self._do_deferred_resets(slots)
         if failed and not self._group.overlaps:
-            self._unsent.update(slots.tolist())
+            self._unsent.update(slots.tolist())  # They wait for the failed ones to start again.
         elif len(slots):
-            self._send(slots)
+            self._send_rows(slots)
 
-    async def _announce(self) -> None:
-        """Send what no action has just asked for: late rows, first rows, and absences."""
+    def _do_deferred_resets(self, stepped: Array) -> Array:
+        """Reset the envs that were told to while they stepped. Return the rest of `stepped`."""
+        due = self._reset_after_step.intersection(stepped.tolist())
+        if not due:
+            return stepped
+        self._reset_after_step -= due
+        self._group.restart_episodes(np.array(sorted(due)))
+        rest: Array = stepped[~np.isin(stepped, list(due))]
+        return rest
+
+    async def _send_unprompted(self) -> None:
+        """Send all that is no direct answer: the spaces, first rows, late rows and streams down."""
         group = self._group
-
-        def may_tell() -> object:
-            # Envs that move in turn wait for one that is about to start, and so stay in step.
-            return (self._unsent or self._down) and (group.overlaps or not self._starting)
-
-        while group.spaces is None:  # Other workers' envs may work, and must not wait for ours.
-            await group.bell.until(lambda: group.spaces or (self._down and not self._starting))
-            if group.spaces is None:
-                self._outbox.post(StreamsDown([self._first + slot for slot in self._down]))
-                self._down = set()
-        self._outbox.post(
-            Described(group.spaces.describe(), group.overlaps, group.spec.indices.stop)
-        )
+        await self._describe_envs()
         while True:
-            await group.bell.until(lambda: group.stepped or may_tell())
+            await group.bell.until(lambda: group.stepped or self._has_backlog_to_send())
             self._collect()
-            if may_tell():
-                down, unsent, self._down, self._unsent = self._down, self._unsent, set(), set()
-                if down := down - self._up - self._starting:
-                    self._outbox.post(StreamsDown([self._first + slot for slot in down]))
-                if unsent:
-                    self._send(np.array(sorted(unsent)))
+            if not self._has_backlog_to_send():
+                continue
+            self._report_down(self._down_unreported - self._up - self._starting)
+            if self._unsent:
+                slots = np.array(sorted(self._unsent))
+                self._unsent = set()
+                self._send_rows(slots)
 
-    def _send(self, slots: Array) -> None:
+    async def _describe_envs(self) -> None:
+        """Send the spaces, once an env has been built.
+
+        Until then, report the envs that are down: other workers' may work, and must not wait.
+        """
+        group = self._group
+        while group.spaces is None:
+            await group.bell.until(
+                lambda: group.spaces or (self._down_unreported and not self._starting)
+            )
+            if group.spaces is None:
+                self._report_down(self._down_unreported)
+        self._outbox.post(
+            Described(
+                group.spaces.describe(), overlaps=group.overlaps, stop=group.spec.indices.stop
+            )
+        )
+
+    def _has_backlog_to_send(self) -> bool:
+        if not (self._unsent or self._down_unreported):
+            return False
+        # Envs that step one after another wait for one that is about to start, to stay together.
+        return self._group.overlaps or not self._starting
+
+    def _report_down(self, slots: set[int]) -> None:
+        """Tell the server that `slots` are down, which leaves none unreported."""
+        self._down_unreported = set()
+        if slots:
+            self._outbox.post(StreamsDown([self._first_stream + slot for slot in slots]))
+
+    def _send_rows(self, slots: Array) -> None:
         rows = self._group.columns.rows(slots)
-        if self._cut:
-            rows.is_first[np.isin(slots, list(self._cut))] = True
-            self._cut.difference_update(slots.tolist())
+        if self._new_to_server:
+            rows.is_first[np.isin(slots, list(self._new_to_server))] = True
+            self._new_to_server.difference_update(slots.tolist())
         self._outbox.post(rows)
