@@ -19,15 +19,20 @@ import psutil
 
 import asyncrl
 
-ROUNDS, CALLS = 9, 2000
-CLIENTS, RATE, SECONDS = 500, 10, 20
+ROUNDS = 9
+CALLS = 2000  # In each round.
+CLIENTS = 500
+RATE = 10  # Requests a second, from each client.
+SECONDS = 20
 
 
 def spread(values):
+    """Format the median of `values`, and their range."""
     return f"{median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
 
 
 def microseconds(call, observations):
+    """Return the mean time that `call` takes for one of `observations`."""
     began = perf_counter()
     for observation in observations:
         call(observation)
@@ -35,7 +40,7 @@ def microseconds(call, observations):
 
 
 def predict(run):
-    """Each contestant answers the same observations, greedily, in alternating rounds."""
+    """Time one greedy action in each kind of deployment, and in Stable-Baselines3, by rounds."""
     import torch
     from stable_baselines3 import PPO
 
@@ -54,7 +59,7 @@ def predict(run):
         with asyncrl.open_blocking_deployment(run, **settings) as agent:
             return microseconds(lambda observation: agent.act(observation, 1.0), observations)
 
-    contestants = {
+    cases = {
         "Stable-Baselines3": lambda: microseconds(
             lambda x: theirs.predict(x, deterministic=True), observations
         ),
@@ -63,19 +68,21 @@ def predict(run):
         "blocking, with a wrapper": lambda: blocking(wrappers=["RecordEpisodeStatistics"]),
         "blocking, with one that needs a thread": lambda: blocking(wrappers=[Emitting]),
     }
-    rounds = [{name: time() for name, time in contestants.items()} for _ in range(ROUNDS)]
-    for name in contestants:
+    rounds = [{name: time() for name, time in cases.items()} for _ in range(ROUNDS)]
+    for name in cases:
         ratios = [own[name] / own["Stable-Baselines3"] for own in rounds]
         print(f"{name}: {median(own[name] for own in rounds):.0f} µs, ratio {spread(ratios)}")
 
 
 def serve(run):
+    """Measure the latency and the CPU use of `asyncrl serve` under a steady load."""
     command = [sys.executable, "-m", "asyncrl", "serve", run, "--listen", "127.0.0.1:0"]
     command += ["--set", "token=false"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             port = int(re.search(r":(\d+)$", server.stdout.readline())[1])
-            (process := psutil.Process(server.pid)).cpu_percent()
+            process = psutil.Process(server.pid)
+            process.cpu_percent()  # The next call measures from here.
             for _ in range(3):
                 delays = np.array(load(port)) * 1e3
                 p50, p99 = np.percentile(delays, [50, 99])
@@ -88,10 +95,15 @@ def serve(run):
 
 
 def load(port):
-    """Each client asks on a schedule of its own. A delay counts from when its request was due."""
+    """Have each client ask on a schedule of its own, and return the delays of all the answers.
+
+    A delay counts from when its request was due, however late that was sent.
+    """
     request = msgpack.packb({"observation": [0.01, -0.2, 0.03, 0.4], "reward": 1.0})
     clients = [socket.create_connection(("127.0.0.1", port)) for _ in range(CLIENTS)]
-    selector, due, delays = selectors.DefaultSelector(), {}, []
+    selector = selectors.DefaultSelector()
+    due = {}  # When each request that awaits its answer was due, by client.
+    delays = []
     for number, client in enumerate(clients):
         assert msgpack.unpackb(client.recv(4096))["protocol"] == 1
         selector.register(client, selectors.EVENT_READ, number)
@@ -104,22 +116,26 @@ def load(port):
             clients[number].send(request)
         for key, _ in selector.select(schedule[0][0] - perf_counter() if schedule else None):
             assert "action" in msgpack.unpackb(key.fileobj.recv(4096))
-            delays.append(perf_counter() - (when := due.pop(key.data)))
-            if (when := when + 1 / RATE) < began + SECONDS:
-                heapq.heappush(schedule, (when, key.data))
+            was_due = due.pop(key.data)
+            delays.append(perf_counter() - was_due)
+            next_due = was_due + 1 / RATE
+            if next_due < began + SECONDS:
+                heapq.heappush(schedule, (next_due, key.data))
     for client in clients:
         client.close()
     return delays
 
 
 class Emitting(gymnasium.Wrapper):
+    """Emits an event at each step. A deployment needs a thread for its `step`."""
+
     def step(self, action):
         asyncrl.emit(self, "push", action)
         return self.env.step(action)
 
 
 def watch(run):
-    """What a CartPole step costs in each case, in alternating rounds."""
+    """Time a CartPole step with and without events and statistics, in alternating rounds."""
     switches = dict.fromkeys(("observations", "actions", "rewards"), True)
     envs = {
         "plain": gymnasium.Wrapper(gymnasium.make("CartPole-v1")),
@@ -133,10 +149,13 @@ def watch(run):
     }
 
     def time(env):
+        def step(action):
+            _, _, terminated, truncated, _ = env.step(action)
+            if terminated or truncated:
+                env.reset()
+
         env.reset(seed=0)
-        return microseconds(
-            lambda action: any(env.step(action)[2:4]) and env.reset(), [0, 1] * CALLS
-        )
+        return microseconds(step, [0, 1] * CALLS)
 
     rounds = [{name: time(env) for name, env in envs.items()} for _ in range(ROUNDS)]
     for name in envs:

@@ -1,4 +1,7 @@
-"""Attend to all of `serve`'s clients in one task. A task for each would cost more than the rest."""
+"""Admit `serve`'s clients, read their requests and write their replies.
+
+One task and one selector do that for all: a task for each would cost more than all the other work.
+"""
 
 import asyncio
 import selectors
@@ -14,9 +17,17 @@ import anyio
 import sniffio
 
 from asyncrl.concurrency import Bell, open_tasks
-from asyncrl.deploy.batcher import Batcher
-from asyncrl.deploy.connection import PROTOCOL, Connection, Garbled, Requests, greeting, make_packer
-from asyncrl.deploy.messages import Question, Turn
+from asyncrl.data.trees import Array
+from asyncrl.deploy.connection import (
+    PROTOCOL,
+    Connection,
+    Garbled,
+    RequestParser,
+    greeting,
+    make_packer,
+)
+from asyncrl.deploy.messages import Observation, Pending
+from asyncrl.deploy.served_policy import ServedPolicy
 from asyncrl.deploy.session import Session
 from asyncrl.deploy.spec import SessionSpec
 from asyncrl.errors import UsageError
@@ -27,31 +38,47 @@ from asyncrl.wire.handshake import answer_calls
 
 @dataclass(eq=False)
 class _Client:
+    """One connected simulator."""
+
     connection: Connection
     stream: int
+    """The number by which the policy knows its memory."""
     session: Session
-    is_asking: bool = False
-    interest: int = 0  # What the selector watches its socket for.
+    awaits_policy: bool = False
+    watched_events: int = 0
+    """What the selector watches its socket for."""
 
 
 class Clients:
-    """Nothing is read from a client while it awaits an answer, or has not taken one.
+    """Serves up to `capacity` clients, each with a session of its own.
 
-    So one that floods us, or never reads, fills only its own buffers.
+    Nothing is read from a client while it awaits an answer, or has not taken one. So one that
+    floods us, or never reads, fills only its own buffers.
     """
 
     def __init__(
-        self, plan: SessionSpec, batcher: Batcher, places: int, on_fault: Callable[[Fault], None]
+        self,
+        spec: SessionSpec,
+        policy: ServedPolicy,
+        *,
+        capacity: int,
+        on_fault: Callable[[Fault], None],
     ) -> None:
-        self._plan, self._batcher, self._places, self._on_fault = plan, batcher, places, on_fault
-        self._requests, self._greeting = Requests(plan.bare.observation), greeting(plan.bare)
+        self._spec = spec
+        self._policy = policy
+        self._capacity = capacity
+        self._on_fault = on_fault
+        self._parser = RequestParser(spec.bare.observation)
+        self._greeting = greeting(spec.bare)
         self._packer = make_packer()
-        self._free = list(reversed(range(places)))
-        self._all: set[_Client] = set()
-        self._ahead: set[_Client] = set()  # Their next requests came with their last.
+        self._free_streams = list(reversed(range(capacity)))
+        self._clients: set[_Client] = set()
+        # Their next requests have been read already, so the selector won't tell of them.
+        self._sent_ahead: set[_Client] = set()
         self._bell = Bell()
 
     async def serve(self, listener: socket.socket, credentials: Credentials | None) -> None:
+        """Serve those who call `listener` until cancelled, and then disconnect them all."""
         with selectors.DefaultSelector() as self._selector:
             try:
                 async with open_tasks() as tasks:
@@ -63,19 +90,20 @@ class Clients:
                         self._admit,
                         self._note_refusal,
                     )
-                    tasks.start_soon(self._catch_up)
+                    tasks.start_soon(self._attend_sent_ahead)
                     await _whenever_readable(self._selector.fileno(), self._attend_ready)
             finally:
-                for client in list(self._all):
+                for client in list(self._clients):
                     self._drop(client)
 
-    async def _catch_up(self) -> None:
-        """Take one request of each at a time, so that none can hold up the others."""
+    async def _attend_sent_ahead(self) -> None:
+        """Take the requests that were sent ahead, one of each client at a time, to be fair."""
         while True:
-            await self._bell.until(lambda: self._ahead)
+            await self._bell.until(lambda: self._sent_ahead)
             await anyio.lowlevel.checkpoint()
-            ahead, self._ahead = self._ahead, set()
-            for client in ahead & self._all:
+            clients = self._sent_ahead & self._clients
+            self._sent_ahead = set()
+            for client in clients:
                 self._attend(client, self._on_ready)
 
     def _attend_ready(self) -> None:
@@ -86,82 +114,102 @@ class Clients:
         self._on_fault(Fault(f"a caller from {host}", f"was refused, as {why}"))
 
     def _admit(self, sock: socket.socket, host: str) -> None:
-        if not self._free:
+        """Greet a caller that has passed the handshake, or tell it that there is no room."""
+        if not self._free_streams:
             with sock:
-                Connection(sock, self._packer).send(
-                    {"error": f"all {self._places} places are taken"}
-                )
+                refusal = {"error": f"all {self._capacity} places are taken"}
+                Connection(sock, self._packer).send(refusal)
             return
-        session = Session(self._plan, self._on_fault)
-        client = _Client(Connection(sock, self._packer), self._free[-1], session)
-        self._free.pop()
-        self._all.add(client)
+        session = Session(self._spec, self._on_fault)
+        connection = Connection(sock, self._packer)
+        client = _Client(connection, self._free_streams.pop(), session)
+        self._clients.add(client)
         self._attend(client, lambda client: client.connection.send(self._greeting))
 
     def _attend(self, client: _Client, work: Callable[..., None], *arguments: Any) -> None:
-        """Do some work for a client. Whatever goes wrong in it is that client's alone."""
+        """Call `work(client, *arguments)`, and then watch for whatever the client needs next.
+
+        Anything that goes wrong in it costs only that client its connection.
+        """
         connection = client.connection
         try:
             work(client, *arguments)
         except (ConnectionError, TimeoutError, EOFError, ssl.SSLError):
-            return self._drop(client)
+            self._drop(client)
+            return
         except Exception as error:
             if not isinstance(error, Garbled):
                 self._on_fault(Fault.of("a client's episode", error))
             with suppress(OSError):
                 connection.send({"error": str(error)})
-            return self._drop(client)
-        if client.is_asking:  # Most send nothing meanwhile, so the selector is left as it is.
-            return None
-        if connection.may_have_request and not connection.unsent:
-            self._ahead.add(client)
+            self._drop(client)
+            return
+        if client.awaits_policy:  # Most send nothing meanwhile, so the selector is left as it is.
+            return
+        if connection.unsent:
+            self._watch(client, selectors.EVENT_WRITE)
+            return
+        if connection.may_have_request:
+            self._sent_ahead.add(client)
             self._bell.ring()
-        return self._watch(
-            client, selectors.EVENT_WRITE if connection.unsent else selectors.EVENT_READ
-        )
+        self._watch(client, selectors.EVENT_READ)
 
     def _on_ready(self, client: _Client) -> None:
-        if client.is_asking:
-            self._watch(client, 0)
+        """Write to a client or read from it, whichever it is time for."""
+        if client.awaits_policy:
+            self._watch(client, 0)  # It has sent ahead, and must wait.
         elif client.connection.unsent:
             client.connection.flush()
         else:
-            for request in client.connection.receive():
-                self._on_request(client, request)
+            for message in client.connection.receive():
+                self._on_request(client, message)
 
-    def _on_request(self, client: _Client, request: Any) -> None:
+    def _on_request(self, client: _Client, message: Any) -> None:
         try:
-            observation, reward, info, end = self._requests.read(request)
-            report = client.session.check(observation, reward, info, observation, end)
+            request = self._parser.parse(message)
+            result = client.session.check(
+                request.observation,
+                request.reward,
+                request.info,
+                state=request.observation,
+                terminated=request.terminated,
+                truncated=request.truncated,
+            )
         except UsageError as error:
             client.connection.send({"error": str(error)})
         else:
-            self._take_turn(client, client.session.report(report))
+            self._pass_on(client, client.session.observe(result))
 
-    def _on_choice(self, client: _Client, *choice: Any) -> None:
-        client.is_asking = False
-        self._take_turn(client, client.session.choose(*choice))
+    def _on_action(self, client: _Client, action: Any, events: dict[str, Array], row: int) -> None:
+        client.awaits_policy = False
+        self._pass_on(client, client.session.apply_action(action, events, row))
 
-    def _take_turn(self, client: _Client, turn: Turn) -> None:
-        if isinstance(turn, Question):
-            client.is_asking = True
-            self._batcher.ask(client.stream, turn, partial(self._attend, client, self._on_choice))
+    def _pass_on(self, client: _Client, pending: Pending) -> None:
+        """Give an observation to the policy, and an action or the episode's end to the client."""
+        if isinstance(pending, Observation):
+            client.awaits_policy = True
+            on_action = partial(self._attend, client, self._on_action)
+            self._policy.request(client.stream, pending, on_action)
+        elif pending is None:
+            client.connection.send({})
         else:
-            client.connection.send({} if turn is None else {"action": turn.action})
+            client.connection.send({"action": pending.value})
 
-    def _watch(self, client: _Client, interest: int) -> None:
-        if interest != client.interest:
-            if client.interest:
-                self._selector.unregister(client.connection.socket)
-            if interest:
-                self._selector.register(client.connection.socket, interest, client)
-            client.interest = interest
+    def _watch(self, client: _Client, events: int) -> None:
+        """Have the selector watch a client's socket for `events`, or with 0, for nothing."""
+        if events == client.watched_events:
+            return
+        if client.watched_events:
+            self._selector.unregister(client.connection.socket)
+        if events:
+            self._selector.register(client.connection.socket, events, client)
+        client.watched_events = events
 
     def _drop(self, client: _Client) -> None:
         self._watch(client, 0)
         client.connection.socket.close()
-        self._all.remove(client)
-        self._free.append(client.stream)
+        self._clients.remove(client)
+        self._free_streams.append(client.stream)
         try:
             client.session.close()
         except Exception as error:
@@ -169,10 +217,15 @@ class Clients:
 
 
 async def _whenever_readable(descriptor: int, react: Callable[[], None]) -> None:
-    """On asyncio, anyio registers anew for each wait, and Linux then visits all of our sockets."""
-    while sniffio.current_async_library() != "asyncio":
-        await anyio.wait_readable(descriptor)
-        react()
+    """Call `react` whenever `descriptor` is readable, until cancelled.
+
+    On asyncio this bypasses anyio, which registers the descriptor anew for each wait. For a
+    selector's descriptor, Linux would then visit all of its sockets each time.
+    """
+    if sniffio.current_async_library() != "asyncio":
+        while True:
+            await anyio.wait_readable(descriptor)
+            react()
     loop = asyncio.get_running_loop()
     loop.add_reader(descriptor, react)
     try:

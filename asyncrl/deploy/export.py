@@ -1,4 +1,4 @@
-"""`export`: a policy as one ONNX file. See docs/deployment.md."""
+"""`export`, which writes a trained policy as one ONNX file. See docs/deployment.md."""
 
 import logging
 import os
@@ -21,7 +21,8 @@ def export(
     policy = find_policy(policy, SessionSettings(actor=actor, wrappers=[], trust=trust))
     if not isinstance(policy, TrainedPolicy):
         raise UsageError("only a trained policy can be exported. Give a run or a checkpoint.")
-    if statistics := of_observations(policy.wrapper_statistics):
+    statistics = of_observations(policy.wrapper_statistics)
+    if statistics:
         raise UsageError(
             f"this policy needs the statistics in {', '.join(sorted(statistics))}, a wrapper, "
             "which the file can't hold. Use serve or open_deployment; or train without that "
@@ -29,11 +30,13 @@ def export(
         )
     data = import_extra("asyncrl.deploy.onnx", "onnx").to_onnx(policy)
     try:
-        (path := Path(out).expanduser().absolute()).parent.mkdir(parents=True, exist_ok=True)
+        path = Path(out).expanduser().absolute()
+        path.parent.mkdir(parents=True, exist_ok=True)
         replace_file(path, data)
     except OSError as error:
         raise UsageError(f"can't write {out}: {error.strerror}. Choose another file.") from None
     if policy.explores:
         log.warning("the file acts greedily, though this run stored that its policy is to sample")
-    if wrappers := policy.settings["wrappers"]:
+    wrappers = policy.settings["wrappers"]
+    if wrappers:
         log.warning("the run's wrappers are not in the file, so apply them yourself: %s", wrappers)

@@ -1,8 +1,9 @@
 """Run wrappers, which expect to call an env, for a caller who calls us instead.
 
-They are put around a puppet. If what they make of an action can be foretold, the caller is given
-that, and they are stepped once the caller is back with the result. Otherwise an ordinary env loop
-runs them in a thread, where the puppet's `step` hands over its action, and waits for the caller.
+They are put around an `_ExternalEnv`, whose `reset` and `step` return what the caller has given.
+If what the wrappers make of an action can be predicted, the caller gets that prediction, and they
+are stepped once the caller is back with the result. Otherwise an ordinary env loop runs them in a
+thread, where the external env's `step` hands its action to the caller, and waits for the result.
 """
 
 import copy
@@ -11,7 +12,6 @@ import traceback
 from collections.abc import Callable
 from contextvars import copy_context
 from dataclasses import dataclass
-from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -21,7 +21,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.wrappers import ClipAction, RescaleAction
 
 from asyncrl.data.spaces import Spaces
-from asyncrl.deploy.messages import Order, Question, Report, Turn
+from asyncrl.deploy.messages import Action, Observation, Pending, StepResult
 from asyncrl.deploy.spec import STATE, SessionSpec
 from asyncrl.envs.awaited import KNOWN_RESETS, KNOWN_STEPS, has_coroutines
 from asyncrl.envs.logs import split_logs
@@ -33,8 +33,7 @@ from asyncrl.envs.wrappers import DiscretizeHeads, SplitHead, lift_time_limits
 from asyncrl.errors import UsageError
 from asyncrl.stats.journal import Journal
 
-_CLOSE = object()
-_LOOK_UP = "get_wrapper_attr"
+_CLOSE = object()  # Tells the thread to end.
 # These give the same answer when asked twice. A user's action wrapper may be noisy, or remember.
 _PURE = ClipAction, DiscretizeHeads, RescaleAction, SplitHead
 
@@ -44,197 +43,274 @@ class _Closed(BaseException):
 
 
 class _Unavailable(AttributeError):
-    """The text completes the sentence "it ..."."""
+    """A wrapper wants what only a real env has. The text completes the sentence "it ..."."""
 
 
 class WrappedLoop:
+    """An env loop over one session's wrappers, which goes only as far as each `send` allows.
+
+    `on_error` hears of each episode that could not be recorded.
+    """
+
     def __init__(
-        self, plan: SessionSpec, journal: Journal | None, on_error: Callable[[Exception], None]
+        self, spec: SessionSpec, journal: Journal | None, on_error: Callable[[Exception], None]
     ) -> None:
-        """`on_error` hears of each episode that could not be recorded."""
-        self._to_loop: SimpleQueue[Any] = SimpleQueue()
-        self._to_caller: SimpleQueue[Turn | Exception] = SimpleQueue()
-        self._world = _World()
-        puppet = _Puppet(plan, self._world, self._await_result)
-        env: Any = puppet
-        self._wrappers: list[Any] = []
-        for wrapper, arguments in plan.wrappers:
-            name = getattr(wrapper, "__name__", str(wrapper))
-            try:
-                env = wrap(env, wrapper, arguments)
-            except UsageError:
-                raise
-            except Exception as error:
-                why = f"can't be built without the env ({error!r:.200})"
-                raise _refusal(name, why) from error
-            if has_coroutines(env):
-                raise _refusal(name, "is async")
-        layer: Any = env  # `layers_of` would stop at a wrapper that has no `unwrapped`.
-        while layer is not puppet and layer is not None:  # A factory may have added several.
-            self._wrappers.append(layer)
-            layer = getattr(layer, "env", None)
-        lift_time_limits(env)
-        self._statistics = plan.wrapper_statistics
-        self._load_statistics = partial(load_statistics, env)
-        loaded = self._load_statistics(self._statistics | {FROZEN: True})
-        if missing := of_observations(self._statistics) - loaded:
+        self._state = _ExternalState()
+        external = _ExternalEnv(spec, self._state, self._wait_for_result)
+        self._wrapped = _wrap(external, spec)
+        self._wrappers = _list_wrappers(self._wrapped, external)
+        lift_time_limits(self._wrapped)
+        self._statistics = spec.wrapper_statistics
+        loaded = self._load_statistics()
+        missing = of_observations(self._statistics) - loaded
+        if missing:
             raise UsageError(
                 f"this policy was trained with {', '.join(sorted(missing))}, which lies within "
                 "the env, or is missing from wrappers. Call load_policy(run).restore_wrappers(env) "
                 "on your env, and give wrappers=[] and its observations."
             )
+        env = self._wrapped
         self.reads_mask_from_info = False
-        if plan.mask_key:
-            env = WithMask(env, plan.mask_key)
+        if spec.mask_key:
+            env = WithMask(env, spec.mask_key)
             self.reads_mask_from_info = env.expect_mask()
-        self.spaces = Spaces(split_logs(env.observation_space)[0], env.action_space)
-        self._env = plan.watch.attach(_CallersEnd(env, self._world), journal, on_error=on_error)
-        self._is_foretold = all(type(w) in _PURE or _only_reacts(type(w)) for w in self._wrappers)
-        self._thread = threading.Thread(
-            target=copy_context().run, args=[self._run], name="deployment", daemon=True
+        observation_space, _ = split_logs(env.observation_space)
+        self.spaces = Spaces(observation_space, env.action_space)
+        self._env = spec.watch.attach(
+            _CallerEndsEpisodes(env, self._state), journal, on_error=on_error
         )
-        self._question: Question | None = None
-        self._action: Any = None
-        self._report: Report
+        self._is_in_episode = False
 
-    def send(self, news: Any) -> Turn:
-        """Give the loop the report or the action that it waits for, and return its next turn."""
+        self._is_predictable = all(
+            type(wrapper) in _PURE or _only_reacts(type(wrapper)) for wrapper in self._wrappers
+        )
+        # If so, the policy's last action and its result are kept here, for a step in hindsight.
+        self._action: Any = None
+        self._result: StepResult
+        # If not, the loop has a thread, which starts at the first `send`.
+        self._thread = threading.Thread(
+            target=copy_context().run, args=[self._run_thread], name="deployment", daemon=True
+        )
+        self._to_thread: SimpleQueue[Any] = SimpleQueue()
+        self._from_thread: SimpleQueue[Pending | Exception] = SimpleQueue()
+
+    def send(self, message: Any) -> Pending:
+        """Give the loop the `StepResult` or the policy's action that it waits for.
+
+        Return what it waits on next.
+        """
         try:
-            return self._send_here(news) if self._is_foretold else self._send_to_thread(news)
+            if self._is_predictable:
+                return self._send_here(message)
+            return self._send_to_thread(message)
         except AttributeError as error:
-            cause: BaseException = error
-            while cause.__cause__:  # `get_wrapper_attr` puts an error of its own around ours.
-                cause = cause.__cause__
-            frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-            selves = [f.f_locals.get("self") for f in frames if f.f_code.co_name != _LOOK_UP]
-            culprits = [own for own in selves if any(own is w for w in self._wrappers)]
-            if not (isinstance(cause, _Unavailable) and culprits):
+            refusal = self._blame_wrapper(error)
+            if refusal is None:
                 raise
-            raise _refusal(type(culprits[-1]).__name__, str(cause)) from None
+            raise refusal from None
 
     def check_preview(self) -> None:
         """Refuse wrappers with which `preview` might be wrong."""
-        for kind in [wrapper.__class__ for wrapper in self._wrappers]:
+        for wrapper in self._wrappers:
+            kind = wrapper.__class__
             if not (_only_reacts(kind) or only_changes_actions(kind)):
                 raise _no_preview(kind)
 
     def preview(self, action: Any) -> Any:
         """Return what the caller would get for an action, without taking it."""
-        for wrapper in [own for own in self._wrappers if only_changes_actions(type(own))]:
-            given, action = action, wrapper.action(copy.deepcopy(action))
-            if type(wrapper) not in _PURE and not data_equivalence(
-                action, wrapper.action(copy.deepcopy(given)), exact=True
-            ):
-                raise _no_preview(type(wrapper))
+        for wrapper in self._wrappers:
+            if not only_changes_actions(type(wrapper)):
+                continue
+            changed = wrapper.action(copy.deepcopy(action))
+            if type(wrapper) not in _PURE:
+                again = wrapper.action(copy.deepcopy(action))
+                if not data_equivalence(changed, again, exact=True):
+                    raise _no_preview(type(wrapper))
+            action = changed
         return copy.deepcopy(action)
 
     def close(self) -> None:
+        """End the thread, if there is one, and close the wrappers."""
         if self._thread.is_alive():
-            self._to_loop.put(_CLOSE)
+            self._to_thread.put(_CLOSE)
             self._thread.join()
         self._env.close()
 
-    def _await_result(self, action: Any) -> Report:
-        """The puppet's `step`."""
-        return self._report if self._is_foretold else self._trade(Order(action))
+    def _load_statistics(self) -> set[str]:
+        """Give the wrappers the statistics of training, frozen. Return the names of those taken."""
+        return load_statistics(self._wrapped, self._statistics | {FROZEN: True})
 
-    def _send_here(self, news: Any) -> Turn:
-        if not isinstance(news, Report):
-            self._action = news
-            return Order(self.preview(news))
-        self._report = news
-        return self._advance(self._action if self._question else news)
+    def _blame_wrapper(self, error: AttributeError) -> UsageError | None:
+        """Return the refusal of the wrapper that needed a real env, if `error` means that."""
+        cause: BaseException = error
+        while cause.__cause__:  # `get_wrapper_attr` puts an error of its own around ours.
+            cause = cause.__cause__
+        if not isinstance(cause, _Unavailable):
+            return None
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        for frame in reversed(frames):
+            if frame.f_code.co_name == "get_wrapper_attr":
+                continue  # That wrapper only passed another's question on.
+            owner = frame.f_locals.get("self")
+            if any(owner is wrapper for wrapper in self._wrappers):
+                return _refusal(type(owner).__name__, str(cause))
+        return None
 
-    def _send_to_thread(self, news: Any) -> Turn:
+    def _advance(self, message: Any) -> Observation | None:
+        """Step the wrappers with the policy's action, or between episodes, reset with a result."""
+        is_first = not self._is_in_episode
+        if is_first:
+            if self._statistics:
+                self._load_statistics()  # `serve` may have taken up a newer checkpoint's.
+            self._state.reset_result = message
+            value, info = self._env.reset()
+            reward = 0.0
+        else:
+            value, reward, _, _, info = self._env.step(message)
+        observation = Observation(value, float(reward), is_first, info)
+        self._is_in_episode = not (self._state.terminated or self._state.truncated)
+        return observation if self._is_in_episode else None
+
+    def _wait_for_result(self, action: Any) -> StepResult:
+        """Return the result of the caller's step with `action`. The external env calls this."""
+        if self._is_predictable:
+            return self._result
+        result: StepResult = self._yield_to_caller(Action(action))
+        return result
+
+    def _send_here(self, message: Any) -> Pending:
+        """`send`, with no thread: predict the caller's action, and step once its result is in."""
+        if not isinstance(message, StepResult):
+            self._action = message
+            return Action(self.preview(message))
+        self._result = message
+        return self._advance(self._action if self._is_in_episode else message)
+
+    def _send_to_thread(self, message: Any) -> Pending:
         if self._thread.ident is None:
             self._thread.start()
-        self._to_loop.put(news)
-        if isinstance(turn := self._to_caller.get(), Exception):
-            raise turn
-        return turn
+        self._to_thread.put(message)
+        outcome = self._from_thread.get()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
-    def _run(self) -> None:
+    def _run_thread(self) -> None:
         try:
-            news = self._receive()
+            message = self._receive()
             while True:
-                news = self._trade(self._advance(news))
+                message = self._yield_to_caller(self._advance(message))
         except _Closed:
             pass
         except BaseException as error:
             failure = error if isinstance(error, Exception) else RuntimeError(repr(error))
-            self._to_caller.put(failure)
+            self._from_thread.put(failure)
 
-    def _trade(self, turn: Turn) -> Any:
-        self._to_caller.put(turn)
+    def _yield_to_caller(self, pending: Pending) -> Any:
+        """In the thread, have `send` return `pending`, and wait for the next message."""
+        self._from_thread.put(pending)
         return self._receive()
 
     def _receive(self) -> Any:
-        if (news := self._to_loop.get()) is _CLOSE:
+        message = self._to_thread.get()
+        if message is _CLOSE:
             raise _Closed
-        return news
-
-    def _advance(self, news: Any) -> Question | None:
-        """Step with the action that answers the last question, or else reset with a report."""
-        if self._question:
-            observation, reward, _, _, info = self._env.step(news)
-        else:
-            if self._statistics:
-                self._load_statistics(self._statistics | {FROZEN: True})
-            self._world.opening, reward = news, 0.0
-            observation, info = self._env.reset()
-        question = Question(observation, float(reward), self._question is None, info)
-        self._question = None if any(self._world.end) else question
-        return self._question
+        return message
 
 
 @dataclass
-class _World:
-    """The caller's side. It is kept off the puppet, where wrappers would take it for the env's."""
+class _ExternalState:
+    """What the caller last said. As attributes of the env, wrappers might find and use these."""
 
-    opening: Report | None = None
-    state: Any = None
-    end: tuple[bool, bool] = (False, False)
+    reset_result: StepResult | None = None
+    """The start of an episode, until `reset` has returned it."""
+    domain_state: Any = None
+    terminated: bool = False
+    truncated: bool = False
 
 
-class _Puppet(SpacesOnlyEnv):
-    def __init__(self, plan: SessionSpec, world: _World, play: Callable[[Any], Report]) -> None:
-        super().__init__(plan.bare)
-        self.spec = EnvSpec("Deployment", max_episode_steps=plan.bare.time_limit)
-        self.__world, self.__play, self.__render = world, play, plan.render
-        setattr(self, STATE, lambda: world.state)
+class _ExternalEnv(SpacesOnlyEnv):
+    """Represents the caller's env to the wrappers. What it can't do raises `_Unavailable`."""
+
+    def __init__(
+        self, spec: SessionSpec, state: _ExternalState, step: Callable[[Any], StepResult]
+    ) -> None:
+        super().__init__(spec.bare)
+        self.spec = EnvSpec("Deployment", max_episode_steps=spec.bare.time_limit)
+        # These names are mangled, so that no wrapper finds them as it looks for a real env's.
+        self.__state = state
+        self.__step = step
+        self.__render = spec.render
+        setattr(self, STATE, lambda: state.domain_state)
 
     def reset(self, **arguments: Any) -> Any:
-        if (report := (world := self.__world).opening) is None:
+        state = self.__state
+        result = state.reset_result
+        if result is None:
             raise _Unavailable("resets the env by itself")
-        world.opening, world.state, world.end = None, report.state, (False, False)
-        return report.observation, report.info
+        state.reset_result = None
+        state.domain_state = result.state
+        state.terminated = state.truncated = False
+        return result.observation, result.info
 
     def step(self, action: Any) -> Any:
-        if any((world := self.__world).end):
+        state = self.__state
+        if state.terminated or state.truncated:
             raise _Unavailable("steps the env after its episode has ended")
-        report = self.__play(action)
-        world.state, world.end = report.state, (report.terminated, report.truncated)
-        return report[:5]
+        result = self.__step(action)
+        state.domain_state = result.state
+        state.terminated = result.terminated
+        state.truncated = result.truncated
+        return result.observation, result.reward, result.terminated, result.truncated, result.info
 
     def render(self) -> Any:
         if self.__render is None:
             raise _Unavailable("renders the env, and no render= was given")
-        return self.__render(self.__world.state)
+        return self.__render(self.__state.domain_state)
 
     def __getattr__(self, name: str) -> Any:
         raise _Unavailable(f"reads the env's {name}")
 
 
-class _CallersEnd(ProxyWrapper):
-    """An episode ends when the caller says so, whatever a wrapper thinks."""
+class _CallerEndsEpisodes(ProxyWrapper):
+    """Ends an episode when the caller says so, whatever a wrapper inside it thinks."""
 
-    def __init__(self, env: Any, world: _World) -> None:
+    def __init__(self, env: Any, state: _ExternalState) -> None:
         super().__init__(env)
-        self._world = world
+        self._external_state = state
 
     def step(self, action: Any) -> Any:
         observation, reward, _, _, info = self.env.step(action)
-        return observation, reward, *self._world.end, info
+        state = self._external_state
+        return observation, reward, state.terminated, state.truncated, info
+
+
+def _wrap(env: Any, spec: SessionSpec) -> Any:
+    """Put the spec's wrappers around `env`, refusing any that needs a real env or is async."""
+    for wrapper, arguments in spec.wrappers:
+        name = getattr(wrapper, "__name__", str(wrapper))
+        try:
+            env = wrap(env, wrapper, arguments)
+        except UsageError:
+            raise
+        except Exception as error:
+            raise _refusal(name, f"can't be built without the env ({error!r:.200})") from error
+        if has_coroutines(env):
+            raise _refusal(name, "is async")
+    return env
+
+
+def _list_wrappers(outermost: Any, external: _ExternalEnv) -> list[Any]:
+    """Return the wrappers around `external`, outermost first. A factory may have added several.
+
+    `layers_of` won't do, as it stops at a wrapper that has no `unwrapped`.
+    """
+    wrappers = []
+    layer = outermost
+    while layer is not external and layer is not None:
+        wrappers.append(layer)
+        layer = getattr(layer, "env", None)
+    return wrappers
 
 
 def _only_reacts(kind: Any) -> bool:

@@ -1,10 +1,14 @@
-"""What passes between a caller, the wrappers of training, and a policy."""
+"""What passes between a caller's external env, the wrappers of training, and a policy.
+
+The caller gives a `StepResult`. The wrappers make an `Observation` of that for the policy, and of
+the policy's answer an `Action` for the caller. A wrapper that repeats actions skips the policy.
+"""
 
 from typing import Any, NamedTuple
 
 
-class Report(NamedTuple):
-    """What the caller's world has done. `state` is the caller's own object."""
+class StepResult(NamedTuple):
+    """What the caller's env returned from a step or a reset, after it has been checked."""
 
     observation: Any
     reward: float
@@ -12,22 +16,23 @@ class Report(NamedTuple):
     truncated: bool
     info: Any
     state: Any
+    """The caller's own object, from which the observation was made."""
 
 
-class Question(NamedTuple):
-    """The policy is to choose."""
+class Observation(NamedTuple):
+    """What the policy is to choose an action for."""
 
-    observation: Any
+    value: Any
     reward: float
     is_first: bool
     info: Any
 
 
-class Order(NamedTuple):
-    """The caller is to act."""
+class Action(NamedTuple):
+    """What the caller is to step its env with."""
 
-    action: Any
+    value: Any
 
 
-Turn = Question | Order | None
-"""None once the episode is over."""
+Pending = Observation | Action | None
+"""What an episode waits on: the policy, the caller's env, or nothing once it is over."""

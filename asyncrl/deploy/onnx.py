@@ -1,10 +1,9 @@
-"""Write a policy as ONNX, once onnxruntime has been seen to act as the policy does."""
+"""Convert a policy to ONNX, and check that onnxruntime then acts as the policy does."""
 
 import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -12,43 +11,64 @@ import onnxscript  # noqa: F401  torch would miss it only in the middle of the w
 import torch
 
 from asyncrl.data import Rows
-from asyncrl.data.spaces import leaves
-from asyncrl.data.trees import Array, Path, follow, path_name
+from asyncrl.data.spaces import Space, leaves
+from asyncrl.data.trees import Array, Path, Tree, follow, path_name
 from asyncrl.envs.validation import example
 from asyncrl.errors import RunFailed, UsageError
 from asyncrl.nets.graph import Known, PolicyGraph
 from asyncrl.storage.load_policy import TrainedPolicy
 
-_ROWS, _STEPS = 16, 3
+_ROWS = 16  # In each batch of the check.
+_STEPS = 3  # Of the check, so that a memory is carried from one to the next.
 _TOLERANCE = 1e-3
 
 
+class _Signature:
+    """The inputs and outputs of a policy's ONNX file: their names, and values in that order."""
+
+    def __init__(
+        self, observation_paths: list[Path], action_paths: list[Path], *, has_memory: bool
+    ) -> None:
+        self._observation_paths = observation_paths
+        self._action_paths = action_paths
+        self._has_memory = has_memory
+        self.input_names = [path_name(("observation", *path)) for path in observation_paths]
+        self.output_names = [path_name(("action", *path)) for path in action_paths]
+        if has_memory:
+            self.input_names.append("state")
+            self.output_names.append("next_state")
+
+    def inputs(self, observation: Tree, state: Tree) -> list[Array]:
+        """Return an array for each of `input_names`."""
+        return self._flatten(observation, self._observation_paths, state)
+
+    def outputs(self, action: Tree, state: Tree) -> list[Array]:
+        """Return an array for each of `output_names`."""
+        return self._flatten(action, self._action_paths, state)
+
+    def _flatten(self, tree: Tree, paths: list[Path], state: Tree) -> list[Array]:
+        arrays = [follow(tree, path) for path in paths]
+        return [*arrays, state] if self._has_memory else arrays
+
+
 def to_onnx(policy: TrainedPolicy) -> bytes:
-    if not isinstance(inner := policy.inner, Known):
+    """Return the contents of an ONNX file that acts as `policy` does when it is greedy."""
+    inner = policy.inner
+    if not isinstance(inner, Known):
         raise UsageError(
             f"only the built-in networks can be exported, and this is a {type(inner).__name__}. "
             "Use serve, or open_deployment."
         )
-    graph, state = PolicyGraph(inner, policy.spaces).eval(), inner.initial_state(_ROWS)
-    has_memory = isinstance(state, np.ndarray)
-    inputs = [_name("observation", path) for path in graph.paths] + ["state"] * has_memory
-    heads = [path for path, _ in leaves(policy.action_space)]
-    outputs = [_name("action", path) for path in heads] + ["next_state"] * has_memory
-
-    def feed(observation: Any, state: Any) -> list[Array]:
-        return [follow(observation, path) for path in graph.paths] + [state] * has_memory
-
-    first = tuple(map(torch.tensor, feed(example(policy.observation_space, _ROWS), state)))
-    data = _export(graph, first, inputs, outputs)
-    session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
-    no, misses = np.zeros(_ROWS, bool), 0
-    for step in range(_STEPS):
-        observation = example(policy.observation_space, _ROWS, seed=step)
-        got = session.run(outputs, dict(zip(inputs, feed(observation, state), strict=True)))
-        rows = Rows(np.arange(_ROWS), observation, np.zeros(_ROWS), no | (not step), no, no)
-        state = (decision := inner.act(rows, state, explore=False)).state
-        wanted = [follow(decision.action, path) for path in heads] + [state] * has_memory
-        misses += np.any([_differ(*pair) for pair in zip(got, wanted, strict=True)], 0).sum()
+    graph = PolicyGraph(inner, policy.spaces).eval()
+    state = inner.initial_state(_ROWS)
+    signature = _Signature(
+        observation_paths=list(graph.paths),
+        action_paths=[path for path, _ in leaves(policy.action_space)],
+        has_memory=isinstance(state, np.ndarray),
+    )
+    sample = signature.inputs(example(policy.observation_space, _ROWS), state)
+    data = _export(graph, tuple(map(torch.tensor, sample)), signature)
+    misses = _count_misses(data, inner, policy.observation_space, signature)
     if misses > 1:  # Rounding may settle a near tie the other way.
         raise RunFailed(
             f"onnxruntime acts otherwise than the policy for {misses} of {_ROWS * _STEPS} "
@@ -57,16 +77,42 @@ def to_onnx(policy: TrainedPolicy) -> bytes:
     return data
 
 
-def _export(graph: PolicyGraph, first: Any, inputs: list[str], outputs: list[str]) -> bytes:
+def _count_misses(data: bytes, policy: Known, space: Space, signature: _Signature) -> int:
+    """Return for how many random observations the ONNX file in `data` differs from the policy."""
+    session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
+    state = policy.initial_state(_ROWS)
+    misses = 0
+    for step in range(_STEPS):
+        observation = example(space, _ROWS, seed=step)
+        feed = dict(zip(signature.input_names, signature.inputs(observation, state), strict=True))
+        got = session.run(signature.output_names, feed)
+        rows = Rows(
+            streams=np.arange(_ROWS),
+            observation=observation,
+            reward=np.zeros(_ROWS),
+            is_first=np.full(_ROWS, step == 0),
+            is_last=np.zeros(_ROWS, bool),
+            is_terminal=np.zeros(_ROWS, bool),
+        )
+        decision = policy.act(rows, state, explore=False)
+        state = decision.state
+        wanted = signature.outputs(decision.action, state)
+        differences = [_rows_differ(*pair) for pair in zip(got, wanted, strict=True)]
+        misses += int(np.any(differences, axis=0).sum())
+    return misses
+
+
+def _export(graph: PolicyGraph, sample: tuple[torch.Tensor, ...], signature: _Signature) -> bytes:
+    """Trace `graph` on `sample`, and return it as ONNX that takes batches of any size."""
     batch = torch.export.Dim("batch")
     try:
         with _quietly():
             program = torch.onnx.export(
                 graph,
-                first,
-                input_names=inputs,
-                output_names=outputs,
-                dynamic_shapes=(tuple({0: batch} for _ in first),),
+                sample,
+                input_names=signature.input_names,
+                output_names=signature.output_names,
+                dynamic_shapes=(tuple({0: batch} for _ in sample),),
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
@@ -82,7 +128,7 @@ def _export(graph: PolicyGraph, first: Any, inputs: list[str], outputs: list[str
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter remarks on its own workings, and on packages that we don't need."""
+    """Silence the exporter, which remarks on its own workings and on packages we don't need."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -92,12 +138,8 @@ def _quietly() -> Iterator[None]:
         logging.disable(before)
 
 
-def _name(root: str, path: Path) -> str:
-    return path_name((root, *path))
-
-
-def _differ(got: Array, wanted: Array) -> Array:
-    close = np.isclose(
-        got, wanted, _TOLERANCE * (wanted.dtype.kind == "f"), _TOLERANCE, equal_nan=True
-    )
-    return np.asarray(~close.reshape(len(got), -1).all(1))
+def _rows_differ(got: Array, wanted: Array) -> Array:
+    """Say for each row whether two outputs differ. Whole numbers must be equal, however large."""
+    relative = _TOLERANCE if wanted.dtype.kind == "f" else 0.0
+    close = np.isclose(got, wanted, rtol=relative, atol=_TOLERANCE, equal_nan=True)
+    return np.asarray(~close.reshape(len(got), -1).all(axis=1))

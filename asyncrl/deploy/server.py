@@ -1,4 +1,7 @@
-"""`open_server`: answer outside simulators over TCP. See docs/deployment.md."""
+"""`open_server`, which gives outside simulators a trained policy's actions over TCP.
+
+See docs/deployment.md.
+"""
 
 import hashlib
 import logging
@@ -17,21 +20,20 @@ from pydantic import Field
 from asyncrl.actors import Actor, Child, Escalation, Supervisor
 from asyncrl.actors.descriptors import allow_descriptors
 from asyncrl.actors.output import guard_output
+from asyncrl.algorithms.joint_policy import build_policy
 from asyncrl.cluster.endpoint import can_keep_credentials, keep_credentials
 from asyncrl.concurrency import open_tasks
 from asyncrl.config.cluster_schema import TlsSettings
 from asyncrl.config.layers import Layer, check, merge
 from asyncrl.config.schema import InferenceSettings, Seed
-from asyncrl.data.spaces import empty_column, leaves
-from asyncrl.deploy.batcher import Batcher
+from asyncrl.data.seeds import derive_seed
 from asyncrl.deploy.clients import Clients
+from asyncrl.deploy.served_policy import ServedPolicy
 from asyncrl.deploy.session import Session
 from asyncrl.deploy.spec import TO_DEPLOY, SessionSettings, resolve_session
 from asyncrl.errors import RunFailed, UsageError
 from asyncrl.files import state_folder
-from asyncrl.roles.inference import Batching, InferenceSpec
-from asyncrl.roles.messages import Weights
-from asyncrl.roles.weights import Publisher
+from asyncrl.roles.batching import Batching
 from asyncrl.runtime.placement import sharing_cores
 from asyncrl.stats.faults import Fault, FaultLog
 from asyncrl.storage import checkpoints
@@ -45,10 +47,11 @@ log = logging.getLogger("asyncrl")
 LISTEN = "127.0.0.1:7470"
 SERVE = "serve"
 """The folder, in the run's, of a token and a certificate that let nobody join the run."""
-_LONGEST_UNROLL, _UNROLL_BYTES = 64, 1 << 26
 
 
 class ServerSettings(SessionSettings, TlsSettings):
+    """The settings of `serve`, which docs/deployment.md describes."""
+
     listen: str = Field(LISTEN, coerce_numbers_to_str=True)
     token: bool = True
     tls: bool | None = None
@@ -62,10 +65,11 @@ class ServerSettings(SessionSettings, TlsSettings):
 
 @dataclass
 class Server:
-    """Where it listens, and the checkpoint whose weights act."""
+    """A running server, as `open_server` gives it."""
 
     address: tuple[str, int]
     checkpoint: Path
+    """The one whose weights act. It changes as newer ones are taken up."""
     token: str | None = field(default=None, repr=False)
     """What clients must prove that they hold, if anything."""
 
@@ -79,78 +83,91 @@ def open_server(
 
 @asynccontextmanager
 async def start_server(
-    source: str | os.PathLike[str], given: Sequence[Layer]
+    source: str | os.PathLike[str], layers: Sequence[Layer]
 ) -> AsyncIterator[Server]:
-    """`open_server`, for settings in layers."""
+    """Do as `open_server` does, with settings in layers."""
     if not isinstance(source, str | os.PathLike):
         raise UsageError(f"can't serve {source!r:.80}. Give the path of a run or a checkpoint.")
-    settings = check(ServerSettings, merge(given), given)
+    settings = check(ServerSettings, merge(layers), layers)
     if settings.statistics or any(settings.monitor.model_dump().values()):
         raise UsageError("serve keeps no statistics. Give it record.dir, or use open_deployment.")
     source = Path(source).expanduser()
-    host = _Host(source, settings)
+    runner = _ServerRunner(source, settings)
     allow_descriptors(2 * settings.clients)
     with sharing_cores(), listen_at(Address.parse(settings.listen)) as listener:
-        credentials = _guard(listener, settings, checkpoints.run_of(source) / SERVE)
-        host.server.address = listener.getsockname()[:2]
-        host.server.token = credentials.token if credentials else None
+        credentials = _choose_credentials(listener, settings, checkpoints.run_of(source) / SERVE)
+        server = Server(
+            address=listener.getsockname()[:2],
+            checkpoint=runner.first_checkpoint,
+            token=credentials.token if credentials else None,
+        )
         async with open_tasks() as tasks:
-            tasks.start_soon(host.supervise, listener, credentials)
+            tasks.start_soon(runner.supervise, listener, credentials)
             if settings.reload:
-                tasks.start_soon(host.follow_run, settings.reload)
-            yield host.server
+                tasks.start_soon(runner.follow_run, server, settings.reload)
+            yield server
             tasks.cancel_scope.cancel()
 
 
-def _guard(listener: socket.socket, settings: ServerSettings, folder: Path) -> Credentials | None:
-    """Return what clients must prove, if anything."""
-    is_private = own_ip(listener).is_loopback
-    tls = bool(settings.certificate or not is_private) if settings.tls is None else settings.tls
+def _choose_credentials(
+    listener: socket.socket, settings: ServerSettings, folder: Path
+) -> Credentials | None:
+    """Return the token and any TLS that clients need, and log where the token is kept."""
+    is_loopback = own_ip(listener).is_loopback
+    tls = settings.tls
+    if tls is None:
+        tls = bool(settings.certificate) or not is_loopback
     if not settings.token:
-        if tls or not is_private:
+        if tls or not is_loopback:
             raise UsageError("token=false is only for loopback, with no TLS. Leave it out.")
         return None
     if folder.is_symlink():
         raise UsageError(f"{folder} is a symbolic link. Remove it, and a new token is made.")
-    folder = _own_folder(folder, settings, tls=tls)
+    folder = _credentials_folder(folder, settings, tls=tls)
     credentials = keep_credentials(folder, settings, tls=tls)
-    credentials = replace(credentials, takes_plain_token=is_private and not tls)
     where = TOKEN_VARIABLE if given_token() else folder / TOKEN
     log.info("clients need the token in %s, and %s", where, "TLS" if tls else "no TLS")
-    return credentials
+    return replace(credentials, takes_plain_token=is_loopback and not tls)
 
 
-def _own_folder(folder: Path, settings: ServerSettings, *, tls: bool) -> Path:
-    """Return where to keep the token: `folder`, unless that is read-only or another user's."""
+def _credentials_folder(in_run: Path, settings: ServerSettings, *, tls: bool) -> Path:
+    """Return where to keep the token: `in_run`, unless that is read-only or another user's."""
     with suppress(OSError):
-        folder.mkdir(0o700, exist_ok=True)
-        if can_keep_credentials(folder, settings, tls=tls):
-            return folder
-    own = state_folder() / SERVE / hashlib.sha256(bytes(folder.resolve())).hexdigest()[:16]
+        in_run.mkdir(0o700, exist_ok=True)
+        if can_keep_credentials(in_run, settings, tls=tls):
+            return in_run
+    in_state = state_folder() / SERVE / hashlib.sha256(bytes(in_run.resolve())).hexdigest()[:16]
     with suppress(OSError):  # It isn't needed if both the token and the certificate were given.
-        own.mkdir(0o700, parents=True, exist_ok=True)
-    return own
+        in_state.mkdir(0o700, parents=True, exist_ok=True)
+    return in_state
 
 
-def _nature(policy: TrainedPolicy) -> tuple[Any, ...]:
-    """All but its weights."""
-    return policy.spaces, *(policy.settings[key] for key in ("algo", "model", "wrappers"))
+def _differ_only_in_weights(first: TrainedPolicy, second: TrainedPolicy) -> bool:
+    keys = ("algo", "model", "wrappers")
+    same_settings = all(first.settings[key] == second.settings[key] for key in keys)
+    return same_settings and first.spaces == second.spaces
 
 
-class _Host:
+class _ServerRunner:
+    """Loads the policy, keeps it serving through faults, and gives it a run's newer weights."""
+
     def __init__(self, source: Path, settings: ServerSettings) -> None:
-        self._source, self._settings = source, settings
-        path = checkpoints.locate(source)[0]
-        self._policy = policy = self._load(path, trust=settings.trust)
-        self.server = Server(("", 0), path)
-        self._session = resolve_session(policy, settings, {})
+        self._source = source
+        self._settings = settings
+        self.first_checkpoint, _ = checkpoints.locate(source)
+        self._trained = self._load(self.first_checkpoint, trust=settings.trust)
+        self._weights = dict(self._trained.weights)  # The newest, for a restart to begin with.
+        self._served: ServedPolicy | None = None
+        self._session_spec = resolve_session(self._trained, settings)
         self._faults = FaultLog()
-        Session(self._session, self._faults.add).close()  # Refuse now what would fail every client.
-        self._publisher, self._version = Publisher(), 0
-        self._publisher.publish(policy.spaces.describe(), Weights(0, dict(policy.weights)))
+        # Refuse now what would fail every client.
+        Session(self._session_spec, self._faults.add).close()
 
     async def supervise(self, listener: socket.socket, credentials: Credentials | None) -> None:
-        """A policy that raises takes its clients' memories with it, so they must connect again."""
+        """Serve until cancelled, and restart a policy that raises.
+
+        Its clients' memories are lost with it, so they are disconnected and must call again.
+        """
         supervisor = Supervisor(
             [Child("the policy", partial(self._serve, listener, credentials))],
             fatal=(UsageError,),
@@ -162,46 +179,59 @@ class _Host:
         except Escalation as escalation:
             raise RunFailed(f"{escalation}. The faults are logged above.") from escalation
 
-    async def follow_run(self, interval: float) -> None:
-        seen = self.server.checkpoint
+    async def follow_run(self, server: Server, interval: float) -> None:
+        """Look for a newer checkpoint every `interval` seconds, and serve it if it fits."""
+        last_seen = self.first_checkpoint
         while True:
             await anyio.sleep(interval)
-            if (newest := [seen, *checkpoints.numbered(self._source)][-1]) == seen:
+            found = checkpoints.numbered(self._source)
+            if not found or found[-1] == last_seen:
                 continue
+            last_seen = found[-1]
             try:
-                policy = await anyio.to_thread.run_sync(self._load, seen := newest)
-                if _nature(policy) != _nature(self._policy):
+                newer = await anyio.to_thread.run_sync(self._load, last_seen)
+                if not _differ_only_in_weights(newer, self._trained):
                     raise UsageError("it has other spaces, wrappers, model or algorithm")
             except UsageError as error:
-                log.warning("%s is passed over: %s", newest, error)
+                log.warning("%s is passed over: %s", last_seen, error)
                 continue
-            if self._session.wrapper_statistics:
-                self._session.wrapper_statistics.update(policy.wrapper_statistics)
-            self._version += 1
-            self._publisher.publish({}, Weights(self._version, dict(policy.weights)))
-            self.server.checkpoint = newest
-            log.info("now serving %s", newest)
+            if self._session_spec.wrapper_statistics:
+                self._session_spec.wrapper_statistics.update(newer.wrapper_statistics)
+            self._weights = dict(newer.weights)
+            if self._served:
+                self._served.set_weights(self._weights)
+            server.checkpoint = last_seen
+            log.info("now serving %s", last_seen)
 
     def _load(self, path: Path, *, trust: bool = False) -> TrainedPolicy:
-        """Only the first checkpoint is accepted. A later one may name nothing new."""
-        own = self._settings
-        given = {"algo": own.algo, "model": {"encoder": own.encoder}, "wrappers": own.wrappers}
-        policy = open_policy(path, TO_DEPLOY, given, seed=own.seed, trust=trust)
-        return policy.of_actor(own.actor)
+        """Load a checkpoint. Only the first gets `trust`, so later ones may name nothing new."""
+        settings = self._settings
+        overrides = {
+            "algo": settings.algo,
+            "model": {"encoder": settings.encoder},
+            "wrappers": settings.wrappers,
+        }
+        policy = open_policy(path, TO_DEPLOY, overrides, seed=settings.seed, trust=trust)
+        return policy.of_actor(settings.actor)
 
     async def _serve(
         self, listener: socket.socket, credentials: Credentials | None, actor: Actor
     ) -> None:
-        policy, own, streams = self._policy, self._settings, range(self._settings.clients)
-        batching = Batching(**own.inference.model_dump(exclude={"place"}))
-        # Unrolls are thrown away here. Longer ones take more memory, and need fewer grants.
-        size = sum(empty_column(leaf, 1).nbytes for _, leaf in leaves(policy.observation_space))
-        unroll = min(max(_UNROLL_BYTES // (size * own.clients + 1), 1), _LONGEST_UNROLL)
-        plan = InferenceSpec(
-            policy.kind, policy.agent, streams, unroll, self._session.explore, False, batching
+        """Build the policy afresh, and serve clients with it until it raises."""
+        trained = self._trained
+        settings = self._settings
+        seed = derive_seed(trained.agent.seed, "policy", actor.incarnation)
+        self._served = ServedPolicy(
+            build_policy(trained.kind, replace(trained.agent, seed=seed), trained.spaces),
+            trained.spaces.action,
+            Batching(**settings.inference.model_dump(exclude={"place"})),
+            streams=settings.clients,
+            explore=self._session_spec.explore,
         )
-        batcher = Batcher(plan, policy.spaces, self._publisher)
+        self._served.set_weights(self._weights)
+        clients = Clients(
+            self._session_spec, self._served, capacity=settings.clients, on_fault=self._faults.add
+        )
         async with open_tasks() as tasks:
-            tasks.start_soon(batcher.run, actor)
-            clients = Clients(self._session, batcher, own.clients, self._faults.add)
+            tasks.start_soon(self._served.act_forever, actor)
             await clients.serve(listener, credentials)

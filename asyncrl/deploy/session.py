@@ -12,7 +12,7 @@ from asyncrl.data.protocols import events_of_row
 from asyncrl.data.spaces import MASK, NUMERIC, leaves
 from asyncrl.data.trees import Array, tree_get
 from asyncrl.deploy.external_env import WrappedLoop
-from asyncrl.deploy.messages import Order, Question, Report, Turn
+from asyncrl.deploy.messages import Action, Observation, Pending, StepResult
 from asyncrl.deploy.spec import SessionSpec
 from asyncrl.envs.masks import count_options, flatten_mask, with_mask
 from asyncrl.envs.validation import BadValue, Copier, as_reward
@@ -23,94 +23,109 @@ from asyncrl.stats.journal import Journal
 
 
 class Session:
-    """`check` changes nothing. Then `report`, and `choose` for as long as there is a question.
+    """Stands between one caller and the policy, for one episode after another.
 
-    A question's observation is a batch of one.
+    For each of the caller's steps, `check` its values, which changes nothing, and give the result
+    to `observe`. Then, for as long as an `Observation` is pending, give the policy's action for it
+    to `apply_action`. The value of such an observation is a batch of one.
     """
 
-    def __init__(self, plan: SessionSpec, on_fault: Callable[[Fault], None]) -> None:
-        watch = plan.watch
-        has_secrets = variables_in([arguments for _, arguments in plan.wrappers])
-        self._guard = guard_output if has_secrets else nullcontext
-        self.journal = None if watch.declared is None else Journal(watch.declared)
-        self.is_playing = False
-        self._loop = None
-        if (
-            plan.wrappers
-            or plan.mask_key
-            or plan.wrapper_statistics
-            or self.journal
-            or watch.record
-        ):
-            with self._guard():
+    def __init__(self, spec: SessionSpec, on_fault: Callable[[Fault], None]) -> None:
+        has_secrets = variables_in([arguments for _, arguments in spec.wrappers])
+        self._guard_output = guard_output if has_secrets else nullcontext
+        self.journal = None if spec.watch.declared is None else Journal(spec.watch.declared)
+        self._is_in_episode = False
+        self._loop = None  # With nothing in between, values go straight to the policy.
+        has_wrappers = spec.wrappers or spec.mask_key or spec.wrapper_statistics
+        if has_wrappers or self.journal or spec.watch.record:
+            with self._guard_output():
                 self._loop = WrappedLoop(
-                    plan, self.journal, lambda error: on_fault(Fault.of("the recorder", error))
+                    spec, self.journal, lambda error: on_fault(Fault.of("the recorder", error))
                 )
-        self.spaces = self._loop.spaces if self._loop else plan.bare
-        if plan.spaces and plan.spaces != self.spaces:
+        self.spaces = self._loop.spaces if self._loop else spec.bare
+        """The spaces on the policy's side of the wrappers."""
+        if spec.spaces and spec.spaces != self.spaces:
             raise UsageError(
-                f"the policy has {plan.spaces}, but is to be given {self.spaces}. Use the spaces "
+                f"the policy has {spec.spaces}, but is to be given {self.spaces}. Use the spaces "
                 "and wrappers that it was trained with."
             )
-        self._bare, self._rows = Copier(plan.bare.observation), Copier(self.spaces.observation)
-        parts = dict(leaves(plan.bare.observation))
-        self._is_numeric = all(isinstance(leaf, NUMERIC) for leaf in parts.values())
-        self._has_mask = (MASK,) in parts
-        self._info_mask = plan.mask_key if self._loop and self._loop.reads_mask_from_info else None
+        self._copy_bare = Copier(spec.bare.observation)
+        self._copy_wrapped = Copier(self.spaces.observation)
+        bare_leaves = dict(leaves(spec.bare.observation))
+        self._is_numeric = all(isinstance(leaf, NUMERIC) for leaf in bare_leaves.values())
+        self._observation_has_mask = (MASK,) in bare_leaves
+        self._mask_key_in_info = None
+        if self._loop and self._loop.reads_mask_from_info:
+            self._mask_key_in_info = spec.mask_key
 
     def check(
-        self, observation: Any, reward: Any, info: Any, state: Any, end: tuple[bool, bool]
-    ) -> Report:
-        """`end` is whether the episode is terminated, and whether it is truncated."""
-        if any(end) and not self.is_playing:
+        self,
+        observation: Any,
+        reward: Any,
+        info: Any,
+        *,
+        state: Any,
+        terminated: bool,
+        truncated: bool,
+    ) -> StepResult:
+        """Return the caller's values, ready for `observe`, or raise `UsageError`."""
+        has_ended = terminated or truncated
+        if has_ended and not self._is_in_episode:
             raise UsageError("there is no episode to finish. Act first.")
         if not isinstance(info, Mapping | None):
             raise UsageError(f"info can't be {info!r:.80}. Give a dict, or leave it out.")
         info = dict(info or {})  # Wrappers write to it.
-        if self._info_mask and not any(end):
-            self._check_mask(info.get(self._info_mask))
+        if self._mask_key_in_info and not has_ended:
+            self._check_mask(info.get(self._mask_key_in_info))
         try:
             reward = 0.0 if reward is None else as_reward(reward)
             if not math.isfinite(reward):
                 raise BadValue(f"returned the reward {reward}")
-            if self._has_mask and MASK in info:
-                observation = self._with_mask(observation, info[MASK])
-            rows = self._bare(observation)
+            if self._observation_has_mask and MASK in info:
+                observation = _add_mask(observation, info[MASK])
+            batch = self._copy_bare(observation)
         except BadValue as error:
             raise UsageError(
                 f"the policy was given {str(error).removeprefix('returned ')}"
             ) from None
-        if self._loop:  # Wrappers take one value, and an env's own objects as they are.
-            rows = tree_get(rows, 0) if self._is_numeric else observation
-        return Report(rows, reward, *end, info, state)
+        if not self._loop:
+            observation = batch
+        elif self._is_numeric:  # Wrappers take one value, and an env's own objects as they are.
+            observation = tree_get(batch, 0)
+        return StepResult(observation, reward, terminated, truncated, info, state)
 
-    def report(self, report: Report) -> Turn:
-        is_first, self.is_playing = not self.is_playing, not (report.terminated or report.truncated)
+    def observe(self, result: StepResult) -> Pending:
+        """Begin, continue or end an episode with what the caller's env returned."""
+        is_first = not self._is_in_episode
+        self._is_in_episode = not (result.terminated or result.truncated)
         if self._loop:
-            return self._send(report)
-        reward = 0.0 if is_first else report.reward
-        return (
-            Question(report.observation, reward, is_first, report.info) if self.is_playing else None
-        )
+            return self._send_to_loop(result)
+        if not self._is_in_episode:
+            return None
+        reward = 0.0 if is_first else result.reward
+        return Observation(result.observation, reward, is_first, result.info)
 
-    def choose(self, action: Any, events: Mapping[str, Array], row: int = 0) -> Turn:
-        """Answer a question. `events` are those of a decision, of which `row` is ours."""
+    def apply_action(self, action: Any, events: Mapping[str, Array], row: int = 0) -> Pending:
+        """Answer the pending observation. `events` are those of a batch, of which `row` is ours."""
         if self.journal:
             for name, value in events_of_row(events, row):
                 self.journal.add(name, value, {})
-        return self._send(action) if self._loop else Order(action)
+        return self._send_to_loop(action) if self._loop else Action(action)
 
     def check_preview(self) -> None:
+        """Raise `UsageError` if the wrappers are such that `preview` might be wrong."""
         if self._loop:
             self._loop.check_preview()
 
     def preview(self, action: Any) -> Any:
-        with self._guard():
+        """Return what the caller would get for one of the policy's actions, without taking it."""
+        with self._guard_output():
             return self._loop.preview(action) if self._loop else action
 
     def close(self) -> None:
+        """Close the wrappers, and any recorder."""
         if self._loop:
-            with self._guard():
+            with self._guard_output():
                 self._loop.close()
 
     def _check_mask(self, mask: Any) -> None:
@@ -120,22 +135,24 @@ class Session:
                 return
         raise UsageError(
             f"this policy was trained with its env's action mask. Give that, with {options} "
-            f"entries, as info={{'{self._info_mask}': mask}}."
+            f"entries, as info={{'{self._mask_key_in_info}': mask}}."
         )
 
-    def _send(self, news: Any) -> Turn:
+    def _send_to_loop(self, message: Any) -> Pending:
+        """Give the wrappers a `StepResult` or an action, and check any observation they make."""
         assert self._loop is not None
-        with self._guard():
-            turn = self._loop.send(news)
-        if not isinstance(turn, Question):
-            return turn
+        with self._guard_output():
+            pending = self._loop.send(message)
+        if not isinstance(pending, Observation):
+            return pending
         try:
-            return turn._replace(observation=self._rows(turn.observation))
+            return pending._replace(value=self._copy_wrapped(pending.value))
         except BadValue as error:
             raise UsageError(f"the wrappers {error}") from None
 
-    def _with_mask(self, observation: Any, mask: Any) -> Any:
-        """PettingZoo envs may give it in `info`, from where training moved it."""
-        if isinstance(observation, Mapping) and MASK in observation:
-            return observation
-        return with_mask(observation, np.hstack(mask) if isinstance(mask, tuple) else mask)
+
+def _add_mask(observation: Any, mask: Any) -> Any:
+    """Put a mask from `info` into the observation, as training did for PettingZoo envs."""
+    if isinstance(observation, Mapping) and MASK in observation:
+        return observation
+    return with_mask(observation, np.hstack(mask) if isinstance(mask, tuple) else mask)

@@ -1,4 +1,4 @@
-"""Work out what stands between a caller and a policy. See docs/deployment.md."""
+"""Resolve settings into the spaces and wrappers between a caller and a policy."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -10,7 +10,7 @@ import gymnasium
 from asyncrl.config import names, registry
 from asyncrl.config.monitoring import resolve_watch
 from asyncrl.config.schema import Settings, WatchSettings
-from asyncrl.data.spaces import Spaces
+from asyncrl.data.spaces import Space, Spaces
 from asyncrl.envs.recipe import Factory, only_changes_actions
 from asyncrl.envs.watch import WatchSpec
 from asyncrl.envs.wrapper_statistics import Statistics
@@ -21,11 +21,14 @@ from asyncrl.storage.load_policy import TrainedPolicy, open_policy
 from asyncrl.storage.trust import TO_ACT, check_trust
 
 STATE = "asyncrl_domain_state"
-"""The method by which a recorder gets the caller's state."""
-_SPACES = "observation_space", "action_space"
+"""The name of the method by which a recorder gets the caller's state."""
+TO_DEPLOY = (*TO_ACT, "wrappers")
+"""The stored settings that deploying follows, and that must therefore be trusted."""
 
 
 class SessionSettings(WatchSettings):
+    """The settings that a deployment and `serve` have in common."""
+
     explore: bool | None = None
     actor: Any = None
     wrappers: list[Any] | None = None
@@ -34,12 +37,14 @@ class SessionSettings(WatchSettings):
 
 @dataclass(frozen=True)
 class SessionSpec:
-    """The caller gives and takes values of `bare`, which `wrappers` are to turn into `spaces`."""
+    """All that a `Session` is built from."""
 
     bare: Spaces
+    """The spaces of the values that the caller gives and takes."""
     spaces: Spaces | None
-    """The policy's, if it has any."""
+    """The policy's, if it has any. The wrappers must turn `bare` into these."""
     wrappers: list[tuple[Factory, dict[str, Any]]]
+    """Each with its arguments, innermost first."""
     watch: WatchSpec
     render: Callable[[Any], Any] | None = None
     explore: bool = False
@@ -49,62 +54,91 @@ class SessionSpec:
     """Those of training. `serve` updates them in place, and each episode takes them up."""
 
 
-TO_DEPLOY = (*TO_ACT, "wrappers")
-
-
 def find_policy(policy: Any, settings: SessionSettings) -> Any:
-    """Return the object that is to act: of a run with many agents, the actor's own."""
-    actor = settings.actor
+    """Return the object that is to act, loading it if `policy` is a path.
+
+    Of a run with many agents, that is the policy of `settings.actor`.
+    """
     if isinstance(policy, str | os.PathLike):
-        given = {"wrappers": settings.wrappers}
-        policy = open_policy(policy, TO_DEPLOY, given, trust=settings.trust)
-    return policy.of_actor(actor) if isinstance(policy, TrainedPolicy) else check_policy(policy)
+        overrides = {"wrappers": settings.wrappers}
+        policy = open_policy(policy, TO_DEPLOY, overrides, trust=settings.trust)
+    if isinstance(policy, TrainedPolicy):
+        return policy.of_actor(settings.actor)
+    return check_policy(policy)
 
 
 def resolve_session(
-    policy: Any, settings: SessionSettings, given: Mapping[str, Any]
+    policy: Any,
+    settings: SessionSettings,
+    *,
+    observation_space: Any = None,
+    action_space: Any = None,
+    render: Callable[[Any], Any] | None = None,
 ) -> SessionSpec:
-    """`given` may hold the caller's `observation_space`, `action_space` and `render`."""
-    own: list[Any] = [getattr(policy, name, None) for name in _SPACES]
-    spaces = None if any(space is None for space in own) else Spaces(*own)
-    trained = policy.settings if isinstance(policy, TrainedPolicy) else {}
-    unwrapped = policy.spaces.bare if trained else None
+    """Work out the spec of a session with `policy`. The keywords are the caller's own, if any."""
+    trained = policy if isinstance(policy, TrainedPolicy) else None
+    observation = getattr(policy, "observation_space", None)
+    action = getattr(policy, "action_space", None)
+    policy_spaces = None if observation is None or action is None else Spaces(observation, action)
+
+    unwrapped = trained.spaces.bare if trained else None
     if unwrapped:
-        own = [unwrapped.observation, unwrapped.action]
-    for place, name in enumerate(_SPACES):
-        own[place] = own[place] if given.get(name) is None else given[name]
-        if not isinstance(own[place], gymnasium.Space):
-            raise UsageError(f"the policy has no {name}. Give one of Gymnasium's as {name}=.")
-    statistics = dict(policy.wrapper_statistics) if trained else {}
-    mask_key = policy.spaces.mask_key if trained else None
+        observation = unwrapped.observation
+        action = unwrapped.action
+    observation = _choose_space("observation_space", observation_space, default=observation)
+    action = _choose_space("action_space", action_space, default=action)
+
+    statistics = dict(trained.wrapper_statistics) if trained else {}
+    mask_key = trained.spaces.mask_key if trained else None
+    stored = trained.settings if trained else {}
     if trained and settings.wrappers is None:
-        run = checkpoints.run_of(policy.source)
-        check_trust(run, trained, ["wrappers"], {}, trust=settings.trust)
-    wrappers = _find_wrappers(settings.wrappers, trained, has_statistics=bool(statistics))
-    if spaces and settings.wrappers == []:  # The caller then has the policy's own spaces.
-        own, statistics, mask_key = [spaces.observation, spaces.action], {}, None
-    bare = replace(Spaces(*own), time_limit=unwrapped.time_limit if unwrapped else None)
-    render = given.get("render")
-    watch = _resolve_watch(settings, can_render=render is not None)
-    explore = bool(trained and policy.explores) if settings.explore is None else settings.explore
-    return SessionSpec(bare, spaces, wrappers, watch, render, explore, mask_key, statistics)
+        run = checkpoints.run_of(trained.source)
+        check_trust(run, stored, ["wrappers"], {}, trust=settings.trust)
+    wrappers = _find_wrappers(settings.wrappers, stored, has_statistics=bool(statistics))
+    if policy_spaces and settings.wrappers == []:  # The caller then has the policy's own spaces.
+        observation = policy_spaces.observation
+        action = policy_spaces.action
+        statistics = {}
+        mask_key = None
+
+    explore = settings.explore
+    if explore is None:
+        explore = bool(trained and trained.explores)
+    return SessionSpec(
+        bare=Spaces(observation, action, time_limit=unwrapped.time_limit if unwrapped else None),
+        spaces=policy_spaces,
+        wrappers=wrappers,
+        watch=_resolve_watch(settings, can_render=render is not None),
+        render=render,
+        explore=explore,
+        mask_key=mask_key,
+        wrapper_statistics=statistics,
+    )
+
+
+def _choose_space(name: str, given: Any, *, default: Any) -> Space:
+    space = default if given is None else given
+    if not isinstance(space, gymnasium.Space):
+        raise UsageError(f"the policy has no {name}. Give one of Gymnasium's as {name}=.")
+    return space
 
 
 def _find_wrappers(
-    given: list[Any] | None, trained: Mapping[str, Any], *, has_statistics: bool
+    given: list[Any] | None, stored: Mapping[str, Any], *, has_statistics: bool
 ) -> list[tuple[Factory, dict[str, Any]]]:
-    """Return those `given`, or else those of training, if they can work for one caller."""
+    """Return the wrappers `given`, or else the `stored` ones, if they can work for one caller."""
     is_stored = given is None
-    listed = trained.get("wrappers", []) if is_stored else given
+    listed = stored.get("wrappers", []) if is_stored else given
     found = registry.find_wrappers(Settings(wrappers=listed), stored=is_stored)
-    for part, arguments in found:
-        is_vectors = is_stored and trained["vectorize"] == "vector_entry_point"
-        if is_vectors or (trained.get("policy_map") and not only_changes_actions(part.value)):
+    for wrapper, arguments in found:
+        wrapped_many_envs = is_stored and stored["vectorize"] == "vector_entry_point"
+        wrapped_many_agents = stored.get("policy_map") and not only_changes_actions(wrapper.value)
+        if wrapped_many_envs or wrapped_many_agents:
             raise UsageError(
-                f"the wrapper {part.name} was around many envs or agents, and can't work for one. "
-                "Give wrappers=[], and observations as the policy takes them."
+                f"the wrapper {wrapper.name} was around many envs or agents, and can't work for "
+                "one. Give wrappers=[], and observations as the policy takes them."
             )
-        normalizes = part.value is gymnasium.wrappers.NormalizeObservation
+        normalizes = wrapper.value is gymnasium.wrappers.NormalizeObservation
         if is_stored and normalizes and not has_statistics:
             raise UsageError(
                 "the wrapper NormalizeObservation kept statistics in each env, which this "
@@ -112,12 +146,15 @@ def _find_wrappers(
             )
         if names.has_unnamed(arguments):
             raise UsageError("wrappers held an object that can't be stored. Give wrappers again.")
-    return [(part.value, arguments) for part, arguments in found]
+    return [(wrapper.value, arguments) for wrapper, arguments in found]
 
 
 def _resolve_watch(settings: SessionSettings, *, can_render: bool) -> WatchSpec:
-    if not (record := (watch := resolve_watch(settings)).record):
+    """Return what to monitor and record. States and frames come from the caller, with no env."""
+    watch = resolve_watch(settings)
+    record = watch.record
+    if not record:
         return watch
     if record.frames and not can_render:
-        raise UsageError("there is no env to film. Leave out record.frames, or give render=.")
+        raise UsageError("there is no env to render. Leave out record.frames, or give render=.")
     return replace(watch, record=replace(record, states=record.states and STATE, frames=can_render))

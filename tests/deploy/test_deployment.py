@@ -1,3 +1,5 @@
+"""A policy in a loop that the caller owns: its actions, wrappers, candidates and refusals."""
+
 import itertools
 import threading
 from dataclasses import dataclass
@@ -45,7 +47,8 @@ RUNS = {
 def test_the_actions_are_those_of_the_env_loop_in_every_episode(tmp_path, name):
     expected = env_loop(train(tmp_path, **RUNS[name]), 10)[:10]
     assert len(set(map(repr, expected))) > 1
-    env, threads = Weather(**RUNS[name].get("env_config", {})), threading.active_count()
+    env = Weather(**RUNS[name].get("env_config", {}))
+    threads = threading.active_count()
     with asyncrl.open_blocking_deployment(tmp_path) as agent:
         for _ in range(2):
             observation, reward, actions = env.reset()[0], None, []
@@ -59,6 +62,8 @@ def test_the_actions_are_those_of_the_env_loop_in_every_episode(tmp_path, name):
 
 @dataclass
 class Till:
+    """A state of the caller's own, which `observe` turns into an observation of `Shop`."""
+
     hour: int
 
 
@@ -67,9 +72,13 @@ def observe(till):
 
 
 class Insider:
-    """Async; reads the raw state, and counts its rows and their rewards in its memory."""
+    """An async policy that reads the raw state, and counts rows and rewards in its memory.
 
-    observation_space, action_space = Shop.observation_space, spaces.Box(0, 1e3, (3,))
+    It raises at hour 13, and hangs from hour 99.
+    """
+
+    observation_space = Shop.observation_space
+    action_space = spaces.Box(0, 1e3, (3,))
 
     def initial_state(self, count):
         return np.zeros((count, 2))
@@ -84,7 +93,7 @@ class Insider:
 
 
 @pytest.mark.anyio
-async def test_converters_and_the_raw_state_and_a_new_episode():
+async def test_converters_apply_and_a_policy_reads_the_raw_state_with_fresh_memory():
     converters = {
         "to_observation": observe,
         "to_action": lambda action, till: (till, action.tolist()),
@@ -159,36 +168,43 @@ async def test_five_acts_and_a_finish_count_five_steps():
 
 
 class Opaque(gymnasium.Wrapper):
+    """Changes nothing, but has a `step` of its own, and so needs a thread."""
+
     def step(self, action):
         return self.env.step(action)
 
 
 def test_wrappers_do_the_same_whether_or_not_they_need_a_thread(tmp_path):
-    run, heard, threads = train(tmp_path / "run", **RUNS["heads"]), [], threading.active_count()
+    run = train(tmp_path / "run", **RUNS["heads"])
+    threads = threading.active_count()
+    outcomes = []
     for extra in ([], [Opaque]):
         settings = {"wrappers": RUNS["heads"]["wrappers"] + extra, "monitor": {"rewards": True}}
-        folder, env, log = tmp_path / str(len(extra)), Weather("box"), []
+        folder = tmp_path / str(len(extra))
+        env = Weather("box")
+        log = []
         with asyncrl.open_blocking_deployment(run, record={"dir": folder}, **settings) as agent:
             for _ in range(2):
                 observation, reward = env.reset()[0], None
                 for time in range(4):
                     log.append(agent.act(observation, reward))
                     rewards = [event.value for event in agent.journal.events("reward")]
-                    assert rewards == [reward] * 2 * bool(time) and agent.journal.time == time
+                    assert rewards == ([reward, reward] if time else [])
+                    assert agent.journal.time == time
                     observation, reward, *_ = env.step(log[-1])
                 agent.finish(observation, reward)
             assert threading.active_count() <= threads + len(extra)
         columns = asyncrl.to_columns(asyncrl.read_episodes(folder)) | {"id": None}
-        heard.append([log, columns, agent.journal.close_epoch()])
-    np.testing.assert_equal(*heard)
+        outcomes.append([log, columns, agent.journal.close_epoch()])
+    np.testing.assert_equal(*outcomes)
 
 
 def test_a_users_action_wrapper_is_asked_once_for_each_action():
     class Alternating(gymnasium.ActionWrapper):
-        turns = itertools.cycle([0, 1])
+        actions = itertools.cycle([0, 1])
 
         def action(self, action):
-            return next(self.turns)
+            return next(self.actions)
 
     with asyncrl.open_blocking_deployment(CARTPOLE, wrappers=[Alternating]) as agent:
         assert [agent.act([0] * 4, 0) for _ in range(4)] == [0, 1, 0, 1]
@@ -226,7 +242,8 @@ def test_the_callers_info_is_left_alone_and_a_lost_recording_ends_nothing(caplog
         def write(self, recording):
             raise OSError("no space left")
 
-    settings, info = {"wrappers": ["RecordEpisodeStatistics"], "record": {"writer": Full}}, {}
+    settings = {"wrappers": ["RecordEpisodeStatistics"], "record": {"writer": Full}}
+    info = {}
     with asyncrl.open_blocking_deployment(CARTPOLE, **settings) as agent:
         for _ in range(2):
             agent.act([0] * 4, info=info)
@@ -273,16 +290,18 @@ def test_ten_acts_and_a_finish_record_eleven_states(tmp_path, render):
         [episode] = asyncrl.read_episodes(tmp_path)
     assert episode.domain_states == [{"hour": hour} for hour in range(11)]
     assert episode.rewards.tolist() == list(range(1, 11)) and episode.truncated
-    assert (
-        episode.frames[:, 0, 0, 0].tolist() == list(range(11)) if render else episode.frames is None
-    )
+    if render:
+        assert episode.frames[:, 0, 0, 0].tolist() == list(range(11))
+    else:
+        assert episode.frames is None
 
 
 def test_candidates_are_the_best_of_all_allowed_actions_in_order(tmp_path):
     policy = asyncrl.load_policy(
         train(tmp_path, env_config={"actions": "choices"}, **{"learn.lr": 0.01})
     )
-    observation, heads = Weather("choices").reset()[0], policy.inner.heads
+    observation, _ = Weather("choices").reset()
+    heads = policy.inner.heads
     with asyncrl.open_blocking_deployment(
         policy, to_action=lambda action, _: repr(action)
     ) as agent:
@@ -304,7 +323,8 @@ def test_candidates_are_the_best_of_all_allowed_actions_in_order(tmp_path):
 @pytest.mark.anyio
 async def test_candidates_go_through_wrappers_and_the_one_taken_is_recorded(tmp_path):
     class Ranking:
-        observation_space, action_space = spaces.Discrete(9), spaces.Discrete(4)
+        observation_space = spaces.Discrete(9)
+        action_space = spaces.Discrete(4)
 
         def act(self, rows, state, explore):
             raise AssertionError
@@ -339,7 +359,7 @@ def test_dqn_ranks_allowed_actions_and_continuous_policies_have_no_candidates(tm
         assert agent.act(observation).shape == (2,)
 
 
-class Peeking(gymnasium.ObservationWrapper):
+class ReadingState(gymnasium.ObservationWrapper):
     def observation(self, observation):
         return observation + self.unwrapped.state
 
@@ -364,7 +384,7 @@ class Awaiting(gymnasium.Wrapper):
     [
         ("AtariPreprocessing", "AtariPreprocessing can't work when the caller owns the loop"),
         ("AddRenderObservation", "AddRenderObservation can't work"),
-        (Peeking, "Peeking can't work .* reads the env's state"),
+        (ReadingState, "ReadingState can't work .* reads the env's state"),
         ([Opaque, Asking, Opaque], "Asking can't work .* reads the env's lives"),
         (Restarting, "Restarting can't work .* resets the env by itself"),
         (Awaiting, "Awaiting can't work .* is async"),
@@ -401,7 +421,7 @@ def test_steps_hidden_in_reset_are_the_callers_to_take_and_rule_out_candidates()
     [
         (Clerk(), {}, "Give one of Gymnasium's as observation_space="),
         (Clerk, {}, "Give an object with an act method"),
-        (CARTPOLE, {"record": {"dir": "x", "frames": True}}, "no env to film"),
+        (CARTPOLE, {"record": {"dir": "x", "frames": True}}, "no env to render"),
         (CARTPOLE, {"explor": True}, "Did you mean 'explore'"),
         (Insider(), {"to_observation": lambda _: observe(Till(0))}, "async. Use open_deployment"),
     ],

@@ -1,3 +1,5 @@
+"""An exported ONNX file acts as its policy does, or is not written."""
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -23,11 +25,11 @@ RUNS = {
 
 @pytest.mark.parametrize("name", RUNS)
 def test_onnxruntime_plays_an_episode_as_the_policy_does(tmp_path, name):
-    asyncrl.export(folder := train(tmp_path / "run", **RUNS[name]), tmp_path / "new/policy.onnx")
-    session, policy = (
-        onnxruntime.InferenceSession(tmp_path / "new/policy.onnx"),
-        asyncrl.load_policy(folder),
-    )
+    folder = train(tmp_path / "run", **RUNS[name])
+    asyncrl.export(folder, tmp_path / "new/policy.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "new/policy.onnx")
+    output_names = [output.name for output in session.get_outputs()]
+    policy = asyncrl.load_policy(folder)
     assert b"asyncrl/nets" not in (tmp_path / "new/policy.onnx").read_bytes()
     env = RUNS[name].get("env", Weather)(**RUNS[name].get("env_config", {}))
     observation, state = env.reset(seed=0)[0], None
@@ -36,17 +38,12 @@ def test_onnxruntime_plays_an_episode_as_the_policy_does(tmp_path, name):
         feed = {
             path_name(path): np.array([x]) for path, x in tree_leaves(observation, ("observation",))
         }
-        got = dict(
-            zip(
-                [own.name for own in session.get_outputs()],
-                session.run(None, feed | memory),
-                strict=True,
-            )
-        )
+        got = dict(zip(output_names, session.run(None, feed | memory), strict=True))
         action, state = policy.predict(observation, state)
         for path, value in tree_leaves(action, ("action",)):
             np.testing.assert_allclose(got[path_name(path)][0], value, atol=1e-4, strict=True)
-        memory = memory and {"state": got["next_state"]}
+        if memory:
+            memory = {"state": got["next_state"]}
         observation = env.step(action)[0]
 
 

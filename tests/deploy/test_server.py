@@ -1,3 +1,5 @@
+"""`serve`, as its clients see it: the protocol, batching, newer checkpoints and the token."""
+
 import hashlib
 import hmac
 import os
@@ -46,27 +48,33 @@ class Abacus(Clerk):
         self.weight = weights["lessons"]
 
 
-class Tally(Shop):
+class AbacusShop(Shop):
+    """An env whose actions have room for the three numbers of an `Abacus`."""
+
     def __init__(self):
         super().__init__(length=3, actions=gymnasium.spaces.Box(0, 1e3, (3,)))
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    settings = {"env": Tally, "algo": Abacus, "workers": 0, "stop": {"iterations": 1}}
+    settings = {"env": AbacusShop, "algo": Abacus, "workers": 0, "stop": {"iterations": 1}}
     return anyio.run(lambda: asyncrl.train(**settings, dir=tmp_path_factory.mktemp("run"))).dir
 
 
 @pytest.fixture
 def abacus(trained, tmp_path):
+    """Return a function that opens a server on a copy of the trained run."""
     return lambda **settings: asyncrl.open_server(
         shutil.copytree(trained, tmp_path / "run"), listen="0", algo=Abacus, **settings
     )
 
 
 class Client:
+    """A simulator's end of a connection to the server."""
+
     def __init__(self, stream):
-        self.stream, self.replies = stream, msgpack.Unpacker()
+        self.stream = stream
+        self.replies = msgpack.Unpacker()
 
     async def receive(self):
         while (reply := next(self.replies, None)) is None:
@@ -114,10 +122,63 @@ async def test_many_clients_are_batched_and_each_has_its_own_memory(abacus):
     assert max(sizes) > 1
 
 
+class AsyncAbacus(Abacus):
+    """Its memory begins as whole numbers, and goes on in halves."""
+
+    def initial_state(self, count):
+        return np.zeros(count, np.int64)
+
+    async def act(self, rows, state, explore):
+        await anyio.sleep(0.001)
+        return Decision([[self.weight, seen + 0.5, len(state)] for seen in state], state + 0.5)
+
+
+@pytest.mark.parametrize(("algo", "increment"), [(Abacus, 1), (AsyncAbacus, 0.5)])
+@pytest.mark.parametrize(
+    ("inference", "allowed_sizes"),
+    [
+        ({"batch": 2}, {1, 2}),
+        ({"batch": 2, "threads": 2}, {1, 2}),
+        ({"batch": 4, "max_wait": 60}, {4}),
+    ],
+)
+async def test_the_inference_settings_shape_the_batches(
+    trained, algo, increment, inference, allowed_sizes
+):
+    async def play():
+        async with connect(server) as client:
+            for step in range(1, 6):
+                _, seen, size = (await client.ask())["action"]
+                assert seen == step * increment and size in allowed_sizes
+
+    async with (
+        asyncrl.open_server(
+            trained, listen="0", token=False, algo=algo, inference=inference
+        ) as server,
+        anyio.create_task_group() as tasks,
+    ):
+        for _ in range(4):
+            tasks.start_soon(play)
+
+
+async def test_a_restarted_policy_has_the_newest_weights(abacus, tmp_path):
+    async with abacus(reload=0.01) as server:
+        run = tmp_path / "run"
+        newer = replace(checkpoints.find(run), snapshot=Snapshot({"lessons": np.array(7)}, {}))
+        path = checkpoints.save(run, newer, {})
+        await until(lambda: server.checkpoint == path)
+        async with connect(server) as client:
+            with pytest.raises((anyio.EndOfStream, anyio.BrokenResourceError)):
+                await client.ask({"till": [0, 0], "hour": 999})
+        async with connect(server) as client:
+            assert (await client.ask())["action"][:2] == [7, 1]
+
+
 async def test_newer_checkpoints_are_taken_up_without_dropping_a_client(abacus, tmp_path, caplog):
     async with abacus(reload=0.01) as server, connect(server) as client:
         assert (await client.ask())["action"][:2] == [1, 1]
-        old = checkpoints.find(run := tmp_path / "run")
+        run = tmp_path / "run"
+        old = checkpoints.find(run)
         (run / "checkpoints/000050").mkdir()
         (run / "checkpoints/000050/run.msgpack").touch()
         await until(lambda: "passed over" in caplog.text)
@@ -142,10 +203,8 @@ async def test_a_bad_request_is_answered_and_the_episode_goes_on(abacus):
         "Did you mean 'terminated'": {"terminate": True},
     }
     async with abacus() as server, connect(server) as client:
-        assert (
-            client.greeting["protocol"] == 1
-            and "no episode" in (await client.ask(truncated=True))["error"]
-        )
+        assert client.greeting["protocol"] == 1
+        assert "no episode" in (await client.ask(truncated=True))["error"]
         await client.ask()
         for complaint, request in bad.items():
             assert complaint in (await client.ask(**request))["error"]
@@ -195,22 +254,28 @@ async def test_a_policy_that_raises_is_restarted(abacus, caplog):
 
 @pytest.fixture(scope="module")
 def wrapped(tmp_path_factory):
+    """Return a run with a wrapper and a memory, and the first actions of its own env loop."""
     settings = {"env_config": {"actions": "box"}, "wrappers": [Smoothed], "model.memory": "gru"}
-    return (folder := train(tmp_path_factory.mktemp("run"), **settings)), env_loop(folder, 10)
+    folder = train(tmp_path_factory.mktemp("run"), **settings)
+    return folder, env_loop(folder, 10)
 
 
 async def test_clients_get_the_wrappers_of_training_and_are_recorded(wrapped, tmp_path):
+    run, expected = wrapped
+
     async def play():
-        observation, actions = (env := Weather("box")).reset()[0], []
+        env = Weather("box")
+        observation, _ = env.reset()
+        actions = []
         async with connect(server) as client:
             for _ in range(10):
                 actions.append((await client.ask(observation))["action"])
                 observation = env.step(np.float32(actions[-1]))[0]
             await client.ask(observation, truncated=True)
-        np.testing.assert_allclose(actions, wrapped[1], atol=1e-3)
+        np.testing.assert_allclose(actions, expected, atol=1e-3)
 
     async with (
-        asyncrl.open_server(wrapped[0], listen="0", record={"dir": tmp_path}) as server,
+        asyncrl.open_server(run, listen="0", record={"dir": tmp_path}) as server,
         anyio.create_task_group() as tasks,
     ):
         for _ in range(3):

@@ -14,7 +14,7 @@ CHOICES = spaces.Dict({key: HEADS[key] for key in "abcf"})
 
 
 class Weather(gymnasium.Env):
-    """Its next observation depends on the action, so that one wrong action shows ever after."""
+    """An env whose next observation depends on the action, so that one wrong action shows."""
 
     def __init__(self, actions="all"):
         self.action_space = {
@@ -31,7 +31,8 @@ class Weather(gymnasium.Env):
         self.size = size
 
     def reset(self, seed=None, options=None):
-        self.rng, self.time = np.random.default_rng(5), 0
+        self.rng = np.random.default_rng(5)
+        self.time = 0
         return self.observe(0), {}
 
     def step(self, action):
@@ -43,7 +44,8 @@ class Weather(gymnasium.Env):
 
     def observe(self, push):
         mask = np.ones(self.size, np.int8)
-        mask[self.rng.integers(self.size or 1) :][:1] = 0
+        forbidden = self.rng.integers(self.size or 1)
+        mask[forbidden : forbidden + 1] = 0
         air = (20 + push + 9 * self.rng.standard_normal(3)).clip(-50, 50).astype(np.float32)
         return {"air": air, "day": self.time % 7 + 1} | ({"action_mask": mask} if self.size else {})
 

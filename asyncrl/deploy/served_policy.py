@@ -1,0 +1,111 @@
+"""The policy behind `serve`: it keeps each client's memory, and acts for clients in batches."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import anyio.lowlevel
+import numpy as np
+
+from asyncrl.actors import Actor
+from asyncrl.concurrency import Bell
+from asyncrl.data import Decision, Policy, Rows
+from asyncrl.data.spaces import Space
+from asyncrl.data.trees import Array, Tree, as_array, tree_get, tree_map, tree_put
+from asyncrl.deploy.messages import Observation
+from asyncrl.envs.validation import Actions
+from asyncrl.roles.batching import Batcher, Batching
+
+OnAction = Callable[[Any, dict[str, Array], int], None]
+"""Takes a client's action, the events of its whole batch, and its row in that batch."""
+
+
+class ServedPolicy:
+    """Answers the observations of up to `streams` clients, each of which has one at a time.
+
+    A client is known by the number of its stream, which the next client may take over.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        action_space: Space,
+        batching: Batching,
+        *,
+        streams: int,
+        explore: bool,
+    ) -> None:
+        self._batching = batching
+        self._streams = streams
+        self._batcher = Batcher(
+            policy,
+            action_space,
+            batching,
+            slots=streams,
+            explore=explore,
+            get_rows=self._get_rows,
+            on_decision=self._answer,
+        )
+        self._actions = Actions(action_space)
+        self._initial_memory = tree_map(as_array, policy.initial_state(1))
+        self._memory = tree_map(lambda leaf: leaf.repeat(streams, axis=0), self._initial_memory)
+        self._has_memory = not (isinstance(self._memory, tuple) and not self._memory)
+        self._observations: dict[int, Observation] = {}
+        self._callbacks: dict[int, OnAction] = {}
+        self._bell = Bell()
+
+    def set_weights(self, weights: Mapping[str, Array]) -> None:
+        """Use `weights` from the next batch on. The clients' memories are kept."""
+        self._batcher.set_weights(weights)
+
+    def request(self, stream: int, observation: Observation, on_action: OnAction) -> None:
+        """Have `on_action` called with the action for `observation`, which is a batch of one."""
+        if observation.is_first:
+            tree_put(self._memory, slice(stream, stream + 1), self._initial_memory)
+        self._observations[stream] = observation
+        self._callbacks[stream] = on_action
+        self._batcher.add(stream)
+        self._bell.ring()
+
+    async def act_forever(self, actor: Actor) -> None:
+        """Answer requests until cancelled, or until the policy raises."""
+        while True:
+            await self._bell.until(lambda: self._observations)
+            await anyio.lowlevel.checkpoint()  # Requests that have come meanwhile join the batch.
+            if self._batching.max_wait:
+                await self._batcher.wait_to_fill(self._waiting, self._streams, self._bell)
+            await self._batcher.act(self._waiting())
+            actor.progressed()
+
+    def _waiting(self) -> Array:
+        return self._batcher.waiting.nonzero()[0]
+
+    def _get_rows(self, streams: Array) -> tuple[Rows, Tree]:
+        observations = [self._observations[stream] for stream in streams.tolist()]
+        values, rewards, is_first, _ = zip(*observations, strict=True)
+        # The last observation of an episode needs no action, and so never comes here.
+        rows = Rows(
+            streams=streams.copy(),
+            observation=tree_map(lambda *parts: np.concatenate(parts), *values),
+            reward=np.array(rewards),
+            is_first=np.array(is_first),
+            is_last=np.zeros(len(streams), bool),
+            is_terminal=np.zeros(len(streams), bool),
+        )
+        return rows, tree_get(self._memory, streams)
+
+    def _answer(self, streams: Array, decision: Decision) -> None:
+        if self._has_memory:
+            self._memory = tree_map(_widen_dtype, self._memory, decision.state)
+            tree_put(self._memory, streams, decision.state)
+        actions = self._actions.split(decision.action)
+        for row, (stream, action) in enumerate(zip(streams.tolist(), actions, strict=True)):
+            del self._observations[stream]
+            on_action = self._callbacks.pop(stream)
+            on_action(action, decision.events, row)
+
+
+def _widen_dtype(column: Array, values: Array) -> Array:
+    """Return `column` in a dtype that holds `values`. A memory may begin as whole numbers."""
+    if np.can_cast(values.dtype, column.dtype, "same_kind"):
+        return column
+    return column.astype(values.dtype)
