@@ -2,8 +2,6 @@
 
 import math
 import os
-import signal
-from pathlib import Path
 
 import numpy as np
 
@@ -31,10 +29,10 @@ class Checker:
         unroll: int = 8
         gaps: bool = False
         """Whether rows may be missing between unrolls, as after the death of a process."""
+        restarts: bool = False
+        """Whether the learner may go back to a snapshot, and so fall behind the run's count."""
         diverge_at: int | None = None
         diverge_for: int = 1 << 30
-        die_once: str | None = None
-        """A file that the learner removes, if it is there, and then fails."""
 
     def __init__(self, spec):
         self.settings = self.Settings(**spec.learn)
@@ -55,7 +53,6 @@ class Checker:
         return Decision(code(rows.observation), state, extras)
 
     def learn(self, batch):
-        self.maybe_die()
         settings, stepped, observation = self.settings, batch.stepped, batch.observation
         index, life, row, time = np.moveaxis(observation, -1, 0)
         check(np.isfinite(observation), "an observation is not finite")
@@ -66,7 +63,8 @@ class Checker:
         check((np.diff(life, axis=0) == 0)[stepped], "a step crosses a restart")
         check(~(batch.is_last[:-1] & stepped), "a step crosses a reset")
         check(~batch.is_terminal | (batch.is_last & (index % 2 == 0)), "a false termination")
-        check(batch.extras["version"] == batch.version, "a row has the wrong version")
+        forgotten = batch.version - batch.extras["version"]
+        check(forgotten >= 0 if settings.restarts else forgotten == 0, "a row has a wrong version")
         check((self.iterations - batch.version <= settings.max_lag)[batch.valid], "too old")
         seen = np.where(batch.is_first[0], 0, batch.state["seen"])
         for t in range(settings.unroll):
@@ -82,14 +80,6 @@ class Checker:
         self.iterations += 1
         since = self.iterations - (settings.diverge_at or math.inf)
         yield {"loss": math.nan if 0 <= since < settings.diverge_for else 0.0, "pid": os.getpid()}
-
-    def maybe_die(self):
-        if self.settings.die_once and (file := Path(self.settings.die_once)).exists():
-            how = file.read_text()
-            file.unlink()
-            if how == "kill":
-                signal.raise_signal(signal.SIGKILL)
-            raise MemoryError("the learner ran out")
 
     def weights(self):
         return {"iterations": np.array(self.iterations)}

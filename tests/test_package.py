@@ -98,7 +98,7 @@ def test_every_path_that_the_manual_or_an_example_names_can_be_imported():
 @pytest.mark.parametrize("env", ["CartPole-v1", "tests.shops:Shop"])
 def test_every_preloaded_module_can_be_imported(env):
     """The fork server passes over one that can't, which would only slow every worker."""
-    for module in modules_to_preload(registry.find_env(env, stored=False)):
+    for module in modules_to_preload(registry.find_env(env, stored=False).value):
         pkgutil.resolve_name(module)
 
 

@@ -97,7 +97,7 @@ class StreamWriter:
             return len(chunk)
 
 
-def hurry_outlets() -> None:
+def hurry_stream_writers() -> None:
     """Limit every stream writer's `drain` to a few more seconds, however its reader keeps up."""
     global _hurried_until
     _hurried_until = monotonic() + _HURRY_SECONDS

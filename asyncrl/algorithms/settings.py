@@ -1,6 +1,9 @@
 """The settings that algorithms share: the `model` section, and the four kinds of `learn`."""
 
+from abc import abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib.resources import files
 from itertools import pairwise
 from typing import Annotated, Any, Literal
@@ -21,6 +24,11 @@ from pydantic import (
     field_validator,
 )
 from ruamel.yaml import YAML
+
+from asyncrl.replay.buffer_source import BufferSource, SampleShape
+from asyncrl.replay.digests import DigestQueue
+from asyncrl.replay.queue import UnrollQueue
+from asyncrl.replay.source import ExperienceSource, SourceOptions
 
 __all__ = ["DigestSettings", "OnPolicySettings", "SequenceSettings", "TransitionSettings"]
 
@@ -92,6 +100,8 @@ _Convolution = Annotated[list[_Width], Field(min_length=3, max_length=3)]
 
 
 class ModelSettings(Section):
+    """The section `model`: the networks, and how observations and actions are treated."""
+
     hidden: list[_Width] = Field([64, 64], max_length=64)
     """The width of each dense layer."""
     activation: Literal["tanh", "relu", "elu"] = "tanh"
@@ -148,17 +158,41 @@ class SteadyingSettings(Section):
     """The saved policy is a running mean of the weights, over about this share of the updates."""
 
 
-class OnPolicySettings(Section):
-    """An on-policy learner's: it gets each `Batch` once."""
+SourceFactory = Callable[[], ExperienceSource[Any]]
+
+
+class LearnSettings(Section):
+    """The base of an algorithm's `Settings`: the section `learn`, which also chooses its replay."""
+
+    @abstractmethod
+    def experience_source(self, options: SourceOptions) -> SourceFactory:
+        """Return what builds the algorithm's experience source.
+
+        It may be called in another process, which imports whatever it refers to. So it should
+        refer to plain values, and not to these settings, whose module may import torch.
+        """
+
+
+class OnPolicySettings(LearnSettings):
+    """The settings of an on-policy learner, which gets each `Batch` once."""
 
     unroll: int = Field(64, ge=1, le=1 << 20)
     """Rows of each env in a batch."""
     max_lag: int = Field(1, ge=0, le=64)
     """How many batches acting may be ahead of learning. With 0, they take turns."""
 
+    def experience_source(self, options: SourceOptions) -> SourceFactory:
+        return partial(
+            UnrollQueue,
+            envs=options.envs,
+            unroll=self.unroll,
+            max_lag=self.max_lag,
+            deterministic=options.deterministic,
+        )
 
-class DigestSettings(Section):
-    """The policy digests its own unrolls, and the learner gets at least `batch` `Results`."""
+
+class DigestSettings(LearnSettings):
+    """The settings of a learner whose policy digests its own unrolls. It gets `Results`."""
 
     unroll: int = Field(64, ge=1, le=1 << 20)
     """Rows between an env's messages."""
@@ -167,8 +201,12 @@ class DigestSettings(Section):
     batch: int = Field(1, ge=1, le=1 << 20)
     """The fewest results in an iteration."""
 
+    def experience_source(self, options: SourceOptions) -> SourceFactory:
+        return partial(DigestQueue, unroll=self.unroll, batch=self.batch, max_lag=self.max_lag)
+
 
 def free_or_positive(value: float) -> float:
+    """Validate a setting that is over 0, or -1 for no limit."""
     if value != -1 and value <= 0:
         raise ValueError("it should be over 0, or -1")
     return value
@@ -178,8 +216,8 @@ TrainRatio = Annotated[float, Field(le=1e9), AfterValidator(free_or_positive)]
 BatchSize = Annotated[int, Field(ge=1, le=1 << 20)]
 
 
-class OffPolicySettings(Section):
-    """What every learner from replay has. Derive yours from one of the next two."""
+class OffPolicySettings(LearnSettings):
+    """The settings of every learner from a buffer. Derive yours from one of the next two."""
 
     train_ratio: TrainRatio = 32.0
     """Rows trained for each env step; -1 lets both sides run free. With batches of 64, 16 is one
@@ -197,23 +235,33 @@ class OffPolicySettings(Section):
     clip_rewards: bool = False
     """Store rewards clipped to between -1 and 1."""
 
+    def _buffer_source(self, options: SourceOptions, shape: SampleShape) -> SourceFactory:
+        settings = self.model_dump(include=set(OffPolicySettings.model_fields))
+        return partial(BufferSource, options, shape, **settings)
+
 
 class TransitionSettings(OffPolicySettings):
-    """The learner gets `Transitions`."""
+    """The settings of an off-policy learner that gets `Transitions`."""
 
     gamma: Fraction = 0.99
     """The discount."""
     n_step: int = Field(1, ge=1, le=1 << 10)
     """Steps of reward in a transition."""
 
+    def experience_source(self, options: SourceOptions) -> SourceFactory:
+        return self._buffer_source(options, SampleShape(n_step=self.n_step, gamma=self.gamma))
+
 
 class SequenceSettings(OffPolicySettings):
-    """The learner gets `Sequences`."""
+    """The settings of an off-policy learner that gets `Sequences`."""
 
     length: int = Field(64, ge=1, le=1 << 14)
     """Rows of a sequence that are trained on."""
     context: int = Field(0, ge=0, le=1 << 14)
     """Rows before those, to warm a memory up."""
+
+    def experience_source(self, options: SourceOptions) -> SourceFactory:
+        return self._buffer_source(options, SampleShape(length=self.length, context=self.context))
 
 
 def load_presets(algorithm: str) -> dict[str, dict[str, Any]]:

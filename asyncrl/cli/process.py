@@ -13,7 +13,7 @@ import anyio
 from rich.console import Console
 
 from asyncrl.actors.output import guard_process
-from asyncrl.actors.stream_writer import StreamWriter, hurry_outlets
+from asyncrl.actors.stream_writer import StreamWriter, hurry_stream_writers
 from asyncrl.concurrency import loop_scheduler
 from asyncrl.errors import RunFailed
 from asyncrl.safe_text import safe_text
@@ -123,7 +123,7 @@ def run_interruptibly(
         return anyio.run(main, backend_options={"use_uvloop": True})
     finally:
         if _caught:
-            hurry_outlets()
+            hurry_stream_writers()
         else:  # All that is left is to wait for whoever reads the output.
             for number in numbers:
                 signal.signal(number, signal.SIG_DFL)

@@ -176,8 +176,13 @@ class _Guest:
         await self._stop_work()
         fetch = partial(_fetch, link) if settings.allow_code else None
         planner = Planner(welcome, self._own, fetch, settings.allow_env)
-        work = await Work.plan(welcome, planner, settings.role, allows_code=settings.allow_code)
-        work.had_worked = self._has_worked
+        work = await Work.plan(
+            welcome,
+            planner,
+            settings.role,
+            allows_code=settings.allow_code,
+            had_worked=self._has_worked,
+        )
         self._work, self._working, self._stopped = work, anyio.CancelScope(), anyio.Event()
         tasks.start_soon(self._run_work, work)
         return work

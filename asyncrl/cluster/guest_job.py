@@ -16,9 +16,11 @@ from asyncrl.cluster.guest_stats import INTERVAL, GuestStats
 from asyncrl.cluster.protocol import CALLED_BY, Welcome
 from asyncrl.cluster.proxy import forward, put_through
 from asyncrl.concurrency import Bell, open_tasks
-from asyncrl.config.registry import Component
-from asyncrl.config.resolve import Plan
+from asyncrl.config.specs import RunSpec
+from asyncrl.config.training import choose_source
 from asyncrl.envs.attributes import Query
+from asyncrl.replay.source import SourceTraits
+from asyncrl.roles import RoleFunction
 from asyncrl.roles.answers import answer_query
 from asyncrl.roles.chunk_store import RemoteChunkStore
 from asyncrl.roles.messages import (
@@ -32,20 +34,22 @@ from asyncrl.roles.messages import (
     RegisterEnvs,
     WorkerStats,
 )
+from asyncrl.roles.worker import WorkerSpec
 from asyncrl.roles.worker_reports import WorkerReports
+from asyncrl.rollouts.opening import sampling_template
 from asyncrl.rollouts.pool_member import CALLS
 from asyncrl.rollouts.pool_placement import place_members
-from asyncrl.runtime.build import Acting, cast_learner, cast_replay
-from asyncrl.runtime.child_process import RoleFunction
+from asyncrl.runtime.build import build_learner, build_replay
 from asyncrl.runtime.outages import OutageWatch
 from asyncrl.runtime.placement import (
     acts_in_workers,
     modules_to_preload,
-    place_envs,
     place_inference,
+    place_workers,
     sharing_cores,
+    worker_template,
 )
-from asyncrl.runtime.system import ActorSystem, Post, Purpose, Role
+from asyncrl.runtime.system import ActorSystem, Role
 from asyncrl.wire import LinkBroken, Service, Switchboard, WireError, encode
 from asyncrl.wire.trunk import Trunk
 
@@ -57,10 +61,10 @@ _STEPS_AHEAD = 32  # Off-policy, so that envs don't stand still while a grant cr
 class Work:
     """It outlasts a break in the trunk: its links wait until `connect` gives it another."""
 
-    def __init__(self, welcome: Welcome) -> None:
+    def __init__(self, welcome: Welcome, *, had_worked: bool) -> None:
         self.allocation = welcome.allocation
         self.stats = GuestStats()
-        self.had_worked = False
+        self.had_worked = had_worked
         """Whether this guest's envs worked for an earlier share."""
         self._brief, self._slow_link = welcome.brief, welcome.cluster["slow_link"]
         self._reports = WorkerReports(self._take_stats)
@@ -68,15 +72,22 @@ class Work:
         self._trunk: Trunk | None = None
         self._bell = Bell()
         self._has_moved = False
-        self._plan: Plan
-        self._cast: tuple[Purpose, list[Role], list[Post]]
+        self._plan: RunSpec
+        self._outlasts_outages = False
+        self._cast: tuple[list[Role], list[WorkerSpec]]
         self._system: ActorSystem
 
     @classmethod
     async def plan(
-        cls, welcome: Welcome, planner: Planner, roles: Sequence[str], *, allows_code: bool
+        cls,
+        welcome: Welcome,
+        planner: Planner,
+        roles: Sequence[str],
+        *,
+        allows_code: bool,
+        had_worked: bool,
     ) -> Self:
-        work = cls(welcome)
+        work = cls(welcome, had_worked=had_worked)
         if roles:
             await work._cast_roles(planner, roles)
         elif welcome.kind == "pool":
@@ -86,24 +97,28 @@ class Work:
         return work
 
     async def run(self) -> NoReturn:
-        purpose, roles, posts = self._cast
-        purpose = replace(purpose, has_worked=self.had_worked)
+        roles, posts = self._cast
         roles = [Role.serving("coordinator", REPORTS, self._reports.attend), *roles]
         posts = [replace(post, stats_interval=INTERVAL) for post in posts]
         on_stats, assigned = self._take_stats, self._brief.get("assigned")
-        preload = modules_to_preload(Component(self._plan.recipe.source, ""))
+        preload = modules_to_preload(self._plan.recipe.source)
         with sharing_cores():
             async with open_fork_server(preload) as forks:
                 self._system = ActorSystem(
-                    self._plan, purpose, roles, posts, forks, on_stats, assigned
+                    posts,
+                    forks=forks,
+                    faults=self._plan.settings.faults,
+                    seed=self._brief["seed"],
+                    on_stats=on_stats,
+                    assigned=assigned,
                 )
                 async with open_tasks() as tasks:
-                    if purpose.outlasts_outages:
+                    if self._outlasts_outages:
                         watchdogs, settings = self._system.watchdogs, self._plan.settings
                         self._outages = OutageWatch(watchdogs, settings, has_worked=self.had_worked)
                         self.stats.count_down = self._outages.count_down
                         tasks.start_soon(self._outages.run, anyio.lowlevel.checkpoint)
-                    await self._system.run()
+                    await self._system.run(roles)
         raise AssertionError("unreachable")
 
     def has_worked(self) -> bool:
@@ -133,55 +148,56 @@ class Work:
 
     async def _cast_envs(self, planner: Planner) -> None:
         self._plan = plan = await planner.for_envs()
-        acting: Acting = self._brief["acting"]
-        purpose = Purpose(plan.seed, keeps_pace=acting.keeps_pace, outlasts_outages=True)
-        servers, posts = place_inference(
+        traits: SourceTraits = self._brief["traits"]
+        self._outlasts_outages = True
+        template = worker_template(
             plan,
-            purpose,
-            place_envs(plan, self.allocation.first, self.allocation.number),
-            acting.unroll,
-            keeps_states=acting.keeps_states,
-            digests=acting.digests,
-            prefetched_credit=math.ceil(_STEPS_AHEAD / acting.unroll)
-            if acting.is_off_policy
-            else 0,
+            seed=plan.seed,
+            keeps_pace=traits.keeps_pace,
+            outlasts_outages=True,
+            has_worked=self.had_worked,
         )
-        if not acts_in_workers(plan, digests=acting.digests):
+        posts = place_workers(
+            plan, template, first_env=self.allocation.first, first_worker=self.allocation.number
+        )
+        credit = 0 if traits.on_policy else math.ceil(_STEPS_AHEAD / traits.unroll)
+        servers, posts = place_inference(
+            plan, posts, traits, seed=plan.seed, prefetched_credit=credit
+        )
+        if not acts_in_workers(plan, traits):
             [own] = servers
             servers = [replace(own, run=partial(self._act_where_it_pays, own.run), place="main")]
         seat = Role("seat", lambda board, _: self._keep_seat(), ())
-        self._cast = purpose, [self._relay(WEIGHTS, UNROLLS, ROUNDS), seat, *servers], posts
+        self._cast = [self._relay(WEIGHTS, UNROLLS, ROUNDS), seat, *servers], posts
 
     async def _cast_members(self, planner: Planner, allows_code: bool) -> None:
         self._plan = plan = await planner.for_pool()
         allocation = self.allocation
         roles, posts = place_members(
-            plan, allocation.numbers, allocation.first, allows_code=allows_code
+            plan,
+            sampling_template(plan, seed=plan.seed, has_worked=self.had_worked),
+            allocation.numbers,
+            allocation.first,
+            allows_code=allows_code,
         )
-        self._cast = Purpose(plan.seed, infos=True), [self._relay(CALLS), *roles], posts
+        self._cast = [self._relay(CALLS), *roles], posts
 
     async def _cast_roles(self, planner: Planner, names: Sequence[str]) -> None:
-        self._plan = plan = await planner.for_roles()
-        acting: Acting = self._brief["acting"]
-        purpose, roles = Purpose(self._brief["seed"]), []
+        plan, buffer = await planner.for_roles()
+        self._plan = plan
+        traits: SourceTraits = self._brief["traits"]
+        roles = []
         if "replay" in names:
-            roles.append(cast_replay(plan, RemoteChunkStore))
+            roles.append(build_replay(plan, choose_source(plan, buffer), RemoteChunkStore))
         if "learner" in names:
-            roles.append(cast_learner(plan, self._brief["loan"]))
+            roles.append(build_learner(plan, traits, self._brief["warm_start"]))
         if "inference" in names:
-            servers, _ = place_inference(
-                plan,
-                purpose,
-                [],
-                acting.unroll,
-                keeps_states=acting.keeps_states,
-                digests=acting.digests,
-            )
+            servers, _ = place_inference(plan, [], traits, seed=self._brief["seed"])
             roles += servers
         offered = {service for role in roles for service in role.services}
         called = {service for name in names for service in CALLED_BY[name]}
         calls = Role("calls", partial(self._take_calls, {service.name for service in offered}), ())
-        self._cast = purpose, [self._relay(*called - offered), *roles, calls], []
+        self._cast = [self._relay(*called - offered), *roles, calls], []
 
     async def _take_calls(self, offered: set[str], board: Switchboard, actor: Actor) -> None:
         while True:

@@ -10,15 +10,15 @@ from typing import Any, TypeVar
 import anyio
 
 from asyncrl.cluster.protocol import Welcome
-from asyncrl.config import limits, names, registry
-from asyncrl.config.layers import Layer, check, flatten, merge
-from asyncrl.config.monitoring import resolve_watch
+from asyncrl.config import names, registry
+from asyncrl.config.layers import Layer, SettingLayers, check, flatten, merge
 from asyncrl.config.registry import Component
-from asyncrl.config.resolve import Plan, TrainingPlan, learn_schema
+from asyncrl.config.resolve import resolve
 from asyncrl.config.schema import Settings
+from asyncrl.config.specs import RunSpec
 from asyncrl.envs.recipe import EnvRecipe
 from asyncrl.errors import UsageError
-from asyncrl.rollouts.spec import PoolSettings, SamplingPlan
+from asyncrl.rollouts.spec import PoolSettings
 from asyncrl.secret_values import variables_in
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
@@ -31,10 +31,6 @@ _KEYS = {
     "replay": "replay.factory",
 }
 """The setting by which a guest may name each part."""
-
-
-def _no_env() -> None:
-    """A guest that holds a role needs no simulator."""
 
 
 class Planner:
@@ -55,79 +51,73 @@ class Planner:
         self._fetch = fetch
         self._variables = variables
 
-    async def for_envs(self) -> Plan:
-        settings = await self._settings(Settings)
-        recipe, policy = await self._recipe(settings), await self._policy()
-        if self._brief["first_env"] not in (None, recipe.name):
+    async def for_envs(self) -> RunSpec:
+        """Return the spec of a guest that steps envs for a training run."""
+        spec = await self._resolve_with_envs(Settings)
+        if self._brief["first_env"] not in (None, spec.recipe.name):
             raise UsageError(
-                f"the first guest's env sets the run's spaces, and {recipe.name} is not the head's "
-                f"{self._brief['first_env']}. Join after one that has that, or give the head envs."
+                f"the first guest's env sets the run's spaces, and {spec.recipe.name} is not the "
+                f"head's {self._brief['first_env']}. Join after one that has that, or give the "
+                "head envs."
             )
-        return Plan(
-            settings,
-            self._brief["seed"],
-            self._allocation.workers,
-            recipe,
-            policy,
-            watch=resolve_watch(settings),
-            find_algorithm=await self._algorithm_finder(settings),
-        )
+        if self._fetch and names.is_unnamed(spec.settings.algo):
+            # Only a subclass's own network needs the class, so it is not unpickled until then.
+            pickled = await self._fetch("algorithm")
+            return replace(spec, find_algorithm=partial(pickle.loads, pickled))
+        return spec
 
-    async def for_pool(self) -> SamplingPlan:
-        settings = await self._settings(PoolSettings)
-        recipe, policy = await self._recipe(settings), await self._policy()
-        env, workers = Component(recipe.source, recipe.name), len(self._allocation.numbers)
-        return SamplingPlan(settings, self._brief["seed"], workers, recipe, policy, env, None)
+    async def for_pool(self) -> RunSpec[PoolSettings]:
+        """Return the spec of a guest that runs samplers for a pool."""
+        return replace(await self._resolve_with_envs(PoolSettings), find_algorithm=None)
 
-    async def for_roles(self) -> TrainingPlan:
-        settings = await self._settings(Settings)
-        settings = settings.model_copy(update={"envs": self._brief["own_envs"]})
+    async def for_roles(self) -> tuple[RunSpec, Component | None]:
+        """Return the spec of a guest that takes over roles, and the run's `replay.factory`."""
+        layers, settings = await self._layers(Settings)
         await anyio.to_thread.run_sync(import_module, "torch")  # Heartbeats go on meanwhile.
-
-        def find_replay() -> Any:
-            stored = "replay.factory" not in self._given
-            return registry.find_replay(settings.replay.factory, stored=stored).value
 
         def find_algorithm() -> Any:
             return registry.find_algorithm(settings.algo, stored="algo" not in self._given).value
 
+        def find_buffer() -> Any:
+            stored = "replay.factory" not in self._given
+            return registry.find_replay(settings.replay.factory, stored=stored).value
+
         algorithm = Component(await self._find("algorithm", find_algorithm), str(settings.algo))
-        replay = settings.replay.factory and Component(await self._find("replay", find_replay), "")
-        learn: Any = check(learn_schema(algorithm, settings.learn), settings.learn, [], ("learn",))
-        recipe, policy = EnvRecipe("", _no_env), registry.policy_of(algorithm)
-        assert settings.seed is not None
-        plan = TrainingPlan(
-            settings, settings.seed, 0, recipe, policy, algorithm, learn, recipe, replay, [], 0, {}
+        buffer = None
+        if settings.replay.factory:
+            buffer = Component(await self._find("replay", find_buffer), "")
+        adjust = partial(self._for_this_host, envs=self._brief["own_envs"])
+        return resolve(layers, Settings, env=None, algorithm=algorithm, adjust=adjust), buffer
+
+    async def _resolve_with_envs(self, schema: type[AnySettings]) -> RunSpec[AnySettings]:
+        layers, settings = await self._layers(schema)
+        spec = resolve(
+            layers,
+            schema,
+            env=await self._recipe(settings),
+            policy=await self._policy(),
+            adjust=lambda settings: self._for_this_host(settings, envs=self._allocation.envs),
         )
-        return replace(plan, find_algorithm=registry.LoadedLater(algorithm.value))
+        return replace(spec, seed=self._brief["seed"])
 
-    async def _algorithm_finder(self, settings: Settings) -> Callable[[], Any]:
-        """Only a subclass's own network needs the class, so it is not looked for until then."""
-        if self._fetch and names.is_unnamed(settings.algo):
-            return partial(pickle.loads, await self._fetch("algorithm"))
-        return registry.algorithm_finder(settings.algo, stored="algo" not in self._given)
-
-    async def _settings(self, schema: type[AnySettings]) -> AnySettings:
+    async def _layers(self, schema: type[AnySettings]) -> tuple[SettingLayers, AnySettings]:
+        """Return the layers to resolve, and the settings in which to look up names first."""
         # The head doesn't get to say where on this host files are written.
-        layers = [
-            Layer("the head's settings", self._brief["settings"] | {"record": None}),
-            self._own,
-        ]
-        self._check_variables(merge(layers))
-        settings = check(schema, merge(layers), layers)
-        settings = settings.model_copy(
-            update={"envs": self._allocation.envs, "workers": self._allocation.workers}
-        )
-        limits.check_envs(settings, self._allocation.workers)
+        stored = Layer("the head's settings", self._brief["settings"] | {"record": None})
+        values = merge([stored, self._own])
+        self._check_variables(values)
+        settings = check(schema, values, [stored, self._own])
 
         def find_encoder() -> Any:
-            stored = "model.encoder" not in self._given
-            return registry.with_encoder(settings, stored=stored)[0].model.encoder
+            is_stored = "model.encoder" not in self._given
+            return registry.with_encoder(settings, stored=is_stored)[0].model.encoder
 
-        model = settings.model.model_copy(
-            update={"encoder": await self._find("encoder", find_encoder)}
-        )
-        return settings.model_copy(update={"model": model})
+        found = Layer("the encoder", {"model.encoder": await self._find("encoder", find_encoder)})
+        return SettingLayers(given=[self._own, found], stored=stored), settings
+
+    def _for_this_host(self, settings: AnySettings, *, envs: int) -> AnySettings:
+        counts = {"envs": envs, "workers": self._allocation.workers}
+        return settings.model_copy(update={**counts, "launcher": None})
 
     def _check_variables(self, settings: dict[str, Any]) -> None:
         """The head chooses where a value is sent, so it may not also choose which."""

@@ -14,8 +14,9 @@ from asyncrl.cluster.head import Head
 from asyncrl.cluster.protocol import Allocation, Goodbye
 from asyncrl.cluster.session import GuestSession, check_guests_spaces
 from asyncrl.cluster.validation import Access
-from asyncrl.config import names, registry
+from asyncrl.config import names
 from asyncrl.config.resolve import usual_workers
+from asyncrl.config.specs import RunSpec
 from asyncrl.data.seeds import derive_seed
 from asyncrl.data.spaces import Spaces
 from asyncrl.errors import UsageError
@@ -24,11 +25,11 @@ from asyncrl.roles.env_rpc import repeat_for
 from asyncrl.roles.messages import WorkerStats
 from asyncrl.roles.worker_reports import WorkerReports
 from asyncrl.rollouts.dispatch import Dispatcher
-from asyncrl.rollouts.opening import listen_to_envs, open_system
+from asyncrl.rollouts.opening import listen_to_envs, open_system, sampling_template
 from asyncrl.rollouts.pool import Pool
 from asyncrl.rollouts.pool_member import CALLS, Begun, Joined
 from asyncrl.rollouts.pool_placement import place_members
-from asyncrl.rollouts.spec import PoolSettings, SamplingPlan, plan_sampling
+from asyncrl.rollouts.spec import PoolSettings, fresh_weights, resolve_sampling
 from asyncrl.rollouts.user_policy import assignments_for
 from asyncrl.runtime.system import Role
 
@@ -38,14 +39,13 @@ log = logging.getLogger("asyncrl")
 @asynccontextmanager
 async def open_pool(**settings: Any) -> AsyncIterator[Pool]:
     """Keep a sampler alive in each of `workers` processes while the block runs."""
-    plan = await plan_sampling(PoolSettings, settings)
+    plan = await resolve_sampling(PoolSettings, settings)
     own = plan.settings
-    assert isinstance(own, PoolSettings)
     members = _list_members(own)
     if "envs" not in settings:
         plan = replace(plan, settings=own.model_copy(update={"envs": own.envs * len(members)}))
     dispatcher = Dispatcher(members)
-    roles, posts = place_members(plan, members)
+    roles, posts = place_members(plan, sampling_template(plan), members)
     roles.insert(0, Role.serving("pool", CALLS, dispatcher.attend))
     listening, endpoint = listen_to_envs(plan), None
     async with AsyncExitStack() as stack:
@@ -69,7 +69,7 @@ async def open_pool(**settings: Any) -> AsyncIterator[Pool]:
             str(endpoint.address) if endpoint else None,
             endpoint.credentials.token if endpoint else None,
         )
-        if (weights := await plan.fresh_weights(spaces)) is not None:
+        if (weights := await fresh_weights(plan, spaces)) is not None:
             pool.set_weights(weights, 0)
         await dispatcher.bell.until(lambda: dispatcher.all_joined)
         yield pool
@@ -91,7 +91,7 @@ class PoolJob:
 
     def __init__(
         self,
-        plan: SamplingPlan,
+        plan: RunSpec[PoolSettings],
         dispatcher: Dispatcher,
         reports: WorkerReports,
         on_stats: Callable[[WorkerStats], None],
@@ -111,11 +111,10 @@ class PoolJob:
         if roles:
             raise Refusal("this is a pool, which has no roles to hand over. Leave out --role.")
         plan, settings = self._plan, self._plan.settings
-        wrappers, encoder = registry.find_wrappers(settings, stored=False), settings.model.encoder
         named = settings.model_dump(exclude={"env", "wrappers", "policy"}) | {
-            "env": plan.env.name,
-            "wrappers": [{part.name: arguments} for part, arguments in wrappers],
-            "model": settings.model.model_dump() | {"encoder": encoder and names.name_of(encoder)},
+            "env": plan.code_names["env"],
+            "wrappers": plan.code_names["wrappers"],
+            "model": settings.model.model_dump() | {"encoder": plan.code_names["model.encoder"]},
         }
         return {
             "settings": names.storable(named),

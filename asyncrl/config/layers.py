@@ -8,7 +8,6 @@ from pydantic import BaseModel, ValidationError
 
 from asyncrl.algorithms.settings import Section
 from asyncrl.config.schema import CONFIG_VERSION, Settings, StatisticSettings
-from asyncrl.config.synonyms import suggest_synonym
 from asyncrl.errors import UsageError, suggest
 from asyncrl.secret_values import note_secrets
 
@@ -18,6 +17,30 @@ MAX_DEPTH = 32
 _TAKING_SECRETS = "env_config.", "eval.env_config.", "wrappers.", "model.encoder_config.", "learn."
 _SECTIONS = {"learn", "stop", "statistics"} | {
     name for name, own in Settings.model_fields.items() if isinstance(own.default, BaseModel)
+}
+
+
+# What Stable-Baselines3's arguments are called here, so that an error can say.
+_FROM_STABLE_BASELINES = {
+    "activation_fn": ["model.activation"],
+    "batch_size": ["learn.minibatch", "learn.batch"],
+    "buffer_size": ["replay.capacity"],
+    "clip_range": ["learn.clip"],
+    "ent_coef": ["learn.entropy", "learn.alpha"],
+    "env_kwargs": ["env_config"],
+    "gradient_steps": ["learn.train_ratio"],
+    "learning_rate": ["learn.lr"],
+    "learning_starts": ["learn.warmup"],
+    "n_envs": ["envs"],
+    "n_epochs": ["learn.epochs"],
+    "n_steps": ["learn.unroll"],
+    "net_arch": ["model.hidden"],
+    "policy_kwargs": ["model"],
+    "target_update_interval": ["learn.target_every"],
+    "tensorboard_log": ["sinks"],
+    "total_timesteps": ["stop.steps"],
+    "train_freq": ["learn.train_ratio"],
+    "vf_coef": ["learn.value_weight"],
 }
 
 
@@ -54,6 +77,39 @@ class Layer:
                 section = made[id(inner)]
             section[name] = _overlay(section.get(name), value)
         return nested
+
+
+@dataclass(frozen=True, kw_only=True)
+class SettingLayers:
+    """The layers that `resolve` lays over the presets, kept apart by whose word they are.
+
+    That matters for a name of code: one that is stored may have been written by anyone.
+    """
+
+    given: Sequence[Layer]
+    """The user's own, which win."""
+    stored: Layer = field(default_factory=lambda: Layer("the defaults", {}))
+    """Those of a run's folder or checkpoint, or of a guest's head."""
+    suggested: Sequence[Layer] = ()
+    """Ours, which lie beneath both."""
+
+    def value(self, key: str) -> Any:
+        """Return a setting by its dotted name, as it is given or else stored, or None."""
+        value = self._given_value(key)
+        if key in ("env", "algo") and isinstance(value, int | float | list):
+            where = source_of((key,), self.given)
+            raise UsageError(f"'{key}'{where} can't be {value!r:.80}: it should be one name.")
+        return self._stored_value(key) if value is None else value
+
+    def is_stored(self, key: str) -> bool:
+        """Say whether `value(key)` comes from the stored layer."""
+        return self._given_value(key) is None and self._stored_value(key) is not None
+
+    def _given_value(self, key: str) -> Any:
+        return dict(flatten(merge(self.given))).get(key)
+
+    def _stored_value(self, key: str) -> Any:
+        return dict(flatten(self.stored.nested())).get(key)
 
 
 def merge(layers: Sequence[Layer]) -> dict[str, Any]:
@@ -176,8 +232,10 @@ def _hint(schema: type[BaseModel], section: tuple[str, ...], path: tuple[Any, ..
     for name in sorted(names):
         if name.rpartition(".")[2] == path[-1]:
             return f"Did you mean '{name}'?"
-    if synonym := suggest_synonym(str(path[-1]), names):
-        return synonym
+    synonyms = _FROM_STABLE_BASELINES.get(str(path[-1]).rpartition(".")[2])
+    if synonyms:
+        known = [name for name in synonyms if name in names]
+        return f"Did you mean '{(known or synonyms)[0]}'?"
     if path[0] == "statistics":
         return suggest(str(path[-1]), StatisticSettings.model_fields)
     parent = "".join(f"{part}." for part in path[:-1])

@@ -7,10 +7,9 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from asyncrl.algorithms.settings import OnPolicySettings
 from asyncrl.config.names import is_unnamed
-from asyncrl.config.resolve import TrainingPlan
 from asyncrl.config.schema import Settings
+from asyncrl.config.specs import TrainingSpec
 from asyncrl.data.joint import is_joint, split_spaces
 from asyncrl.data.policy_map import PolicyMap, agent_name
 from asyncrl.data.spaces import NUMERIC, Spaces, entry_names
@@ -22,20 +21,20 @@ log = logging.getLogger("asyncrl")
 _NAME = re.compile(r"[\w.-]+")
 
 
-def add_policy_map(plan: TrainingPlan, spaces: Spaces) -> Spaces:
-    """Return `spaces` with the plan's roster. If they have one already, it is a checkpoint's."""
-    settings, policy_map = plan.settings, None
+def add_policy_map(spec: TrainingSpec, spaces: Spaces) -> Spaces:
+    """Return `spaces` with the spec's roster. If they have one already, it is a checkpoint's."""
+    settings, policy_map = spec.settings, None
     if is_joint(spaces.observation):
-        if not isinstance(plan.learn, OnPolicySettings):
+        if not spec.traits.keeps_order:
             raise UsageError(
-                f"{plan.recipe.name} has many agents, whose rows only an on-policy batch can sort "
-                f"out, and {plan.algorithm.name} takes none. Use ppo, appo or impala."
+                f"{spec.recipe.name} has many agents, whose rows only an on-policy batch can sort "
+                f"out, and {spec.algorithm.name} takes none. Use ppo, appo or impala."
             )
         _check_model(settings, split_spaces(spaces))
         policy_map = _draw_up(settings, split_spaces(spaces))
     elif settings.policies or settings.policy_map:
         raise UsageError(
-            f"policies and policy_map are for PettingZoo envs, and {plan.recipe.name} is a "
+            f"policies and policy_map are for PettingZoo envs, and {spec.recipe.name} is a "
             "Gymnasium env. Leave them out."
         )
     if (

@@ -11,10 +11,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from asyncrl.config.layers import merge
 from asyncrl.config.names import storable
-from asyncrl.config.presets import preset
-from asyncrl.config.registry import Component
-from asyncrl.config.resolve import learn_schema
+from asyncrl.config.registry import Component, learn_schema
+from asyncrl.config.resolve import algorithm_preset, env_preset
 from asyncrl.config.schema import Settings
 
 
@@ -30,7 +30,7 @@ def list_settings(algorithm: Component | None = None, env: Component | None = No
     """The defaults are those of the algorithm's preset. With no algorithm, `learn` is left out."""
     if algorithm is None:
         return [entry for entry in _entries(Settings, {}) if entry.name != "learn"]
-    values = preset(env or Component(None, "any env"), algorithm, {}).nested()
+    values = merge([algorithm_preset(algorithm, env), env_preset(env)])
     values |= {"algo": algorithm.name, "env": env and env.name}
     learn = values.get("learn", {})
     shared = [entry for entry in _entries(Settings, values) if entry.name != "learn"]

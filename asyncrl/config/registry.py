@@ -4,6 +4,7 @@ Each comes with the name to store. A stored name may have been written by anyone
 followed only to a class of the right kind, or to a function of the user's own that makes an env.
 """
 
+import inspect
 import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 from types import FunctionType, ModuleType, SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import anyio
 import cloudpickle
@@ -21,6 +22,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from asyncrl.algorithms import BUILT_IN
+from asyncrl.algorithms.settings import LearnSettings, OnPolicySettings, SequenceSettings
 from asyncrl.config import names, pettingzoo_lookup
 from asyncrl.config.schema import Settings
 from asyncrl.envs.module_state import is_users_module
@@ -158,6 +160,22 @@ def declared(algorithm: Component, name: str, default: Any = None) -> Any:
     return getattr(
         maker, name, getattr(maker.func, name, default) if isinstance(maker, partial) else default
     )
+
+
+def learn_schema(algorithm: Component, learn: Any = None) -> type[LearnSettings]:
+    """Return the class that checks an algorithm's section `learn`, and chooses its replay.
+
+    An agent that declares no `Settings` is on-policy, unless `learn` gives it a train ratio.
+    """
+    has_ratio = isinstance(learn, Mapping) and "train_ratio" in learn
+    schema = declared(algorithm, "Settings", SequenceSettings if has_ratio else OnPolicySettings)
+    is_settings = isinstance(schema, type) and issubclass(schema, LearnSettings)
+    if not is_settings or inspect.isabstract(schema):
+        raise UsageError(
+            f"{algorithm.name}.Settings must be a subclass of OnPolicySettings, DigestSettings, "
+            "TransitionSettings or SequenceSettings."
+        )
+    return cast(type[LearnSettings], schema)
 
 
 def with_encoder(settings: AnySettings, *, stored: bool) -> tuple[AnySettings, str | None]:

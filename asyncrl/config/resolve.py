@@ -1,276 +1,125 @@
-"""Resolve layers of settings into a plan: every value decided, and every name found."""
+"""`resolve`: the one way from settings to a spec, and the place where presets are applied.
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+Training, evaluation, samplers, guests, `check` and loaded policies all come through here. Settings
+are laid over one another in this order, and the later wins:
+
+1. the defaults in `schema.py`;
+2. the algorithm's presets: its `default`, then those for the env's namespace and for the env;
+3. the env's own preset, which is the standard preprocessing of an Atari game;
+4. what the caller suggests, such as the settings that a policy object needs;
+5. what a run has stored;
+6. what the user gives, in files, flags or arguments.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from gymnasium.envs.registration import EnvSpec
 
 from asyncrl.actors.platform import granted_cpus
-from asyncrl.algorithms.settings import (
-    DigestSettings,
-    OnPolicySettings,
-    Section,
-    SequenceSettings,
-    TransitionSettings,
-)
-from asyncrl.config import limits, names, registry
-from asyncrl.config.cluster_schema import GUEST_ROLES, MAX_WORKERS
-from asyncrl.config.layers import Layer, check, flatten, merge, source_of
+from asyncrl.algorithms.settings import LearnSettings
+from asyncrl.config import limits, registry
+from asyncrl.config.cluster_schema import MAX_WORKERS
+from asyncrl.config.layers import Layer, SettingLayers, check, merge
 from asyncrl.config.monitoring import resolve_watch
-from asyncrl.config.presets import env_preset, preset
 from asyncrl.config.registry import Component
-from asyncrl.config.schema import CONFIG_VERSION, Settings
-from asyncrl.data.protocols import AgentTemplate
+from asyncrl.config.schema import Settings
+from asyncrl.config.specs import RunSpec
 from asyncrl.data.seeds import seed_or_random
 from asyncrl.envs.recipe import EnvRecipe
-from asyncrl.envs.watch import WatchSpec
 from asyncrl.errors import UsageError
 
-_MAX_THREADS = 4  # By default. Dense networks of ordinary size only get slower with more.
-_MAX_ROWS = 1 << 28
-_NAMING_CODE = (
-    "env",
-    "algo",
-    "wrappers",
-    "env_config",
-    "sinks",
-    "eval",
-    "replay",
-    "policy_map",
-    "record",
-)
+Schema = TypeVar("Schema", bound=Settings)
 
 
-@dataclass(frozen=True)
-class Plan:
-    settings: Settings
-    seed: int
-    workers: int
-    recipe: EnvRecipe
-    policy: Component
-    watch: WatchSpec = field(default=WatchSpec(), kw_only=True)
-    find_algorithm: Callable[[], Any] | None = field(default=None, kw_only=True)
-    """As in an `AgentSpec`."""
+def resolve(
+    layers: SettingLayers,
+    schema: type[Schema],
+    *,
+    env: Component | EnvRecipe | None,
+    algorithm: Component | None = None,
+    policy: Component | None = None,
+    preset_sections: Collection[str] | None = None,
+    adjust: Callable[[Schema], Schema] = lambda settings: settings,
+) -> RunSpec[Schema]:
+    """Apply the presets beneath `layers`, validate the result, and find the code that it names.
 
-    @property
-    def uses_processes(self) -> bool:
-        """Whether envs are kept out of this process. A head may have only evaluation envs."""
-        return self.workers > 0 or (not self.settings.envs and self.settings.workers != 0)
+    The caller finds `env` and `algorithm` first, since they choose the presets. A guest gives a
+    finished recipe as `env`, and None means that no env will be built. `policy` is by default the
+    algorithm's. `preset_sections` limits which of the algorithm's presets apply. `adjust` has the
+    last word on the validated settings, as for a count of envs that the caller decides.
+    """
+    presets = _presets(layers, env if isinstance(env, Component) else None, algorithm)
+    if preset_sections is not None:
+        presets[0] = _only(preset_sections, presets[0])
+    settings, learn = _validate(layers, presets, schema, algorithm)
+    settings = adjust(settings)
 
-    @property
-    def most_threads(self) -> int:
-        """How many threads the learner may try, or 0 if its count is to stay as it is."""
-        settings = self.settings
-        is_fixed = settings.learner.threads or settings.deterministic or settings.device != "cpu"
-        return 0 if is_fixed else min(granted_cpus(), _MAX_THREADS)
-
-    def agent(self, seed: int) -> AgentTemplate:
-        settings = self.settings
-        threads = settings.learner.threads or min(granted_cpus() - self.workers, _MAX_THREADS)
-        # Sums split across threads round differently, so the count must not depend on `workers`.
-        if settings.deterministic:
-            threads = settings.learner.threads or 1
-        model = settings.model.model_dump()
-        return AgentTemplate(
-            model,
-            settings.learn,
-            seed,
-            settings.device,
-            max(threads, 1),
-            budget=settings.limits.get("steps", settings.limits.get("env_steps")),
-            find_algorithm=self.find_algorithm,
-        )
-
-
-@dataclass(frozen=True)
-class TrainingPlan(Plan):
-    algorithm: Component
-    learn: OnPolicySettings | DigestSettings | TransitionSettings | SequenceSettings
-    """The section `learn`, as the algorithm's `Settings`."""
-    eval_recipe: EnvRecipe
-    replay: Component | None
-    sinks: list[Component]
-    window: int
-    stored: dict[str, Any]
-    """The settings as `config.yaml` and checkpoints hold them."""
-    launched: tuple[int, int] = (0, 0)
-    """The workers and envs that a launcher places. They are then none of this host's own."""
-
-
-def choose(key: str, stored: Layer, given: Sequence[Layer]) -> tuple[Any, bool]:
-    """Return the value of a setting, by its dotted name, and whether it is a stored one."""
-    if (value := dict(flatten(merge(given))).get(key)) is not None:
-        if key in ("env", "algo") and isinstance(value, int | float | list):
-            where = source_of((key,), given)
-            raise UsageError(f"'{key}'{where} can't be {value!r:.80}: it should be one name.")
-        return value, False
-    value = dict(flatten(stored.nested())).get(key)
-    return value, value is not None
-
-
-def plan_training(
-    env: Component,
-    algorithm: Component,
-    stored: Layer,
-    given: Sequence[Layer],
-    suggested: Sequence[Layer] = (),
-) -> TrainingPlan:
-    """Lay `given` over what the folder has `stored`, the preset and the defaults."""
-    settings, learn = _lay_settings(env, algorithm, stored, given, suggested)
-    _check_hosts(settings, algorithm)
-
-    def is_stored(key: str) -> bool:
-        return choose(key, stored, given)[1]
-
-    settings, encoder = registry.with_encoder(settings, stored=is_stored("model.encoder"))
-    wrappers = registry.find_wrappers(settings, stored=is_stored("wrappers"))
-    recipe = registry.make_recipe(env, settings, wrappers)
-    eval_env, eval_config = None, settings.eval.env_config
-    if settings.eval.env is None:
-        eval_config = settings.env_config | eval_config
+    settings, encoder = registry.with_encoder(settings, stored=layers.is_stored("model.encoder"))
+    code_names: dict[str, Any] = {"model.encoder": encoder}
+    if isinstance(env, Component):
+        wrappers = registry.find_wrappers(settings, stored=layers.is_stored("wrappers"))
+        recipe = registry.make_recipe(env, settings, wrappers)
+        code_names["env"] = env.name
+        code_names["wrappers"] = [
+            {wrapper.name: arguments} if arguments else wrapper.name
+            for wrapper, arguments in wrappers
+        ]
     else:
-        eval_env = registry.find_env(
-            settings.eval.env, stored=is_stored("eval.env"), key="eval.env"
-        )
-        eval_config = env_preset(eval_env, dict(settings)).get("env_config", {}) | eval_config
-    evaluating = settings.model_copy(update={"env_config": eval_config})
-    eval_recipe = registry.make_recipe(eval_env or env, evaluating, wrappers)
-    sinks = [registry.find_sink(sink, stored=is_stored("sinks")) for sink in settings.sinks]
-    factory = settings.replay.factory
-    replay = factory and registry.find_replay(factory, stored=is_stored("replay.factory"))
-    record, writer_is_stored = settings.record, is_stored("record.writer")
-    watch = resolve_watch(settings, stored=writer_is_stored)
-    writer = (
-        None
-        if record.writer is None
-        else registry.find_writer(record.writer, stored=writer_is_stored)
-    )
-    _check_evaluation(settings, is_stored)
-    seed = seed_or_random(settings.seed)
-    workers, window = count_workers(settings), settings.window or max(20, settings.envs)
-    resolved = {
-        **settings.model_dump(exclude={"dir", "restore", "trust", "time_limit", *_NAMING_CODE}),
-        "version": CONFIG_VERSION,
-        "sinks": [sink.name for sink in sinks],
-        "eval": dict(settings.eval) | {"env": eval_env and eval_env.name},
-        "replay": settings.replay.model_dump(exclude={"keep", "factory"})
-        | {"factory": replay and replay.name},
-        "model": settings.model.model_dump() | {"encoder": encoder},
-        "record": dict(record)
-        | {
-            "dir": record.dir and record.dir.expanduser().absolute(),
-            "writer": writer and writer.name,
-        },
-        "policy_map": settings.policy_map,
-        "env": env.name,
-        "env_config": settings.env_config,
-        "wrappers": [{part.name: args} if args else part.name for part, args in wrappers],
-        "algo": algorithm.name,
-        "stop": settings.limits,
-        "seed": seed,
-        "workers": workers if settings.envs and settings.vectorize != "async" else settings.workers,
-        "window": window,
-    }
-    ordered = {key: resolved[key] for key in Settings.model_fields if key in resolved}
-    policy = registry.policy_of(algorithm)
-    kept, launched = names.storable(ordered), (0, 0)
-    if settings.launcher:
-        launched, workers = (workers, settings.envs), 0
-        settings = settings.model_copy(update={"envs": 0})
-    limits.check_network(settings)
-    return TrainingPlan(
-        settings,
-        seed,
-        workers,
-        recipe,
-        policy,
-        algorithm,
-        learn,
-        eval_recipe,
-        replay,
-        sinks,
-        window,
-        kept,
-        launched,
-        watch=watch,
-        find_algorithm=registry.LoadedLater(algorithm.value),
+        recipe = env or EnvRecipe("", _no_env)
+    if policy is None:
+        policy = registry.policy_of(algorithm) if algorithm else Component(None, "random")
+
+    return RunSpec(
+        settings=settings,
+        seed=seed_or_random(settings.seed),
+        workers=count_workers(settings) if env else 0,
+        recipe=recipe,
+        watch=resolve_watch(settings, stored=layers.is_stored("record.writer")),
+        policy=policy,
+        algorithm=algorithm,
+        learn=learn,
+        find_algorithm=_algorithm_finder(layers, algorithm),
+        code_names=code_names,
     )
 
 
-def _lay_settings(
-    env: Component,
-    algorithm: Component,
-    stored: Layer,
-    given: Sequence[Layer],
-    suggested: Sequence[Layer],
-) -> tuple[Settings, Any]:
-    """Also return the section `learn`, as the algorithm's `Settings`."""
-    usual = preset(env, algorithm, merge([stored, *given]))
-    if "env_config" in stored.values:  # That has whatever the preset added when the run began.
-        usual = Layer(usual.source, {k: v for k, v in usual.values.items() if k != "env_config"})
-    layers = [usual, *suggested, stored, *given]
-    values = merge(layers)
-    # A stop rule is not added to: a new one is meant instead of the old.
-    rules = (merge(group).get("stop") for group in (given, [stored], layers[:1]))
-    values["stop"] = next(rule for rule in rules if rule is not None)
-    schema = learn_schema(algorithm, values.get("learn"))
-    for key in values.keys() & schema.model_fields.keys() - Settings.model_fields.keys():
-        raise UsageError(f"unknown setting '{key}'. Did you mean 'learn.{key}'?")
-    settings = check(Settings, values, layers)
-    learn: Any = check(schema, settings.learn, layers, ("learn",))
-    settings = settings.model_copy(update={"learn": learn.model_dump()})
-    if settings.deterministic and not isinstance(learn, OnPolicySettings):
-        raise UsageError(
-            f"{algorithm.name} learns at its own pace while its envs act, so its runs can't be "
-            "deterministic. Leave that out; seed still gives every generator its start."
-        )
-    if settings.envs * learn.unroll > _MAX_ROWS:
-        raise UsageError(f"envs times learn.unroll is over {_MAX_ROWS:,} rows. Lower either.")
-    return settings, learn
+def find_env(layers: SettingLayers) -> Component:
+    """Return the env that `layers` name, for `resolve`."""
+    return registry.find_env(layers.value("env"), stored=layers.is_stored("env"))
 
 
-def _check_evaluation(settings: Settings, is_stored: Callable[[str], bool]) -> None:
-    has_none_to_lend = settings.deterministic or settings.launcher or not settings.envs
-    if settings.eval.every_steps and not settings.eval_envs and has_none_to_lend:
-        why = "would make it unrepeatable" if settings.deterministic else "are on other hosts"
-        raise UsageError(
-            f"eval.every_steps takes turns with the training envs, which here {why}. Give it "
-            "copies of its own, as with --set eval_envs=2."
-        )
-    usual = type(settings.eval)()
-    for key in () if settings.eval.every_steps else ("episodes", "seed", "metric", "goal"):
-        if getattr(settings.eval, key) != getattr(usual, key) and not is_stored(f"eval.{key}"):
-            raise UsageError(f"eval.{key} does nothing without eval.every_steps. Give that too.")
+def algorithm_preset(algorithm: Component, env: Component | None) -> Layer:
+    """Return an algorithm's settings for an env, with the env's own target as the stop rule.
+
+    They are in the class's attribute `presets`, by the env's id without its version. The built-in
+    algorithms read theirs from `algorithms/presets/NAME.yaml`. Only a registered env has an id.
+    """
+    presets: Mapping[str, Any] = registry.declared(algorithm, "presets", {})
+    source = f"the preset for {env.name}" if env else "the preset"
+    values: dict[str, Any] = {"stop": {}, **presets.get("default", {})}
+    if env is None or not isinstance(env.value, EnvSpec):
+        return Layer(source, values)
+    spec = env.value
+    family = "ALE" if _is_atari(spec) else spec.namespace or ""
+    env_id = f"{spec.namespace}/{spec.name}" if spec.namespace else spec.name
+    general_first = values, presets.get(family, {}), presets.get(env_id, {})
+    values = merge([Layer(source, each) for each in general_first])
+    if spec.reward_threshold is not None:
+        values["stop"] = {"return": spec.reward_threshold, **values["stop"]}
+    return Layer(source, values)
 
 
-def _check_hosts(settings: Settings, algorithm: Component) -> None:
-    has_guests = settings.listen or settings.launcher
-    if has_guests and settings.deterministic:
-        raise UsageError("guests come and go, so a run that has them can't be deterministic.")
-    for role in GUEST_ROLES:
-        if getattr(settings, role).place == "guest" and not settings.listen:
-            raise UsageError(f"{role}.place=guest needs a guest to join. Give --listen too.")
-    if settings.launcher and not (settings.envs and settings.workers != 0):
-        raise UsageError("the launcher places workers and their envs. Give at least 1 of each.")
-    if settings.learners > 1 and not registry.declared(algorithm, "shares_batches"):
-        raise UsageError(
-            f"{algorithm.name} can't share a batch among learners. Leave learners at 1, or for "
-            "an agent of your own, see docs/clusters.md."
-        )
-
-
-def learn_schema(algorithm: Component, given: Any = None) -> type[Section]:
-    """An agent that declares no `Settings` is on-policy, unless it is given a train ratio."""
-    has_ratio = isinstance(given, Mapping) and "train_ratio" in given
-    schema = registry.declared(
-        algorithm, "Settings", SequenceSettings if has_ratio else OnPolicySettings
-    )
-    kinds = OnPolicySettings, DigestSettings, TransitionSettings, SequenceSettings
-    if not (isinstance(schema, type) and issubclass(schema, kinds)):
-        raise UsageError(
-            f"{algorithm.name}.Settings must be a subclass of OnPolicySettings, DigestSettings, "
-            "TransitionSettings or SequenceSettings."
-        )
-    return schema
+def env_preset(env: Component | None, vectorize: Any = None) -> Layer:
+    """Return an Atari game's standard preprocessing. Its rewards are left for learners to clip."""
+    if env is None or not (isinstance(env.value, EnvSpec) and _is_atari(env.value)):
+        return Layer("the preset", {})
+    source = f"the preset for {env.name}"
+    if getattr(vectorize, "value", vectorize) == "vector_entry_point":  # It preprocesses by itself.
+        return Layer(source, {"env_config": {"reward_clipping": False}})
+    wrappers = ["AtariPreprocessing", {"FrameStackObservation": {"stack_size": 4}}]
+    return Layer(source, {"env_config": {"frameskip": 1}, "wrappers": wrappers})
 
 
 def usual_workers() -> int:
@@ -279,7 +128,7 @@ def usual_workers() -> int:
     Of two CPUs, half is too much to keep for a learner that mostly waits for its envs.
     """
     cpus = granted_cpus()
-    return cpus - (cpus > 2)
+    return cpus - 1 if cpus > 2 else cpus
 
 
 def count_workers(settings: Settings) -> int:
@@ -291,9 +140,69 @@ def count_workers(settings: Settings) -> int:
                 "most. Use fewer, or another mode."
             )
         workers = settings.envs
+    elif settings.workers is not None:
+        workers = min(settings.workers, settings.envs)
     else:
-        default = 1 if settings.is_vector else usual_workers()
-        workers = min(default if settings.workers is None else settings.workers, settings.envs)
+        workers = min(1 if settings.is_vector else usual_workers(), settings.envs)
     if not settings.launcher:
         limits.check_envs(settings, workers)
     return workers
+
+
+def _presets(
+    layers: SettingLayers, env: Component | None, algorithm: Component | None
+) -> list[Layer]:
+    """Return the algorithm's preset and the env's."""
+    presets = [
+        algorithm_preset(algorithm, env) if algorithm else Layer("the preset", {}),
+        env_preset(env, layers.value("vectorize")),
+    ]
+    if "env_config" in layers.stored.values:  # That has whatever they added when the run began.
+        return [_only(preset.nested().keys() - {"env_config"}, preset) for preset in presets]
+    return presets
+
+
+def _only(sections: Collection[str], layer: Layer) -> Layer:
+    values = {key: value for key, value in layer.nested().items() if key in sections}
+    return replace(layer, values=values)
+
+
+def _validate(
+    layers: SettingLayers, presets: list[Layer], schema: type[Schema], algorithm: Component | None
+) -> tuple[Schema, LearnSettings | None]:
+    """Merge all the layers and check them. With an algorithm, check `learn` by its `Settings`."""
+    in_order = [*presets, *layers.suggested, layers.stored, *layers.given]
+    values = merge(in_order)
+    # A stop rule is not added to: a new one is meant instead of the old.
+    rules = (merge(group).get("stop") for group in (layers.given, [layers.stored], presets))
+    values["stop"] = next((rule for rule in rules if rule is not None), {})
+    if algorithm is None:
+        return check(schema, values, in_order), None
+
+    learn_schema = registry.learn_schema(algorithm, values.get("learn"))
+    for key in values:
+        if key in learn_schema.model_fields and key not in schema.model_fields:
+            raise UsageError(f"unknown setting '{key}'. Did you mean 'learn.{key}'?")
+    settings = check(schema, values, in_order)
+    learn = check(learn_schema, settings.learn, in_order, ("learn",))
+    return settings.model_copy(update={"learn": learn.model_dump()}), learn
+
+
+def _algorithm_finder(
+    layers: SettingLayers, algorithm: Component | None
+) -> Callable[[], Any] | None:
+    """Return what gives the learner's class. That may import torch, so it waits to be called."""
+    if algorithm:
+        return registry.LoadedLater(algorithm.value)
+    if layers.value("algo") is None:
+        return None
+    return registry.algorithm_finder(layers.value("algo"), stored=layers.is_stored("algo"))
+
+
+def _is_atari(spec: EnvSpec) -> bool:
+    """Say whether an env is an Atari game, even by an older id such as `PongNoFrameskip-v4`."""
+    return spec.namespace == "ALE" or str(spec.entry_point).startswith("ale_py.")
+
+
+def _no_env() -> None:
+    """Take the place of an env's factory, in a spec from which no env is built."""

@@ -344,6 +344,18 @@ class Settings(Section):
         return 0 if self.eval.every_steps else self.eval_envs
 
     @property
+    def constant_eval_indices(self) -> range:
+        """The indices of those envs, which follow the training envs'."""
+        return range(self.envs, self.envs + self.constant_eval_envs)
+
+    @property
+    def periodic_eval_envs(self) -> int:
+        """How many envs play for `eval.every_steps`: `eval_envs`, or a quarter of the others."""
+        if not self.eval.every_steps:
+            return 0
+        return min(self.eval_envs or math.ceil(self.envs / 4), self.eval.episodes)
+
+    @property
     def limits(self) -> dict[str, float]:
         """The stop rule, less the limits that were set to null to be rid of them."""
         return {name: limit for name, limit in self.stop.items() if limit is not None}

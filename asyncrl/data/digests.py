@@ -1,6 +1,5 @@
 """What travels in place of unrolls when a policy does part of the learning where it acts."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from asyncrl.data.trees import Array
@@ -16,7 +15,7 @@ class Digest:
     results: list[Any]
 
 
-@dataclass(frozen=True)
+@message
 class Results:
     """The results of `digest` that were waiting, from any workers: `learn.batch` or more."""
 

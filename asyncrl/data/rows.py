@@ -7,7 +7,7 @@ marks an interruption. So an action was carried out exactly when the next row is
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import compress
 from typing import Any
 
@@ -63,7 +63,7 @@ class Unrolls:
         return ~self.is_first[1:]
 
 
-@dataclass(frozen=True)
+@message
 class Batch(Unrolls):
     """The unrolls that a learner gets. Treat its arrays as read-only."""
 

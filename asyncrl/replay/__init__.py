@@ -1,4 +1,4 @@
-"""Where experience waits for the learner: a queue on-policy, and a buffer off-policy."""
+"""Where experience waits for the learner. `source.py` says what each kind of replay must do."""
 
 from asyncrl.replay.buffer import Buffer, ReplaySpec
 

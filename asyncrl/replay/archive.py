@@ -18,15 +18,18 @@ _MAX_BYTES, _MAX_ROWS = 1 << 25, 1 << 16  # Of a file, which is copied in one go
 
 
 class ChunkStore(Protocol):
-    """Where the files are. Both methods raise `OSError`."""
+    """A place for numbered files of rows, each written once. Both methods raise `OSError`."""
 
     async def put(self, data: bytes) -> int:
         """Keep `data` durably, and return its number."""
 
-    async def get(self, number: int) -> bytes: ...
+    async def get(self, number: int) -> bytes:
+        """Return what `put` kept under `number`."""
 
 
 class FolderChunkStore:
+    """A `ChunkStore` in a folder of this host."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -47,7 +50,7 @@ class FolderChunkStore:
 
 
 class Archive:
-    """`buffer` may go on changing while it is saved."""
+    """Saves one buffer's rows in a chunk store, and loads them. It may change during a save."""
 
     def __init__(self, chunk_store: ChunkStore, buffer: Buffer) -> None:
         self._chunk_store = chunk_store

@@ -16,7 +16,7 @@ from asyncrl.replay.selectors import Fifo, Prioritized, Uniform
 from asyncrl.replay.storage import BEGIN_EMPTY, Storage, check_room
 
 _FLAGS = ("reward", "is_first", "is_last", "is_terminal")
-_PEEK_TRIES = 8
+_REPORT_TRIES = 8  # Starts that are tried for each sequence of a report.
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,9 @@ class ReplaySpec:
 
 
 class Buffer:
-    """An item is the rows that one sample needs: older frames, context, and then its own.
+    """A replay buffer: one ring of rows for all streams, from which a selector draws items.
+
+    An item is the rows that one sample needs: older frames, context, and then its own.
 
     To make a replay of your own, subclass this, and give the class as `replay.factory`.
     Only `spec`, `available`, `add`, `sample`, `prioritize`, `save` and `load` are public.
@@ -82,14 +84,15 @@ class Buffer:
         return (self._sequences if self.spec.length else self._transitions)(keys, weight, ids)
 
     def prioritize(self, keys: Array, priorities: Array) -> None:
+        """Give the samples with these keys new priorities, if the selector uses any."""
         self.selector.prioritize(keys, priorities)
 
-    def peek(self, count: int, length: int) -> Sequences | None:
-        """Return sequences from anywhere, if any that long are found, and disturb no selector."""
+    def report_batch(self, count: int, length: int) -> Sequences | None:
+        """Return sequences for a report, if any that long are found. No selector is disturbed."""
         held, rng = self.storage.ids, self._rng.spawn(1)[0]
         if not held:
             return None
-        keys = rng.integers(held.start, held.stop, count * _PEEK_TRIES)
+        keys = rng.integers(held.start, held.stop, count * _REPORT_TRIES)
         # One row more shows that even a lone row is not a blank.
         paths = self.storage.walk(keys, self._lead + self.spec.context + length)
         if not len(whole := paths[-1].nonzero()[0]):

@@ -1,98 +1,141 @@
-"""The on-policy queue: unrolls in, batches out, and budgets that bound the policy's lag."""
+"""The on-policy experience source, where unrolls become batches.
+
+An unroll is `learn.unroll` rows of one stream. A batch is unrolls side by side, `[T, B, ...]`.
+"""
 
 from collections import deque
-from collections.abc import Iterable
-from itertools import islice
+from collections.abc import Hashable, Iterable
 
-from asyncrl.data.rows import Unrolls, join_unrolls, slice_unrolls
+import numpy as np
+
+from asyncrl.data.rows import Batch, Unrolls, join_unrolls, slice_unrolls
+from asyncrl.data.scores import Scorekeeper
+from asyncrl.replay.source import AnyBatch, ExperienceSource, Feedback, LearnerBatch, SourceTraits
+from asyncrl.stats.utilisation import LAG, QUEUED
 
 
-class UnrollQueue:
-    """Decides which streams may make their next unroll, and when the learner gets a batch.
+class UnrollQueue(ExperienceSource[Unrolls]):
+    """A queue of unrolls, which hands each to the learner once, and bounds the policy's lag.
 
-    With `max_lag` 0, each live stream adds one unroll to a batch, and none acts during learning.
-    Above 0, a batch is the first `size` unrolls from any streams, and grants stop when those
-    being made, queued or learned from amount to `1 + max_lag` batches.
+    A stream needs a grant for each unroll that it makes. With `max_lag` 0, each live stream adds
+    one unroll to a batch, and none gets a grant while the learner works. Above 0, a batch is the
+    first `envs` unrolls from any streams, and grants stop when the unrolls that are being made,
+    queued or learned from amount to `1 + max_lag` batches.
 
-    The streams from `size` on are guests'. Each adds one to `size` while it is there.
+    Streams numbered from `envs` on are guests'. Each makes batches one larger while it is there.
     """
 
-    def __init__(self, size: int, max_lag: int) -> None:
-        self._own = size
-        self._visiting: set[int] = set()
+    def __init__(
+        self, *, envs: int, unroll: int, max_lag: int, deterministic: bool = False
+    ) -> None:
+        keeps_pace = max_lag == 0 or deterministic
+        super().__init__(
+            SourceTraits(unroll=unroll, max_lag=max_lag, keeps_pace=keeps_pace, keeps_order=True)
+        )
+        self._envs = envs
         self._max_lag = max_lag
-        self._acting = set(range(size))  # Every stream is expected, until it is known to be away.
-        self._asking: dict[int, None] = {}
-        self._ready: deque[Unrolls] = deque()
-        self._queued = 0
-        self._served: set[int] = set()  # The streams that have added to the next batch.
+        self._deterministic = deterministic
+        self._scorekeeper = Scorekeeper(envs)
+        self._guest_streams: set[int] = set()
+        self._acting = set(range(envs))  # Every stream is expected, until it is known to be down.
+        self._queue: deque[Unrolls] = deque()
+        self._queued = 0  # Unrolls, of which one entry of `_queue` may hold several.
+        self._in_next_batch: set[int] = set()
+        self._is_learning = True
         self._version = 0
-        self._learning = True
+        self._env_steps = 0
+        self._unreported: list[AnyBatch] = []
 
     @property
-    def _size(self) -> int:
-        return max(self._own + len(self._visiting), 1)
-
-    @property
-    def depth(self) -> float:
-        """How many batches wait."""
-        return self._queued / self._size
+    def _batch_size(self) -> int:
+        """How many unrolls make a batch."""
+        return max(self._envs + len(self._guest_streams), 1)
 
     def ask(self, streams: Iterable[int]) -> None:
-        """Note that `streams` want a grant."""
-        for stream in streams:
-            self._acting.discard(stream)
-            self._asking[stream] = None
-            if stream >= self._own:
-                self._visiting.add(stream)
-
-    def put(self, unrolls: Unrolls) -> None:
-        """Take finished unrolls."""
-        self._acting.difference_update(streams := unrolls.streams.tolist())
-        self._served.update(streams)
-        self._queued += len(streams)
-        self._ready.append(unrolls)
+        asking = list(streams)
+        self.waiting.add(asking)
+        self._acting.difference_update(asking)
+        self._guest_streams.update(stream for stream in asking if stream >= self._envs)
 
     def forget(self, streams: Iterable[int]) -> None:
-        """Stop waiting for `streams`, whose envs are down, and take back their grants."""
-        for stream in streams:
-            self._acting.discard(stream)
-            self._asking.pop(stream, None)
-            self._visiting.discard(stream)
-
-    def learner_is_free(self, version: int) -> None:
-        """Note that the learner has published `version` of the weights, and wants a batch."""
-        self._version, self._learning = version, False
+        gone = list(streams)
+        self.waiting.remove(gone)
+        self._acting.difference_update(gone)
+        self._guest_streams.difference_update(gone)
 
     def grant(self) -> tuple[list[int], int]:
-        """Return the streams that may now make an unroll, and the oldest version they may use."""
         if self._max_lag == 0:
-            chosen = [] if self._learning else [s for s in self._asking if s not in self._served]
-            version = self._version
+            chosen = [] if self._is_learning else self.waiting.take(skip=self._in_next_batch)
+            oldest_version = self._version
         else:
-            ahead = self._queued + len(self._acting) + self._size * self._learning
-            chosen = list(islice(self._asking, max((1 + self._max_lag) * self._size - ahead, 0)))
-            version = self._version + ahead // self._size - self._max_lag
-        for stream in chosen:
-            del self._asking[stream]
+            size = self._batch_size
+            under_way = len(self._acting) + self._queued + (size if self._is_learning else 0)
+            room = max((1 + self._max_lag) * size - under_way, 0)
+            chosen = self.waiting.take(room)
+            # These unrolls will be learned from after the whole batches that are ahead of them.
+            oldest_version = self._version + under_way // size - self._max_lag
         self._acting.update(chosen)
-        return chosen, version
+        return chosen, oldest_version
 
-    def take(self) -> Unrolls | None:
-        """Return the learner's next batch, if it is due. Call `grant` first."""
-        queued = self._queued
-        due = queued >= self._size if self._max_lag else queued and not self._acting
-        if self._learning or not due:
-            return None
-        parts, wanted = [], self._size if self._max_lag else queued
-        self._queued -= wanted
-        self._served.clear()
-        while wanted:
-            unrolls = self._ready.popleft()
-            if len(unrolls.streams) > wanted:
-                self._ready.appendleft(slice_unrolls(unrolls, slice(wanted, None)))
-                unrolls = slice_unrolls(unrolls, slice(wanted))
-            parts.append(unrolls)
-            wanted -= len(unrolls.streams)
-        self._learning = True
-        return join_unrolls(parts)
+    def add(self, experience: Unrolls, sender: Hashable) -> None:
+        streams = experience.streams.tolist()
+        self._acting.difference_update(streams)
+        self._in_next_batch.update(streams)
+        self._queued += len(streams)
+        self._queue.append(experience)
+
+    def feedback(self, feedback: Feedback) -> None:
+        self.utilisation.add(QUEUED, self._queued / self._batch_size)
+        self._is_learning = False
+        self._version = feedback.version
+        self._env_steps = feedback.trained_steps + feedback.stale_steps
+
+    def next_batches(self) -> list[LearnerBatch]:
+        if self._is_learning:
+            return []
+        if self._max_lag == 0:
+            count = 0 if self._acting else self._queued
+        else:
+            count = self._batch_size if self._queued >= self._batch_size else 0
+        if not count:
+            return []
+        self._is_learning = True
+        self._in_next_batch.clear()
+        return [self._make_batch(self._take_unrolls(count))]
+
+    def report_batches(self) -> dict[str, list[AnyBatch]]:
+        """Return the learner's newest batch, unless that has been reported on."""
+        batches = self._unreported
+        self._unreported = []
+        return {"": batches}
+
+    def _take_unrolls(self, count: int) -> Unrolls:
+        """Remove the `count` oldest unrolls from the queue, and put them side by side."""
+        self._queued -= count
+        taken = []
+        while count:
+            unrolls = self._queue.popleft()
+            if len(unrolls.streams) > count:
+                self._queue.appendleft(slice_unrolls(unrolls, slice(count, None)))
+                unrolls = slice_unrolls(unrolls, slice(count))
+            taken.append(unrolls)
+            count -= len(unrolls.streams)
+        return join_unrolls(taken)
+
+    def _make_batch(self, unrolls: Unrolls) -> LearnerBatch:
+        """Mark the steps to train on: those that were carried out, by weights not too old."""
+        if self._deterministic:  # They come in the order in which the workers finished.
+            unrolls = slice_unrolls(unrolls, np.argsort(unrolls.streams))
+        lag = self._version - unrolls.version
+        valid = unrolls.stepped & (lag <= self._max_lag)
+        batch = Batch(**vars(unrolls), valid=valid, env_steps=self._env_steps)
+        self.utilisation.add(LAG, float(lag.mean()))
+        self._unreported = [batch]
+
+        trained = int(valid.sum())
+        stale = int(unrolls.stepped.sum()) - trained
+        counts = {"iterations": 1, "trained_steps": trained, "stale_steps": stale}
+        # Workers report episodes too, but in an order that depends on timing.
+        scores = self._scorekeeper.add(batch) if self._deterministic else []
+        episodes = [(score.episode_return, score.length) for score in scores if not score.crashed]
+        return LearnerBatch(batch, counts, episodes=episodes)

@@ -1,93 +1,100 @@
-"""Several learners, a process each, as one role. The first leads, and the others do as it does."""
+"""Several learners as one role, a process each, in a `torch.distributed` group.
+
+The leader is an ordinary learner. It broadcasts its first state and each batch to the followers,
+which do just as it does. How they share a batch and average gradients is the algorithm's business.
+"""
 
 import os
 import secrets
 import socket
-from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial
 from importlib import import_module
-from typing import Any, TypeVar
 
 import anyio
 
 from asyncrl.actors import Actor
 from asyncrl.concurrency import OwnThread, open_tasks
-from asyncrl.data import Batch
 from asyncrl.errors import UsageError
+from asyncrl.replay.source import AnyBatch
 from asyncrl.roles.agent import Agent, LearnerSpec
+from asyncrl.roles.learner import run_learner
 from asyncrl.roles.messages import DATA_PARALLEL, Begin
-from asyncrl.wire import Switchboard, decode, encode
-
-Plan = TypeVar("Plan", bound=LearnerSpec)
+from asyncrl.wire import Link, Switchboard, decode, encode
 
 _FOR_EVER = timedelta(days=365)  # A batch may be long in coming. A death ends them all anyway.
 
 
-async def run_leader(
-    run: Callable[[Plan, Switchboard, Actor], Coroutine[Any, Any, object]],
-    plan: Plan,
-    board: Switchboard,
-    actor: Actor,
-) -> None:
-    """Serve `DATA_PARALLEL`, and `run` a learner that passes all it is given on to the others."""
-    meeting = f"{board.folder}/crew-{secrets.token_hex(6)}"
+async def run_leader(spec: LearnerSpec, board: Switchboard, actor: Actor) -> None:
+    """Run the learner of rank 0, and tell the others where the group meets."""
+    rendezvous = f"{board.folder}/group-{secrets.token_hex(6)}"
+
+    async def send_rendezvous(link: Link[str, None]) -> None:
+        await link.send(rendezvous)
+
     async with open_tasks() as tasks:
-        tasks.start_soon(board.serve, DATA_PARALLEL, lambda link: link.send(meeting))
-        plan = await anyio.to_thread.run_sync(_join_group, plan, meeting, 0)
-        await run(replace(plan, data_parallel=_Orders()), board, actor)
+        tasks.start_soon(board.serve, DATA_PARALLEL, send_rendezvous)
+        spec = await anyio.to_thread.run_sync(_join_group, spec, rendezvous, 0)
+        await run_learner(replace(spec, followers=_Followers()), board, actor)
 
 
-async def run_follower(plan: LearnerSpec, rank: int, board: Switchboard, actor: Actor) -> None:
+async def run_follower(spec: LearnerSpec, rank: int, board: Switchboard, actor: Actor) -> None:
+    """Run a learner of a higher rank, which learns from whatever the leader broadcasts."""
     with await board.connect(DATA_PARALLEL) as link:
-        meeting = await link.receive()
-    plan = await anyio.to_thread.run_sync(_join_group, plan, meeting, rank)
+        rendezvous = await link.receive()
+    spec = await anyio.to_thread.run_sync(_join_group, spec, rendezvous, rank)
     async with OwnThread().running(abandon_on_cancel=True) as thread:
-        await thread.call(_obey, plan)
+        await thread.call(_follow_leader, spec)
     await anyio.sleep_forever()  # The leader has ended, and will say why.
 
 
-class _Orders:
+class _Followers:
+    """The leader's end of the broadcasts."""
+
     def __init__(self) -> None:
         self._is_learning = False
 
-    def give(self, order: Any) -> None:
+    def send(self, work: Begin | AnyBatch) -> None:
         if self._is_learning:
             raise RuntimeError("the learners were stopped within a batch, and are out of step")
-        _broadcast(vars(order) if isinstance(order, Batch) else order)
-        self._is_learning = not isinstance(order, Begin)
+        _broadcast(encode(work))
+        self._is_learning = not isinstance(work, Begin)
 
-    def done(self) -> None:
+    def end_batch(self) -> None:
         self._is_learning = False
 
 
-def _obey(plan: LearnerSpec) -> None:
+def _follow_leader(spec: LearnerSpec) -> None:
     agent = None
     while True:
         try:
-            order = _broadcast(None)
-        except RuntimeError:
+            work: Begin | AnyBatch = decode(bytes(_broadcast(b"")))
+        except RuntimeError:  # The leader has gone.
             return
-        if isinstance(order, Begin):
-            agent = Agent(plan, order)
+        if isinstance(work, Begin):
+            agent = Agent(spec, work)
         elif agent:
-            agent.learn(Batch(**order) if isinstance(order, dict) else order)
-            agent.account()
+            agent.learn(work)
+            agent.take_results()
 
 
-def _broadcast(order: Any) -> Any:
-    """Torch's own way of sending objects is pickle."""
-    torch, data = import_module("torch"), bytearray(encode(order))
-    torch.distributed.broadcast(size := torch.tensor(len(data)), 0)
-    data += bytes(int(size) - len(data))
-    torch.distributed.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0)
-    return decode(bytes(data)) if order is None else None
+def _broadcast(data: bytes) -> bytearray:
+    """Return the leader's `data` on every rank. Torch's own way of sending objects is pickle."""
+    torch = import_module("torch")
+    size = torch.tensor(len(data))
+    torch.distributed.broadcast(size, 0)
+    buffer = bytearray(data.ljust(int(size), b"\0"))
+    torch.distributed.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0)
+    return buffer
 
 
-def _join_group(plan: Plan, meeting: str, rank: int) -> Plan:
-    """Return the plan of that learner. On GPUs, each has its own, counting from `device`."""
-    torch, agent = import_module("torch"), plan.agent
+def _join_group(spec: LearnerSpec, rendezvous: str, rank: int) -> LearnerSpec:
+    """Join the process group, and return the spec of the learner of that rank.
+
+    On GPUs each learner has its own, counting from `device`.
+    """
+    torch = import_module("torch")
+    agent = spec.agent
     device = import_module("asyncrl.nets.tensors").choose_device(agent.device)
     if device.type == "cuda":
         device = torch.device("cuda", (device.index or 0) + rank)
@@ -97,8 +104,11 @@ def _join_group(plan: Plan, meeting: str, rank: int) -> Plan:
     # Neither backend checks who calls, so they must not listen beyond loopback.
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-    start = partial(torch.distributed.init_process_group, timeout=_FOR_EVER)
-    store = torch.distributed.FileStore(meeting, agent.learners)
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    start(backend, store=store, rank=rank, world_size=agent.learners)
-    return replace(plan, agent=replace(agent, rank=rank, device=str(device)))
+    torch.distributed.init_process_group(
+        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+        store=torch.distributed.FileStore(rendezvous, agent.learners),
+        rank=rank,
+        world_size=agent.learners,
+        timeout=_FOR_EVER,
+    )
+    return replace(spec, agent=replace(agent, rank=rank, device=str(device)))

@@ -1,6 +1,6 @@
 """The messages that roles exchange, and at the end, the services on which they do so.
 
-`Rows` and `Unrolls`, which users see too, are in `data`.
+`Rows` and `Unrolls`, which users see too, are in `data`. `Feedback` is with the experience source.
 """
 
 from dataclasses import field
@@ -8,25 +8,39 @@ from typing import Any
 
 from asyncrl.data.digests import Digest
 from asyncrl.data.rows import Rows, Unrolls
-from asyncrl.data.samples import Samples, Sequences
 from asyncrl.data.trees import Array, Tree
 from asyncrl.envs.attributes import Query
+from asyncrl.replay.source import AnyBatch, Feedback, LearnerBatch
 from asyncrl.roles.answers import Answer
 from asyncrl.stats.faults import Fault
 from asyncrl.wire import Service, message
 
+# Between a worker and whoever acts for it.
+
+
+@message
+class Described:
+    """The spaces, which open a worker's messages and the learner's weights."""
+
+    spaces: dict[str, Any]
+    overlaps: bool = False
+    """Whether the worker's envs step at the same time, each at its own pace."""
+    stop: int = 0
+    """The index after that of the worker's last env."""
+
 
 @message
 class Actions:
+    """The answer to rows: an action for each of `streams`, and the policy's events."""
+
     streams: Array
     action: Tree
     events: dict[str, Array]
-    """The policy's."""
 
 
 @message
 class Reset:
-    """Begin new episodes. The worker sends this back, ahead of their first rows."""
+    """A request to begin new episodes. The worker sends it back, ahead of their first rows."""
 
     streams: Array
     scored: bool = True
@@ -34,8 +48,41 @@ class Reset:
 
 
 @message
+class StreamsDown:
+    """Word that these streams' envs are down for a while, so nobody should wait for them."""
+
+    streams: list[int]
+
+
+# Between an inference server and replay, the learner and the confirmation of a stop.
+
+
+@message
+class Ask:
+    """A request for a grant for each of these streams."""
+
+    streams: list[int]
+
+
+@message
+class Grant:
+    """Leave for these streams to make one unroll each, with weights no older than `version`."""
+
+    streams: list[int]
+    version: int
+
+
+@message
+class Weights:
+    """A policy's weights. On-policy `version` counts iterations, and off-policy updates."""
+
+    version: int
+    arrays: dict[str, Array]
+
+
+@message
 class Round:
-    """Have each env play one episode with these weights, of `max_steps` at most."""
+    """A request to have each env play one episode with these weights, of `max_steps` at most."""
 
     weights: dict[str, Array]
     explore: bool
@@ -46,125 +93,54 @@ class Round:
 
 @message
 class Played:
+    """The answer to a `Round`."""
+
     returns: list[float]
-    """Of the episodes that finished, or reached `max_steps`."""
+    """The returns of the episodes that finished, or reached `max_steps`."""
     crashed: list[float]
     """What each of the others had earned."""
 
 
 @message
 class Resume:
-    pass
+    """Word that there are no more rounds, and training goes on."""
+
+
+# Between the learner and replay.
 
 
 @message
-class StreamsDown:
-    """These streams' envs are down for a while, so nobody should wait for them."""
+class Batches:
+    """Batches for the learner's prefetch queue."""
 
-    streams: list[int]
-
-
-@message
-class Ask:
-    streams: list[int]
+    batches: list[LearnerBatch]
 
 
 @message
-class Grant:
-    """These streams may make one unroll each, with weights no older than `version`."""
-
-    streams: list[int]
-    version: int
+class ReportRequest:
+    """A request for `ReportBatches`."""
 
 
 @message
-class Ready:
-    """The learner has published `version` of the weights, and wants a batch."""
+class ReportBatches:
+    """Batches for the agent's `report`, by the prefix of the names to report under."""
 
-    version: int
-
-
-@message
-class Trained:
-    rows: int
-    """By the whole run."""
-    priorities: list[tuple[Array, Array]]
-    """Keys, and their new priorities."""
-    version: int = 0
-    """Of the learner's weights."""
+    batches: dict[str, list[AnyBatch]]
 
 
-@message
-class Sampled:
-    batches: list[Samples]
-
-
-@message
-class Peek:
-    pass
-
-
-@message
-class Peeked:
-    """Batches for the agent's report, by the prefix of the names to report under."""
-
-    batches: dict[str, list[Sequences]]
-
-
-@message
-class Restore:
-    spaces: dict[str, Any]
-    state: dict[str, Any] | None
-    env_steps: int
-
-
-@message
-class Store:
-    pass
-
-
-@message
-class Stored:
-    state: dict[str, Any] | None
-    """What a checkpoint is to hold, if there is anything new."""
-    faults: list[Fault]
-
-
-@message
-class Described:
-    spaces: dict[str, Any]
-    overlaps: bool = False
-    """Whether the envs move at the same time, each at its own pace."""
-    stop: int = 0
-    """The index after that of the worker's last env."""
-
-
-@message
-class RegisterEnvs:
-    first: int
-    """The index of the worker's first env."""
-
-
-@message
-class Assigned:
-    values: dict[str, dict[int, Any]]
-    """The attributes that were set, by name and by the env's index."""
-
-
-@message
-class Weights:
-    version: int
-    arrays: dict[str, Array]
+# Between the coordinator and the other roles.
 
 
 @message
 class WorkerStats:
-    """News from a worker. `step_calls` is its total, so it can be repeated or missed harmlessly."""
+    """What has happened in a worker since its last message. Other roles send faults this way."""
 
     worker: int = -1
-    """Its number, or -1 if the news is another role's."""
+    """The worker's number, or -1 if the sender is another role."""
     step_calls: int = 0
+    """The worker's total, so that a message can be repeated or missed without miscounting."""
     episodes: list[tuple[float, int]] = field(default_factory=list)
+    """The return and length of each episode that has ended."""
     counts: dict[str, int] = field(default_factory=dict)
     faults: list[Fault] = field(default_factory=list)
     logs: list[dict[str, float]] = field(default_factory=list)
@@ -175,7 +151,7 @@ class WorkerStats:
     statistics: dict[str, Any] | None = None
     """What the envs' events have added to the epoch, if they are monitored."""
     utilisation: dict[str, tuple[float, float]] = field(default_factory=dict)
-    """For `Utilisation.merge`. Other roles send tallies of these alone."""
+    """Sums for `Utilisation.merge`."""
     mistake: str | None = None
     """What is wrong with how the env is written, should it prove to work nowhere."""
     envs_down: int = 0
@@ -184,7 +160,7 @@ class WorkerStats:
 
 @message
 class Snapshot:
-    """The learner between two iterations: the policy to hand over, and what `Learner.save` gave."""
+    """The learner between two batches: the policy to hand over, and what `Learner.save` gave."""
 
     weights: dict[str, Array]
     state: dict[str, Any]
@@ -192,36 +168,84 @@ class Snapshot:
 
 @message
 class Begin:
+    """What a learner starts from: the spaces, any saved state, and the run's counters."""
+
     spaces: dict[str, Any]
     state: dict[str, Any] | None
     counts: dict[str, int]
 
 
 @message
+class SnapshotRequest:
+    """A request for a snapshot, as soon as the learner is between two batches."""
+
+    number: int
+    halt: bool
+    """Whether to learn no more after it."""
+
+
+@message
 class Learned:
-    """The learner has been built, or has done what `counts` says."""
+    """What the learner has done since its last message. Its first holds only a snapshot."""
 
     snapshot: Snapshot | None = None
     counts: dict[str, int] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
     episodes: list[tuple[float, int]] = field(default_factory=list)
     report: dict[str, Array] = field(default_factory=dict)
+    """The arrays of the agent's `report`."""
     faults: list[Fault] = field(default_factory=list)
-    answers: int = 0
-    """The number of the `Save` that `snapshot` is for."""
-
-
-@message
-class Save:
-    number: int
-    halt: bool
-    """Whether to learn no more."""
+    answers: SnapshotRequest | None = None
+    """The request that `snapshot` is for, if any."""
 
 
 @message
 class Proceed:
-    pass
+    """Leave for an on-policy learner to publish its weights, and to ask for its next batch."""
 
+
+@message
+class OpenReplay:
+    """What replay starts from: the spaces, what it last saved, and the run's age."""
+
+    spaces: dict[str, Any]
+    saved: dict[str, Any] | None
+    env_steps: int
+
+
+@message
+class SaveReplay:
+    """A request for replay to save."""
+
+
+@message
+class ReplaySaved:
+    """The answer to `OpenReplay` or `SaveReplay`."""
+
+    state: dict[str, Any] | None
+    """What a checkpoint is to hold, if there is anything new."""
+    faults: list[Fault]
+
+
+# Between a worker and the env RPC.
+
+
+@message
+class RegisterEnvs:
+    """A worker's first message, which says whose queries it takes."""
+
+    first: int
+    """The index of the worker's first env."""
+
+
+@message
+class Assigned:
+    """The attributes that were set before a worker started, by name and by the env's index."""
+
+    values: dict[str, dict[int, Any]]
+
+
+# The services. Each has the type of what its clients send, and of what they get.
 
 FromWorker = Described | Rows | StreamsDown | Reset
 ToWorker = Actions | Reset
@@ -258,6 +282,14 @@ CHUNKS: Service[bytes | int, Answer] = Service("chunks")
 DATA_PARALLEL: Service[None, str] = Service("data-parallel")
 """Served by the first of several learners. It tells the others where their process group meets."""
 
-BATCHES: Service = Service("batches")
-ARCHIVE: Service = Service("archive")
-CONTROL: Service = Service("control")
+FromLearner = Feedback | ReportRequest
+ToLearner = Batches | ReportBatches
+BATCHES: Service[FromLearner, ToLearner] = Service("batches")
+"""Served by replay. The learner begins with `Feedback`, and sends more as it uses up `Batches`."""
+
+FromCoordinator = Begin | SnapshotRequest | Proceed
+CONTROL: Service[Learned, FromCoordinator] = Service("control")
+"""Served by the coordinator. The learner gets `Begin`, and then tells of all that it learns."""
+
+ARCHIVE: Service[ReplaySaved, OpenReplay | SaveReplay] = Service("archive")
+"""Served by the coordinator. Replay gets `OpenReplay`, then each `SaveReplay`, and answers all."""

@@ -69,7 +69,7 @@ class Referee:
         """Called while the envs that are to move next are at rest."""
         self.on_stats: Callable[[WorkerStats], None] = lambda stats: None
         envs = len(match.streams)
-        self._reports = WorkerReports(self.take_stats, match.spaces)
+        self._reports = WorkerReports(self.take_stats, expected=match.spaces)
         self._match, self._metrics = match, metrics
         self._is_joint = bool(match.spaces and match.spaces.policy_map)
         self._on_episode = on_episode

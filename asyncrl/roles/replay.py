@@ -1,210 +1,229 @@
-"""Off-policy replay: stores unrolls, keeps the learner stocked, and holds both to a ratio."""
+"""The replay role: it connects an experience source to the inference servers and the learner.
 
-from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+The source decides everything: which streams may step, and what a batch is. This role only carries
+its messages. See `replay/source.py`.
+"""
 
-import numpy as np
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import anyio
 
 from asyncrl.actors import Actor
-from asyncrl.algorithms.settings import OffPolicySettings, Schedule, value_at
-from asyncrl.concurrency import Bell, open_tasks
+from asyncrl.concurrency import open_tasks
+from asyncrl.data.digests import Digest
 from asyncrl.data.rows import Unrolls
-from asyncrl.data.samples import split_samples
-from asyncrl.data.spaces import Space, Spaces
-from asyncrl.data.trees import Array
-from asyncrl.errors import UsageError
-from asyncrl.replay.archive import Archive, ChunkStore
-from asyncrl.replay.buffer import Buffer, ReplaySpec
-from asyncrl.replay.frames import Frames
-from asyncrl.replay.gate import EvaluationGate, Gate
-from asyncrl.replay.limiter import Limiter
-from asyncrl.replay.storage import check_room
-from asyncrl.roles.grants import Grants
+from asyncrl.data.spaces import Spaces
+from asyncrl.replay.archive import ChunkStore
+from asyncrl.replay.source import ExperienceSource, Feedback, WaitingStreams
 from asyncrl.roles.messages import (
     ARCHIVE,
     BATCHES,
     EVAL_UNROLLS,
     UNROLLS,
-    Peek,
-    Peeked,
-    Restore,
-    Sampled,
-    Stored,
-    Trained,
+    Ask,
+    Batches,
+    FromInference,
+    FromLearner,
+    Grant,
+    OpenReplay,
+    ReplaySaved,
+    ReportBatches,
+    ReportRequest,
+    SaveReplay,
+    StreamsDown,
+    ToLearner,
 )
 from asyncrl.roles.utilisation import report_utilisation
 from asyncrl.stats.faults import Fault
-from asyncrl.stats.metrics import EVAL
-from asyncrl.stats.utilisation import LAG, Utilisation
 from asyncrl.wire import Link, Outbox, Switchboard, WireError
 
-_STOCK_BYTES = 1 << 26  # Of the batches that a learner holds, unless that is fewer than two.
 
+@dataclass(frozen=True, kw_only=True)
+class ReplayRoleSpec:
+    """What the replay role is built from."""
 
-@dataclass(frozen=True)
-class ReplayPlan:
-    """`specs` make the spec of the `training` buffer, and maybe of one for `evaluation`."""
-
-    factory: Callable[[ReplaySpec], Buffer]
-    specs: dict[str, Callable[[Space], ReplaySpec]]
-    learn: dict[str, Any]
-    """The values of `OffPolicySettings`."""
-    batch_rows: int
+    make_source: Callable[[], ExperienceSource[Any]]
     envs: int
     eval_envs: int
-    beta: Schedule
-    report_batches: int
-    report_length: int
-    chunk_store: Callable[[Switchboard], ChunkStore] | None
-    """Gives the place where rows are saved, if they are."""
+    """The envs that play beside training all the time."""
+    open_store: Callable[[Switchboard], ChunkStore] | None
+    """Returns the place where the source may keep files. None means that it is to save nothing."""
 
 
-async def run_replay(plan: ReplayPlan, board: Switchboard, actor: Actor) -> None:
-    """Go on from the newest save; then serve `UNROLLS`, `EVAL_UNROLLS` and `BATCHES`."""
-    server = _Server(plan, plan.chunk_store(board) if plan.chunk_store else None, actor)
+async def run_replay(spec: ReplayRoleSpec, board: Switchboard, actor: Actor) -> None:
+    """Open a new source from its last save, and then serve it until cancelled."""
+    source = spec.make_source()
+    store = spec.open_store(board) if spec.open_store else None
+    server = _ReplayServer(source, store, _EvaluationPacer(spec.envs, spec.eval_envs), actor)
     async with open_tasks() as tasks:
-        tasks.start_soon(board.stay_linked, ARCHIVE, server.keep_archives)
-        await server.bell.until(lambda: server.buffers)
-        tasks.start_soon(board.serve, UNROLLS, server.training.attend)
-        tasks.start_soon(board.serve, EVAL_UNROLLS, server.evaluation.attend)
-        tasks.start_soon(board.serve, BATCHES, server.attend_learner)
-        tasks.start_soon(report_utilisation, server.utilisation, board)
+        tasks.start_soon(board.stay_linked, ARCHIVE, server.follow_coordinator)
+        await server.opened.wait()
+        tasks.start_soon(board.serve, UNROLLS, server.training.serve)
+        tasks.start_soon(board.serve, EVAL_UNROLLS, server.evaluation.serve)
+        tasks.start_soon(board.serve, BATCHES, server.serve_learner)
+        tasks.start_soon(report_utilisation, source.utilisation, board)
 
 
-def _build_buffers(plan: ReplayPlan, space: Space) -> dict[str, Buffer]:
-    specs = {name: spec(space) for name, spec in plan.specs.items()}
-    row_bytes = Frames(space, specs["training"].frames).row_bytes
-    check_room(sum(spec.capacity for spec in specs.values()), row_bytes)
-    buffers = {name: plan.factory(spec) for name, spec in specs.items()}
-    if not all(isinstance(buffer, Buffer) for buffer in buffers.values()):
-        raise UsageError("replay.factory must return an asyncrl.replay.Buffer. Subclass that.")
-    return buffers
+class _ReplayServer:
+    """Passes each message to the source, and then sends whatever that has made due."""
 
-
-class _Server:
-    def __init__(self, plan: ReplayPlan, chunk_store: ChunkStore | None, actor: Actor) -> None:
-        self._plan = plan
-        self._chunk_store = chunk_store
+    def __init__(
+        self,
+        source: ExperienceSource[Any],
+        store: ChunkStore | None,
+        pacer: "_EvaluationPacer",
+        actor: Actor,
+    ) -> None:
+        self.training = _GrantServer(source, self._add_training, self._send_what_is_due)
+        self.evaluation = _GrantServer(pacer, self._add_evaluation, self._send_what_is_due)
+        self.opened = anyio.Event()
+        self._source = source
+        self._store = store
+        self._pacer = pacer
         self._actor = actor
-        self._learn = learn = OffPolicySettings(**plan.learn)
-        self._limiter = Limiter(learn.train_ratio, plan.batch_rows, learn.warmup, learn.ahead)
-        self._pace = EvaluationGate(plan.envs, plan.eval_envs)
-        self.training = Grants(Gate(self._envs_may_step), self._take_training, self._dispatch)
-        self.evaluation = Grants(self._pace, self._take_evaluation, self._dispatch)
-        self.buffers: dict[str, Buffer] = {}
-        self.bell = Bell()
-        self._archives: dict[str, Archive] = {}
-        self._senders: dict[int, Link] = {}
-        self._learner: Outbox | None = None
-        self._handed_out: deque[Array] = deque(maxlen=max(learn.ahead, 2))  # Each batch's keys.
-        self._env_steps = self._version = 0
-        self.utilisation = Utilisation()
+        self._learner: Outbox[ToLearner] | None = None
 
-    async def keep_archives(self, link: Link) -> None:
-        restore: Restore = await link.receive()
-        await link.send(Stored(None, [] if self.buffers else await self._restore(restore)))
+    async def follow_coordinator(self, link: Link[ReplaySaved, OpenReplay | SaveReplay]) -> None:
+        """Open the source, unless the coordinator has only restarted; then save it when asked."""
+        request = await link.expect(OpenReplay)
+        problems = []
+        if not self.opened.is_set():
+            spaces = Spaces.restore(request.spaces)
+            problems = await self._source.open(
+                spaces, request.env_steps, request.saved, self._store
+            )
+            self.opened.set()
+        await link.send(ReplaySaved(None, [Fault("replay", problem) for problem in problems]))
         while True:
-            await link.receive()
-            await link.send(await self._store())
+            await link.expect(SaveReplay)
+            await link.send(await self._save())
 
-    async def attend_learner(self, link: Link) -> None:
-        hello: Trained = await link.receive()
-        self._limiter.meet_learner(hello.rows)
-        self._version = hello.version
-        self._learner = outbox = Outbox()
+    async def serve_learner(self, link: Link[ToLearner, FromLearner]) -> None:
+        """Send batches to one learner and take its feedback, until another takes its place."""
+        self._source.feedback(await link.expect(Feedback))
+        outbox: Outbox[ToLearner] = Outbox()
+        self._learner = outbox
         async with open_tasks() as tasks:
             tasks.start_soon(outbox.deliver, link)
             while self._learner is outbox:
-                self._dispatch()
+                self._send_what_is_due()
                 match await link.receive():
-                    case Trained(rows, priorities, version) if self._learner is outbox:
-                        self._version = version
-                        self._limiter.note_trained(rows)
-                        for keys, values in priorities:
-                            self.buffers["training"].prioritize(keys, values)
-                    case Peek():
-                        outbox.post(self._peek())
+                    case Feedback() as feedback if self._learner is outbox:
+                        self._source.feedback(feedback)
+                    case ReportRequest():
+                        outbox.post(ReportBatches(self._source.report_batches()))
             tasks.cancel_scope.cancel()
 
-    async def _restore(self, restore: Restore) -> list[Fault]:
-        plan, space = self._plan, Spaces.restore(restore.spaces).observation
-        buffers = _build_buffers(plan, space)
-        problems = []
-        if self._chunk_store:
-            self._archives = {name: Archive(self._chunk_store, b) for name, b in buffers.items()}
-            if state := restore.state:
-                self._limiter.load(state["limiter"])
-                for name in buffers.keys() & state["buffers"].keys():
-                    problems += await self._archives[name].load(state["buffers"][name])
-        self.buffers, self._env_steps = buffers, restore.env_steps
-        self.bell.ring()
-        return [Fault("replay", problem) for problem in problems]
-
-    async def _store(self) -> Stored:
-        if not self._archives:
-            return Stored(None, [])
-        limiter, batches = self._limiter.save(), list(self._handed_out)
-        untrained = batches[max(len(batches) - self._limiter.batches_held, 0) :]
-        self.buffers["training"].selector.note_untrained(np.array(untrained, np.int64).ravel())
+    async def _save(self) -> ReplaySaved:
         try:
-            buffers = {name: await archive.save() for name, archive in self._archives.items()}
+            return ReplaySaved(await self._source.save(), [])
         except (OSError, WireError) as error:
-            return Stored(None, [Fault("replay", f"could not save its new rows: {error}")])
-        return Stored({"limiter": limiter, "buffers": buffers}, [])
+            return ReplaySaved(None, [Fault("replay", f"could not save its new rows: {error}")])
 
-    def _take_training(self, unrolls: Unrolls, sender: Link) -> None:
-        if self._learn.clip_rewards:
-            unrolls = replace(unrolls, reward=unrolls.reward.clip(-1, 1))
-        self.buffers["training"].add(self._mark_breaks(unrolls, sender))
-        self._pace.count(unrolls, evaluation=False)
-        self._limiter.add_steps(steps := int(unrolls.stepped.sum()))
-        self._env_steps += steps
-        self.utilisation.add(LAG, max(self._version - float(unrolls.version.mean()), 0))
-        self._actor.progressed()
+    def _add_training(self, experience: Unrolls | Digest, sender: Hashable) -> None:
+        self._source.add(experience, sender)
+        self._pacer.count_training(experience.streams.tolist())
+        if not self._source.traits.on_policy:  # On-policy, a restart would lose what was added.
+            self._actor.progressed()
 
-    def _take_evaluation(self, unrolls: Unrolls, sender: Link) -> None:
-        self.buffers["evaluation"].add(self._mark_breaks(unrolls, sender))
-        self._pace.count(unrolls, evaluation=True)
+    def _add_evaluation(self, experience: Unrolls | Digest, sender: Hashable) -> None:
+        if isinstance(experience, Unrolls):
+            self._source.add_evaluation(experience, sender)
+        self._pacer.count_evaluation(len(experience.streams))
 
-    def _mark_breaks(self, unrolls: Unrolls, sender: Link) -> Unrolls:
-        """Only an unroll from the same link as its stream's last is known to follow on from it."""
-        streams = unrolls.streams.tolist()
-        if not any(breaks := [self._senders.get(stream) is not sender for stream in streams]):
-            return unrolls
-        self._senders |= dict.fromkeys(streams, sender)
-        is_first = unrolls.is_first.copy()
-        is_first[0] |= breaks
-        return replace(unrolls, is_first=is_first)
+    def _send_what_is_due(self) -> None:
+        self.training.send_grants()
+        self.evaluation.send_grants()
+        if self._learner is None:
+            return
+        batches = self._source.next_batches()
+        if batches:
+            self._learner.post(Batches(batches))
+            self._actor.progressed()
 
-    def _envs_may_step(self) -> bool:
-        starves = self.buffers["training"].available < self._learn.batch
-        return self._limiter.envs_may_step or (starves and not self._limiter.batches_held)
 
-    def _dispatch(self) -> None:
-        self._restock()
-        self.training.send()
-        self.evaluation.send()
+class _Granter(Protocol):
+    """Decides which streams may step. The methods are those of `ExperienceSource`."""
 
-    def _restock(self) -> None:
-        buffer, limiter, size = self.buffers["training"], self._limiter, self._learn.batch
-        affordable = _STOCK_BYTES // (self._plan.batch_rows * buffer.storage.row_bytes + 1)
-        room = max(min(self._learn.ahead, affordable), 2) - limiter.batches_held
-        count = int(min(room, limiter.batches_due, buffer.available / size))
-        if self._learner and count > 0:
-            samples = buffer.sample(count * size, value_at(self._plan.beta, self._env_steps))
-            limiter.hand_out(count)
-            self._handed_out += np.split(samples.keys, count)
-            self._learner.post(Sampled(split_samples(samples, size, self._env_steps)))
+    def ask(self, streams: Iterable[int]) -> None: ...
+    def forget(self, streams: Iterable[int]) -> None: ...
+    def grant(self) -> tuple[list[int], int]: ...
 
-    def _peek(self) -> Peeked:
-        plan, batches = self._plan, {}
-        for name, buffer in self.buffers.items():
-            found = [
-                buffer.peek(self._learn.batch, plan.report_length)
-                for _ in range(plan.report_batches)
-            ]
-            prefix = EVAL if name == "evaluation" else ""
-            batches[prefix] = [replace(b, env_steps=self._env_steps) for b in found if b]
-        return Peeked(batches)
+
+class _GrantServer:
+    """Replay's end of the links to inference servers: unrolls come in, and grants go out."""
+
+    def __init__(
+        self,
+        granter: _Granter,
+        on_experience: Callable[[Unrolls | Digest, Hashable], None],
+        on_change: Callable[[], None],
+    ) -> None:
+        """`on_change` is called after each message, and when a link ends."""
+        self._granter = granter
+        self._on_experience = on_experience
+        self._on_change = on_change
+        self._owners: dict[int, Outbox[Grant]] = {}  # By stream: the server that last asked for it.
+
+    async def serve(self, link: Link[Grant, FromInference]) -> None:
+        """Serve one inference server. When it has gone, its streams are no longer waited for."""
+        outbox: Outbox[Grant] = Outbox()
+        try:
+            async with open_tasks() as tasks:
+                tasks.start_soon(outbox.deliver, link)
+                while True:
+                    match await link.receive():
+                        case Ask(streams):
+                            self._owners |= dict.fromkeys(streams, outbox)
+                            self._granter.ask(streams)
+                        case StreamsDown(streams):
+                            # What is said of another server's streams may be out of date.
+                            own = [s for s in streams if self._owners.get(s, outbox) is outbox]
+                            self._granter.forget(own)
+                        case Unrolls() | Digest() as experience:
+                            self._on_experience(experience, link)
+                    self._on_change()
+        finally:
+            self._granter.forget([s for s, owner in self._owners.items() if owner is outbox])
+            self._on_change()
+
+    def send_grants(self) -> None:
+        """Send the grants that are due, in one message to each server."""
+        streams, version = self._granter.grant()
+        by_owner = defaultdict(list)
+        for stream in streams:
+            by_owner[self._owners[stream]].append(stream)
+        for owner, own in by_owner.items():
+            owner.post(Grant(own, version))
+
+
+class _EvaluationPacer:
+    """Lets each evaluation env make as many unrolls as the average training env has."""
+
+    def __init__(self, envs: int, eval_envs: int) -> None:
+        self._envs = max(envs, 1)
+        self._eval_envs = eval_envs
+        self._waiting = WaitingStreams()
+        self._lead = 0  # Of the average evaluation env, in unrolls, times both counts of envs.
+
+    def ask(self, streams: Iterable[int]) -> None:
+        self._waiting.add(streams)
+
+    def forget(self, streams: Iterable[int]) -> None:
+        self._waiting.remove(streams)
+
+    def grant(self) -> tuple[list[int], int]:
+        return self._waiting.take() if self._lead <= 0 else [], 0
+
+    def count_training(self, streams: list[int]) -> None:
+        """Note that each of these training streams has made an unroll."""
+        if self._eval_envs:  # Guests' envs are numbered after the evaluation envs.
+            self._envs = max(self._envs, max(streams) + 1 - self._eval_envs)
+            self._lead -= len(streams) * self._eval_envs
+
+    def count_evaluation(self, unrolls: int) -> None:
+        """Note that the evaluation envs have made that many unrolls."""
+        self._lead += unrolls * self._envs

@@ -4,9 +4,10 @@ import math
 import traceback
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from time import monotonic
+from typing import Self
 
 import anyio
 
@@ -23,6 +24,7 @@ from asyncrl.envs.spec import EnvGroupSpec
 from asyncrl.envs.sync import SyncEnvs
 from asyncrl.envs.validation import BadValue, LossyCast, NotFinite
 from asyncrl.errors import RunFailed, UsageError
+from asyncrl.roles import RoleFunction
 from asyncrl.roles.env_rpc import answer_queries
 from asyncrl.roles.inference_client import InferenceClient
 from asyncrl.roles.messages import (
@@ -47,16 +49,38 @@ _LOOK_EVERY, _LOOK_WHILE_DOWN = 0.02, 1.0
 
 
 @dataclass(frozen=True)
+class ColocatedActor:
+    """A role that lives in a worker's process, and acts for its envs."""
+
+    run: RoleFunction
+    unroll: int = 1
+    """The steps that an env must take before any of them outlives the worker."""
+    has_fallback: bool = False
+    """Whether a central server can take over, if the worker keeps dying young."""
+    runs_user_code: bool = False
+    """If so, it may block the worker for any time, and its work counts as the worker's."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class WorkerSpec:
-    """`in_halves` steps half of the envs while a distant inference server acts for the rest."""
+    """What a worker is built from. Worker 0 runs in the main process."""
 
     group: EnvGroupSpec
     budget: Budget
+    """The restarts that each env gets."""
     restart: bool = True
-    in_halves: bool = False
+    """If false, any fault but `RestartEnv` fails the run."""
     actions: Service[FromWorker, ToWorker] = ACTIONS
     """The service that acts for these envs."""
+    colocated: ColocatedActor | None = None
+    """What serves `actions` in the worker's own process, if anything does."""
+    in_halves: bool = False
+    """Whether to step half of the envs while a distant inference server acts for the rest."""
     stats_interval: float = STATS_INTERVAL
+
+    def holding(self, indices: range, number: int) -> Self:
+        """Return this spec, for the worker `number` with the envs `indices`."""
+        return replace(self, group=replace(self.group, indices=indices, worker=number))
 
     @property
     def never_gives_up(self) -> bool:

@@ -1,4 +1,4 @@
-"""Hear the workers' reports, which whoever leads a run, an evaluation or a sampler must do."""
+"""The receiving end of workers' reports, for whoever leads a run, an evaluation or a sampler."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,70 +9,83 @@ from asyncrl.concurrency import Bell
 from asyncrl.data.joint import is_joint, split_spaces
 from asyncrl.data.spaces import Spaces
 from asyncrl.errors import UsageError
-from asyncrl.roles.messages import WorkerStats
+from asyncrl.roles.messages import Described, Report, WorkerStats
 from asyncrl.stats.metrics import Metrics
 from asyncrl.wire import Link
 
 
 class WorkerReports:
-    """`attend` handles a link to `REPORTS`. Every worker must have the `expected` spaces.
+    """Passes workers' stats to `on_stats`, and holds all workers to the same spaces.
 
-    `accept` is given the first that are heard of, and may add a roster to them or refuse them.
+    Those are the `expected` ones, or else the first that are heard of. `accept` is given them
+    once, and may add a policy map to them or refuse them.
     """
 
     def __init__(
-        self, on_stats: Callable[[WorkerStats], None], expected: Spaces | None = None
+        self,
+        on_stats: Callable[[WorkerStats], None],
+        *,
+        expected: Spaces | None = None,
+        accept: Callable[[Spaces], Spaces] = lambda spaces: spaces,
     ) -> None:
-        self.spaces = expected
-        self.accept: Callable[[Spaces], Spaces] = lambda spaces: spaces
         self._on_stats = on_stats
-        self._described: dict[str, Any] | None = None
+        self._spaces = expected
+        self._accept = accept
+        self._description: dict[str, Any] | None = None
         self._bell = Bell()
 
-    async def attend(self, link: Link) -> None:
-        """A worker that leaves says None, and waits for us to hang up."""
-        while (news := await link.receive()) is not None:
-            if isinstance(news, WorkerStats):
-                self._on_stats(news)
-            else:
-                self.hear(Spaces.restore(news.spaces))
+    @property
+    def spaces(self) -> Spaces | None:
+        return self._spaces
+
+    async def attend(self, link: Link[None, Report]) -> None:
+        """Serve one worker. When it leaves it says None, and waits for us to hang up."""
+        while True:
+            match await link.receive():
+                case WorkerStats() as stats:
+                    self._on_stats(stats)
+                case Described(spaces):
+                    self.hear(Spaces.restore(spaces))
+                case None:
+                    return
 
     def hear(self, spaces: Spaces) -> None:
-        check_spaces(self.spaces, spaces)
-        if self._described is None:
-            known = replace(self.spaces or spaces, has_statistics=spaces.has_statistics)
-            self.spaces = self.accept(known)
-            self._described = self.spaces.describe()
+        """Take a worker's spaces. Raise `UsageError` if they differ from the others'."""
+        check_spaces(self._spaces, spaces)
+        if self._description is None:
+            known = replace(self._spaces or spaces, has_statistics=spaces.has_statistics)
+            self._spaces = self._accept(known)
+            self._description = self._spaces.describe()
             self._bell.ring()
 
     def add_statistics(self, stats: WorkerStats, metrics: Metrics, prefix: str = "") -> None:
-        """Enter all that `stats` says of episodes and events, but for returns and lengths."""
+        """Add to `metrics` all that `stats` says of episodes, but for returns and lengths."""
         for logs in stats.logs:
             metrics.add_statistics(logs, prefix)
-        if policy_map := self.spaces and self.spaces.policy_map:
+        policy_map = self._spaces.policy_map if self._spaces else None
+        if policy_map:
             for returns in stats.agent_returns:
                 metrics.add_policy_returns(policy_map.mean_returns(returns), prefix)
         if stats.statistics:
-            metrics.epochs[prefix].merge(stats.statistics)
+            metrics.add_events(stats.statistics, prefix)
 
     async def described(self) -> dict[str, Any]:
         """Wait until an env has been built, and return the description of its spaces."""
-        await self._bell.until(lambda: self._described)
-        assert self._described is not None
-        return self._described
+        await self._bell.until(lambda: self._description)
+        assert self._description is not None
+        return self._description
 
 
-def check_spaces(expected: Spaces | None, spaces: Spaces) -> Spaces:
-    """Return a worker's spaces, unless they differ from the policy's or another worker's."""
+def check_spaces(expected: Spaces | None, spaces: Spaces) -> None:
+    """Raise `UsageError` if a worker's spaces differ from the policy's or another worker's."""
     if expected is not None and spaces != expected:
         raise UsageError(
-            f"the env has {_show(spaces)}, but this run has {_show(expected)}. "
+            f"the env has {_describe(spaces)}, but this run has {_describe(expected)}. "
             "Use the env, env_config and wrappers that it began with."
         )
-    return spaces
 
 
-def _show(spaces: Spaces) -> str:
+def _describe(spaces: Spaces) -> str:
     if not is_joint(spaces.observation):
         return str(spaces)
     agents = defaultdict(list)

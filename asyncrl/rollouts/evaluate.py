@@ -13,15 +13,13 @@ from typing import Any
 
 from asyncrl.actors import open_fork_server
 from asyncrl.config import registry
-from asyncrl.config.layers import Layer, check, differences, merge, overriding
-from asyncrl.config.monitoring import resolve_watch
-from asyncrl.config.presets import env_preset
-from asyncrl.config.resolve import Plan, choose, count_workers
+from asyncrl.config.layers import Layer, SettingLayers, check, differences, merge, overriding
+from asyncrl.config.resolve import find_env, resolve
 from asyncrl.config.schema import USUAL_ENVS, EvalSettings, Settings
 from asyncrl.config.sources import read_config
+from asyncrl.config.specs import RunSpec
 from asyncrl.data.episode_files import EpisodeFolder
 from asyncrl.data.scores import Score, step_limit
-from asyncrl.data.seeds import seed_or_random
 from asyncrl.errors import UsageError, import_extra
 from asyncrl.rollouts.evaluator import Arena, Audience, Evaluator, Scores
 from asyncrl.rollouts.matches import PolicyAssignment, contest
@@ -29,7 +27,7 @@ from asyncrl.rollouts.user_policy import UserPolicy, assignments_for, check_poli
 from asyncrl.runtime.placement import modules_to_preload, sharing_cores
 from asyncrl.storage import checkpoints
 from asyncrl.storage.layout import CONFIG
-from asyncrl.storage.load_policy import algorithm_finder, check_checkpoint, policy_class
+from asyncrl.storage.load_policy import check_checkpoint, policy_class
 from asyncrl.storage.trust import TO_PLAY
 
 log = logging.getLogger("asyncrl")
@@ -98,7 +96,7 @@ async def play(
             audience = replace(audience, on_frame=video_file.add)
             given = [Layer("--video", {"env_config.render_mode": "rgb_array"}), *given]
         is_alone = request.steps or request.video
-        env, plan = _plan(checkpoint, given, most_envs=1 if is_alone else math.ceil(episodes))
+        plan = _resolve(checkpoint, given, most_envs=1 if is_alone else math.ceil(episodes))
         assignments = [own := _assignment(checkpoint, plan, given)]
         if request.against is not None:
             registration = contest(checkpoint, plan.policy, request.against, trust=_trusts(given))
@@ -106,7 +104,7 @@ async def play(
                 replace(assignment, assigned=own.assigned) for assignment in registration
             ]
         stack.enter_context(sharing_cores())
-        async with _open_arena(env, plan, request) as arena:
+        async with _open_arena(plan, request) as arena:
             return await arena.play(assignments, episodes, steps, audience)
 
 
@@ -126,21 +124,19 @@ async def open_evaluator(
     given, request = [Layer("the arguments", settings)], Request(episodes, explore=explore)
     if isinstance(policy, str | os.PathLike):
         checkpoint = _open_checkpoint(policy, given)
-        env, plan = _plan(checkpoint, given, most_envs=int(episodes))
+        plan = _resolve(checkpoint, given, most_envs=int(episodes))
         assignment = _assignment(checkpoint, plan, given)
     else:
-        env, plan = _plan_for_object(check_policy(policy), given, most_envs=int(episodes))
+        plan = _resolve_for_object(check_policy(policy), given, most_envs=int(episodes))
         assignment = PolicyAssignment(None, plan.policy, {}, assigned=assignments_for(policy))
-    async with _open_arena(env, plan, request) as arena:
+    async with _open_arena(plan, request) as arena:
         yield Evaluator(arena, assignment, episodes, on_scores)
 
 
 @asynccontextmanager
-async def _open_arena(
-    env: registry.Component, plan: Plan, request: Request
-) -> AsyncIterator[Arena]:
+async def _open_arena(plan: RunSpec, request: Request) -> AsyncIterator[Arena]:
     explore = plan.settings.eval.explore if request.explore is None else request.explore
-    async with open_fork_server(modules_to_preload(env)) as forks:
+    async with open_fork_server(modules_to_preload(plan.recipe.source)) as forks:
         longest = math.inf if request.steps else plan.settings.eval.max_steps
         yield Arena(plan, forks, explore, longest=longest)
 
@@ -162,7 +158,7 @@ def _trusts(given: Sequence[Layer]) -> bool:
 
 
 def _assignment(
-    checkpoint: checkpoints.Checkpoint, plan: Plan, given: Sequence[Layer]
+    checkpoint: checkpoints.Checkpoint, plan: RunSpec, given: Sequence[Layer]
 ) -> PolicyAssignment:
     """A key of `env_config` that is given now outranks an attribute of that name."""
     asked = merge(given).get("env_config") or {}
@@ -171,55 +167,50 @@ def _assignment(
     return PolicyAssignment.of(checkpoint, plan.policy, kept)
 
 
-def _plan_for_object(
-    policy: Any, given: Sequence[Layer], most_envs: int
-) -> tuple[registry.Component, Plan]:
-    env = registry.find_env((values := merge(given)).get("env"), stored=False)
+def _resolve_for_object(policy: Any, given: Sequence[Layer], most_envs: int) -> RunSpec:
     here = Layer("a policy object", {"inference.place": "main"})
-    layers = [Layer("the preset", env_preset(env, values)), settings_for(policy), *given, here]
-    settings = check(Settings, merge(layers), layers)
-    settings = settings.model_copy(update={"envs": min(settings.envs or USUAL_ENVS, most_envs)})
-    recipe = registry.make_recipe(env, settings, registry.find_wrappers(settings, stored=False))
-    seed = seed_or_random(settings.seed)
-    maker, workers = (
-        registry.Component(partial(UserPolicy, policy), "policy"),
-        count_workers(settings),
-    )
-    return env, Plan(settings, seed, workers, recipe, maker, watch=resolve_watch(settings))
+    layers = SettingLayers(given=[*given, here], suggested=[settings_for(policy)])
+    maker = registry.Component(partial(UserPolicy, policy), "policy")
+    adjust = partial(_with_most_envs, most_envs)
+    return resolve(layers, Settings, env=find_env(layers), policy=maker, adjust=adjust)
 
 
-def _plan(
-    checkpoint: checkpoints.Checkpoint, given: Sequence[Layer], most_envs: int
-) -> tuple[registry.Component, Plan]:
-    # Evaluation is not to mix its episodes with those that training recorded.
-    stored = Layer("the checkpoint", checkpoint.settings | {"record": None})
+def _resolve(checkpoint: checkpoints.Checkpoint, given: Sequence[Layer], most_envs: int) -> RunSpec:
     most_steps = checkpoint.settings["eval"].get("max_steps", EvalSettings().max_steps)
-    limit = {"eval.max_steps": step_limit(most_steps, checkpoint.metrics["recent"])}
-    layers, asked = [stored, Layer("the checkpoint", limit), *given], merge(given)
-    settings = check(Settings, merge(layers), layers)
-    trained = {key: checkpoint.settings[key] for key in ("model", "learn")}
-    for name, _, _ in differences(
-        trained, {"model": settings.model.model_dump(), "learn": settings.learn}
-    ):
+    stored = checkpoint.settings | {
+        "record": None,  # Evaluation is not to mix its episodes with those that training recorded.
+        "eval.max_steps": step_limit(most_steps, checkpoint.metrics["recent"]),
+    }
+    layers = SettingLayers(given=given, stored=Layer("the checkpoint", stored))
+    asked = merge(given)
+
+    def adjust(settings: Settings) -> Settings:
+        _refuse_changes(checkpoint.settings, settings, asked)
+        return _with_most_envs(most_envs, settings)
+
+    policy = policy_class(checkpoint, asked.get("algo"))
+    spec = resolve(layers, Settings, env=find_env(layers), policy=policy, adjust=adjust)
+    return replace(spec, seed=spec.settings.seed or 0)
+
+
+def _with_most_envs(most: int, settings: Settings) -> Settings:
+    return settings.model_copy(update={"envs": min(settings.envs or USUAL_ENVS, most)})
+
+
+def _refuse_changes(stored: dict[str, Any], settings: Settings, asked: dict[str, Any]) -> None:
+    """Refuse settings that only training could change."""
+    trained = {key: stored[key] for key in ("model", "learn")}
+    now = {"model": settings.model.model_dump(), "learn": settings.learn}
+    for name, _, _ in differences(trained, now):
         if name not in ("model.temperature", "model.encoder"):
             raise UsageError(f"'{name}' is not a setting that evaluation can change. Leave it out.")
     for key in (asked.get("eval") or {}).keys() - {"explore", "attributes", "max_steps"}:
-        if settings.eval.model_dump()[key] != checkpoint.settings.get("eval", {}).get(key):
+        if settings.eval.model_dump()[key] != stored.get("eval", {}).get(key):
             raise UsageError(
                 f"eval.{key} is for training. Here, give episodes, seed or env_config."
             )
     for key in {"policy_map", "policies"} & asked.keys():
-        if settings.model_dump()[key] != checkpoint.settings.get(key):
+        if settings.model_dump()[key] != stored.get(key):
             raise UsageError(
                 f"evaluation keeps the checkpoint's {key}. Leave it out, or use --against."
             )
-    settings = settings.model_copy(update={"envs": min(settings.envs or USUAL_ENVS, most_envs)})
-    settings = registry.with_encoder(settings, stored=choose("model.encoder", stored, given)[1])[0]
-    name, is_stored = choose("env", stored, given)
-    env = registry.find_env(name, stored=is_stored)
-    wrappers = registry.find_wrappers(settings, stored=choose("wrappers", stored, given)[1])
-    recipe = registry.make_recipe(env, settings, wrappers)
-    policy = policy_class(checkpoint, asked.get("algo"))
-    seed, workers = settings.seed or 0, count_workers(settings)
-    finder, watch = algorithm_finder(checkpoint, asked.get("algo")), resolve_watch(settings)
-    return env, Plan(settings, seed, workers, recipe, policy, watch=watch, find_algorithm=finder)

@@ -14,7 +14,7 @@ import anyio
 from asyncrl.actors import ForkServer
 from asyncrl.actors.specs import USUAL_RESTARTS
 from asyncrl.concurrency import Bell, open_tasks
-from asyncrl.config.resolve import Plan
+from asyncrl.config.specs import RunSpec
 from asyncrl.data.episode_files import EpisodeFolder
 from asyncrl.data.episodes import Recording
 from asyncrl.data.scores import Score, counted_returns
@@ -23,12 +23,13 @@ from asyncrl.data.trees import Array
 from asyncrl.envs.attributes import Query
 from asyncrl.envs.recorder import as_frame
 from asyncrl.errors import CallFailed, RunFailed, UsageError
+from asyncrl.replay.source import SourceTraits
 from asyncrl.roles.env_rpc import EnvRpc, repeat_for
 from asyncrl.roles.messages import REPORTS, UNROLLS, WEIGHTS, WorkerStats
 from asyncrl.roles.referee import Match, Referee
 from asyncrl.rollouts.matches import PolicyAssignment
-from asyncrl.runtime.placement import place_envs, place_inference
-from asyncrl.runtime.system import ActorSystem, Purpose, Role
+from asyncrl.runtime.placement import place_inference, place_workers, worker_template
+from asyncrl.runtime.system import ActorSystem, Role
 from asyncrl.stats.faults import Fault
 from asyncrl.stats.metrics import Metrics
 
@@ -80,7 +81,7 @@ class Audience:
 class Arena:
     """Builds the envs of `plan` anew for each play. Their indices begin at `first_env`."""
 
-    plan: Plan
+    plan: RunSpec
     forks: ForkServer
     explore: bool
     first_env: int = 0
@@ -112,10 +113,10 @@ class Arena:
         self, assignment: PolicyAssignment, episodes: float, steps: float, seed: int, card: "_Card"
     ) -> None:
         plan, first = replace(self.plan, policy=assignment.policy), self.first_env
-        purpose = Purpose(
-            seed, evaluation=True, first_seeded=self.first_seeded, outlasts_outages=True
+        template = worker_template(
+            plan, seed=seed, evaluation=True, first_seeded=self.first_seeded, outlasts_outages=True
         )
-        posts = place_envs(plan, first, self.first_worker + 1)
+        posts = place_workers(plan, template, first_env=first, first_worker=self.first_worker + 1)
         streams = range(first, first + plan.settings.envs)
         coupled = plan.settings.is_vector
         match = Match(
@@ -124,14 +125,23 @@ class Arena:
         on_episode = partial(card.write, card.written) if card.audience.folder else None
         referee = Referee(match, card.metrics, partial(card.add, assignment), on_episode)
         role = Role("referee", lambda board, _: referee.serve(board), (WEIGHTS, UNROLLS, REPORTS))
-        servers, posts = place_inference(plan, purpose, posts, 1, explore=self.explore)
+        servers, posts = place_inference(
+            plan, posts, SourceTraits(unroll=1), seed=seed, explore=self.explore
+        )
         roles, assigned = [role, *servers], repeat_for(assignment.assigned, streams)
-        system = ActorSystem(plan, purpose, roles, posts, self.forks, referee.take_stats, assigned)
+        system = ActorSystem(
+            posts,
+            forks=self.forks,
+            faults=plan.settings.faults,
+            seed=seed,
+            on_stats=referee.take_stats,
+            assigned=assigned,
+        )
         if on_frame := card.audience.on_frame:
             referee.before_grant = _Camera(system.env_rpc, on_frame).shoot
         failures = _Failures(system, referee, card.audience, is_proven=self.is_proven)
         referee.on_stats = failures.hear
-        async with system.running(), open_tasks() as tasks:
+        async with system.running(roles), open_tasks() as tasks:
             if plan.settings.faults.outlasts_outages:
                 tasks.start_soon(failures.run)
             while True:
@@ -186,7 +196,7 @@ class Evaluator:
 
 
 class _Card:
-    def __init__(self, plan: Plan, audience: Audience) -> None:
+    def __init__(self, plan: RunSpec, audience: Audience) -> None:
         self.metrics = Metrics(_MOST_EPISODES, declared=plan.watch.declared)
         self.audience = audience
         self.written = 0

@@ -5,10 +5,8 @@ The fork server imports this module, and with it all that a worker needs, ahead 
 
 import gc
 import socket
-from collections.abc import Callable, Coroutine, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import anyio
 
@@ -19,25 +17,12 @@ from asyncrl.concurrency import open_tasks
 from asyncrl.data.seeds import derive_seed
 from asyncrl.envs.generators import seed_globals
 from asyncrl.envs.heartbeat import Heartbeat
+from asyncrl.roles import RoleFunction
 from asyncrl.roles.worker import WorkerSpec, run_worker
-from asyncrl.wire import Switchboard, open_switchboard
+from asyncrl.wire import open_switchboard
 
-RoleFunction = Callable[[Switchboard, Actor], Coroutine[Any, Any, object]]
 PULSE = 1.0
 _OBJECTS_PER_CALL = 64
-
-
-@dataclass(frozen=True)
-class ColocatedActor:
-    """A role that lives in a worker's process, and acts for its envs."""
-
-    run: RoleFunction
-    unroll: int = 1
-    """The steps that an env must take before any of them outlives the worker."""
-    has_fallback: bool = False
-    """Whether a central server can take over, if the worker keeps dying young."""
-    runs_user_code: bool = False
-    """If so, it may block the worker for any time, and its work counts as the worker's."""
 
 
 async def host_role(
@@ -50,11 +35,10 @@ async def host_role(
         await role(board, actor)
 
 
-async def host_worker(
-    plan: WorkerSpec, colocated: ColocatedActor | None, page: Inherited, sockets: Path, actor: Actor
-) -> None:
+async def host_worker(plan: WorkerSpec, page: Inherited, sockets: Path, actor: Actor) -> None:
     """Run a worker, and its lodger if it has one."""
     group = plan.group
+    colocated = plan.colocated
     heartbeat = Heartbeat(len(group.indices), page.descriptor)
     interrupt_when(lambda: (call := heartbeat.call()) is not None and call.name != "close")
     seed_globals(derive_seed(group.seed, "globals", group.worker, actor.incarnation))

@@ -30,8 +30,7 @@ class OutageWatch:
     """
 
     def __init__(self, watchdogs: list[Watchdog], settings: Settings, *, has_worked: bool) -> None:
-        self.guests: dict[int, tuple[int, int]] = {}
-        """By a guest's number: how many envs it has, and how many of them are down."""
+        self._guests: dict[int, tuple[int, int]] = {}  # By number: its envs, and those down.
         self._lent_down = 0
         self._watchdogs = watchdogs
         self._faults = settings.faults
@@ -47,11 +46,18 @@ class OutageWatch:
         for fault in stats.faults:
             if fault.who.startswith(("env", "worker", "evaluation worker")):
                 self._last_fault = fault
-        if stats.worker in self.guests:
-            self.guests[stats.worker] = self.guests[stats.worker][0], stats.envs_down
+        if stats.worker in self._guests:
+            self._guests[stats.worker] = self._guests[stats.worker][0], stats.envs_down
             self._had_worked |= bool(stats.episodes)
         if stats.faults or stats.envs_down or self._is_waiting:
             self._bell.ring()
+
+    def add_guest(self, number: int, envs: int) -> None:
+        """Count a guest's envs among the run's."""
+        self._guests[number] = envs, 0
+
+    def remove_guest(self, number: int) -> None:
+        self._guests.pop(number, None)
 
     def hear_of_evaluation(self, down: int) -> None:
         """Take the count of those that are down, of the envs that have training envs' places."""
@@ -67,7 +73,7 @@ class OutageWatch:
                 for watchdog in self._training
             ]
             own += min(self._lent_down, int(sum(map(sum, lent))))
-        return own + sum(down for _, down in self.guests.values())
+        return own + sum(down for _, down in self._guests.values())
 
     def has_worked(self) -> bool:
         """Say whether a training env has ever completed a step."""
@@ -91,7 +97,7 @@ class OutageWatch:
 
     def _count_envs(self) -> int:
         own = sum(len(watchdog.indices) for watchdog in self._training)
-        return own + sum(envs for envs, _ in self.guests.values())
+        return own + sum(envs for envs, _ in self._guests.values())
 
     def _can_train(self) -> bool:
         down, envs = self.count_down(), self._count_envs()
@@ -101,7 +107,7 @@ class OutageWatch:
         return bool(self.count_down()) and not self._can_train() and self._has_proof()
 
     def _has_proof(self) -> bool:
-        return self.has_worked() or bool(self.guests)
+        return self.has_worked() or bool(self._guests)
 
     def _find_hopeless(self) -> list[Watchdog]:
         """Return the training workers, or else the evaluation ones, if their env never works."""

@@ -1,6 +1,5 @@
-"""Decide where the envs and the inference servers live."""
+"""Decide where things live: which worker steps which envs, and where the policy acts for them."""
 
-import math
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,136 +11,185 @@ from gymnasium.envs.registration import EnvSpec
 from threadpoolctl import threadpool_limits
 
 from asyncrl.actors.platform import LINUX
-from asyncrl.config.registry import Component
-from asyncrl.config.resolve import Plan
-from asyncrl.config.schema import Settings
+from asyncrl.config.specs import RunSpec, TrainingSpec
 from asyncrl.data.seeds import derive_seed
-from asyncrl.envs.recipe import EnvRecipe
+from asyncrl.envs.spec import EnvGroupSpec
 from asyncrl.errors import UsageError
+from asyncrl.replay.source import SourceTraits
+from asyncrl.roles import RoleFunction
 from asyncrl.roles.inference import Batching, InferenceSpec, run_inference
 from asyncrl.roles.messages import ACTIONS, EVAL_ACTIONS, EVAL_UNROLLS, UNROLLS
-from asyncrl.runtime.child_process import ColocatedActor, RoleFunction
-from asyncrl.runtime.system import Post, Purpose, Role
+from asyncrl.roles.worker import ColocatedActor, WorkerSpec
+from asyncrl.runtime.system import Role, env_budget
 from asyncrl.stats.stop import return_target
 
 # Gymnasium's other envs load GLFW or SDL as they are imported. On macOS, a fork may then abort.
 _SAFE_ANYWHERE = ("gymnasium.envs.classic_control", "gymnasium.envs.toy_text")
 _SAFE_ON_LINUX = ("gymnasium.envs.",)
-_LENT = 0.25  # The share of the training envs that makes way for an evaluation.
+
+
+def worker_template(
+    spec: RunSpec,
+    *,
+    seed: int,
+    evaluation: bool = False,
+    infos: bool = False,
+    keeps_pace: bool = False,
+    first_seeded: int = 0,
+    outlasts_outages: bool = False,
+    has_worked: bool = False,
+) -> WorkerSpec:
+    """Return the spec that a set of workers share. It has no envs until `WorkerSpec.holding`.
+
+    The last two keywords are `env_budget`'s, and the others are fields of `EnvGroupSpec`.
+    """
+    settings = spec.settings
+    faults = settings.faults
+    group = EnvGroupSpec(
+        recipe=spec.recipe,
+        indices=range(0),
+        worker=0,
+        seed=seed,
+        timeouts=faults.timeouts,
+        watch=spec.watch,
+        threads=settings.vectorize == "threads",
+        infos=infos,
+        evaluation=evaluation,
+        deterministic=settings.deterministic,
+        crash_reward=faults.crash_reward if faults.restart else None,
+        episode_timeout=settings.episode_timeout,
+        keeps_pace=keeps_pace,
+        first_seeded=first_seeded,
+    )
+    budget = env_budget(faults, outlasts_outages=outlasts_outages, has_worked=has_worked)
+    if not faults.restart:  # An env may still ask for a restart, by raising `RestartEnv`.
+        budget = replace(budget, restarts=faults.restarts)
+    return WorkerSpec(group=group, budget=budget, restart=faults.restart)
 
 
 def split_evenly(envs: int, count: int, first: int = 0) -> list[range]:
-    """Split the envs' indices into `count` even runs."""
-    edges = (first + envs * share // count for share in range(count + 1))
-    return [range(*ends) for ends in pairwise(edges)]
+    """Split `envs` indices, from `first` on, into `count` runs of nearly equal length."""
+    bounds = (first + envs * number // count for number in range(count + 1))
+    return [range(start, stop) for start, stop in pairwise(bounds)]
 
 
-def place_envs(plan: Plan, first_env: int = 0, first_worker: int = 1) -> list[Post]:
-    """Share the envs among the workers."""
-    shares = split_evenly(plan.settings.envs, max(plan.workers, 1), first_env)
-    numbered = enumerate(shares, first_worker if plan.workers else 0)
-    return [Post(number, share) for number, share in numbered if share]
+def place_workers(
+    spec: RunSpec, template: WorkerSpec, *, first_env: int = 0, first_worker: int = 1
+) -> list[WorkerSpec]:
+    """Deal the envs out to the workers. With no workers, they go to worker 0, in this process."""
+    runs = split_evenly(spec.settings.envs, max(spec.workers, 1), first_env)
+    numbered = enumerate(runs, first_worker if spec.workers else 0)
+    return [template.holding(indices, number) for number, indices in numbered if indices]
 
 
-def place_eval_envs(plan: Plan, recipe: EnvRecipe) -> list[Post]:
-    """Give the evaluation envs workers of their own. Indices and numbers follow the others'."""
-    settings, apart = plan.settings, plan.uses_processes
-    workers = settings.eval_envs if settings.vectorize == "async" else settings.eval.workers
-    count = min(workers if apart else 1, settings.eval_envs)
-    shares = split_evenly(settings.eval_envs, count, settings.envs)
-    numbered = enumerate(shares, plan.workers + 1 if apart else 0)
-    return [Post(number, share, EVAL_ACTIONS, evaluates=recipe) for number, share in numbered]
+def place_eval_workers(spec: TrainingSpec, template: WorkerSpec) -> list[WorkerSpec]:
+    """Give workers of their own to the envs that play beside training all the time.
 
-
-def count_periodic_eval_envs(settings: Settings) -> int:
-    """Return how many envs play for `eval.every_steps`: `eval_envs`, or a share of the others."""
-    if not settings.eval.every_steps:
-        return 0
-    return min(settings.eval_envs or math.ceil(settings.envs * _LENT), settings.eval.episodes)
+    Their indices and numbers follow those of the training envs and workers. They record nothing.
+    """
+    settings = spec.settings
+    group = replace(
+        template.group,
+        recipe=spec.eval_recipe,
+        watch=replace(spec.watch, record=None),
+        evaluation=True,
+        keeps_pace=False,
+    )
+    template = replace(template, group=group, actions=EVAL_ACTIONS)
+    if not spec.uses_processes:
+        return [template.holding(range(settings.envs, settings.envs + settings.eval_envs), 0)]
+    count = settings.eval_envs if settings.vectorize == "async" else settings.eval.workers
+    runs = split_evenly(settings.eval_envs, min(count, settings.eval_envs), settings.envs)
+    return [template.holding(indices, n) for n, indices in enumerate(runs, spec.workers + 1)]
 
 
 def place_inference(
-    plan: Plan,
-    purpose: Purpose,
-    posts: list[Post],
-    unroll: int,
+    spec: RunSpec,
+    workers: list[WorkerSpec],
+    traits: SourceTraits,
     *,
+    seed: int,
     explore: bool = True,
-    keeps_states: bool = False,
-    digests: bool = False,
     prefetched_credit: int = 0,
-) -> tuple[list[Role], list[Post]]:
-    """Return the central server, if one may be needed, and `posts` with any of their own."""
-    settings, place = plan.settings, plan.settings.inference.place
-    beside = any(post.evaluates for post in posts)
-    lockstep = settings.deterministic and not purpose.evaluation
+) -> tuple[list[Role], list[WorkerSpec]]:
+    """Give `workers` their inference: one central server, or a colocated one in each.
+
+    Return the central server, if it may be needed, and the workers. Under `inference.place=auto`
+    it is kept even beside colocated ones, to take over from any whose worker keeps dying young.
+    """
+    settings = spec.settings
+    place = settings.inference.place
+    evaluates = any(worker.group.evaluation for worker in workers)
+    is_beside_training = any(worker.actions == EVAL_ACTIONS for worker in workers)
+    actions = EVAL_ACTIONS if is_beside_training else ACTIONS
+    lockstep = settings.deterministic and not evaluates
     batching = Batching(**settings.inference.model_dump(exclude={"place"}))
     if lockstep and (place == "worker" or batching != Batching()):
         raise UsageError(
             "deterministic=true acts for all envs in one batch, so inference.place can't be "
             "worker, and the rest of inference must be left as it is."
         )
-    actions, unrolls = (EVAL_ACTIONS, EVAL_UNROLLS) if beside else (ACTIONS, UNROLLS)
 
-    def server(streams: range, number: int) -> RoleFunction:
-        agent = plan.agent(derive_seed(purpose.seed, "inference", number))
-        if number and place == "auto":  # Only the central server is to open a GPU.
+    def server(streams: range, worker: int) -> RoleFunction:
+        agent = spec.agent(derive_seed(seed, "inference", worker))
+        if worker and place == "auto":  # Only the central server is to open a GPU.
             agent = replace(agent, device="cpu")
         own = InferenceSpec(
-            plan.policy.value,
-            agent,
-            streams,
-            unroll,
+            policy=spec.policy.value,
+            agent=agent,
+            streams=streams,
+            unroll=traits.unroll,
             explore=explore,
             lockstep=lockstep,
             batching=batching,
-            keeps_states=keeps_states,
+            keeps_states=traits.keeps_states,
             actions=actions,
-            unrolls=unrolls,
-            digests=digests,
+            unrolls=EVAL_UNROLLS if is_beside_training else UNROLLS,
+            digests=traits.digests,
             prefetched_credit=prefetched_credit,
-            reports_utilisation=not purpose.evaluation,
-            plays_rounds=not purpose.evaluation and return_target(settings.limits) is not None,
+            reports_utilisation=not evaluates,
+            plays_rounds=not evaluates and return_target(settings.limits) is not None,
             coupled=settings.is_vector,
         )
         return partial(run_inference, own)
 
-    streams = range(posts[0].indices.start, posts[-1].indices.stop) if posts else range(0)
-    name = "evaluation inference" if beside else "inference"
-    central = Role(name, server(streams, 0), (actions,), place)
-    if not (plan.uses_processes and acts_with_envs(plan, digests=digests, lockstep=lockstep)):
-        return [central], posts
+    all_streams = range(0)
+    if workers:
+        all_streams = range(workers[0].group.indices.start, workers[-1].group.indices.stop)
+    name = "evaluation inference" if is_beside_training else "inference"
+    central = Role(name, server(all_streams, 0), (actions,), place)
+    if lockstep or not (spec.uses_processes and acts_in_workers(spec, traits)):
+        return [central], workers
+
     has_fallback = place == "auto"
-    posts = [
-        replace(
-            post, colocated=ColocatedActor(server(post.indices, post.number), unroll, has_fallback)
-        )
-        for post in posts
-    ]
-    return ([central] if has_fallback else []), posts
+    with_servers = []
+    for worker in workers:
+        run = server(worker.group.indices, worker.group.worker)
+        colocated = ColocatedActor(run, unroll=traits.unroll, has_fallback=has_fallback)
+        with_servers.append(replace(worker, colocated=colocated))
+    return [central] if has_fallback else [], with_servers
 
 
-def acts_in_workers(plan: Plan, *, digests: bool) -> bool:
+def acts_in_workers(spec: RunSpec, traits: SourceTraits) -> bool:
     """Say whether `inference.place` comes to `worker`."""
-    if (place := plan.settings.inference.place) != "auto":
+    place = spec.settings.inference.place
+    if place != "auto":
         return place == "worker"
-    allows_it = bool(getattr(plan.policy.value, "acts_in_workers", False))
-    return allows_it and (digests or plan.settings.model.encoder is None)
+    is_cheap = bool(getattr(spec.policy.value, "acts_in_workers", False))
+    return is_cheap and (traits.digests or spec.settings.model.encoder is None)
 
 
-def acts_with_envs(plan: Plan, *, digests: bool, lockstep: bool) -> bool:
-    """Say whether each process that steps envs also acts for them, on its own."""
-    return not lockstep and (not plan.uses_processes or acts_in_workers(plan, digests=digests))
+def modules_to_preload(env: object) -> list[str]:
+    """List what the fork server imports, given an env's registered spec or its factory.
 
-
-def modules_to_preload(env: Component) -> list[str]:
-    """List what the fork server imports. A user's module might start threads, so not that."""
+    That leaves out a user's own module, which might start threads.
+    """
     modules = [
         "asyncrl.runtime.child_process",
         "asyncrl.roles.inference",
         "asyncrl.nets.value_policies",
     ]
-    entry = env.value.entry_point if isinstance(env.value, EnvSpec) else None
+    entry = env.entry_point if isinstance(env, EnvSpec) else None
     if isinstance(entry, str) and entry.startswith(_SAFE_ON_LINUX if LINUX else _SAFE_ANYWHERE):
         modules.append(entry.partition(":")[0])
     return [*modules, "uvloop", "anyio._backends._asyncio"]
@@ -153,6 +201,7 @@ def sharing_cores() -> Iterator[None]:
     with ExitStack() as stack:
         # Idle BLAS threads spin, on the very cores that the workers and the learner need.
         stack.enter_context(threadpool_limits(1, "blas"))
-        if torch := sys.modules.get("torch"):  # The learner sets its own number.
+        torch = sys.modules.get("torch")
+        if torch:  # The learner sets its own number.
             stack.callback(torch.set_num_threads, torch.get_num_threads())
         yield

@@ -1,8 +1,8 @@
-"""Put roles and workers under one supervision tree, with a switchboard between them."""
+"""The actor system: roles and workers under one supervision tree, with a switchboard between."""
 
 import math
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
     ExitStack,
@@ -12,7 +12,7 @@ from contextlib import (
 )
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NoReturn, Protocol, Self
+from typing import NoReturn, Protocol, Self, TypeVar
 
 import anyio
 
@@ -29,40 +29,49 @@ from asyncrl.actors import (
 )
 from asyncrl.actors.output import guard_output
 from asyncrl.concurrency import open_tasks
-from asyncrl.config.resolve import Plan
-from asyncrl.envs.recipe import EnvRecipe
-from asyncrl.envs.spec import EnvGroupSpec
+from asyncrl.config.schema import FaultSettings
 from asyncrl.errors import RunFailed, UsageError
-from asyncrl.roles.env_rpc import EnvRpc
-from asyncrl.roles.messages import ACTIONS, ENVS, QUERIES, WorkerStats
-from asyncrl.roles.worker import STATS_INTERVAL, WorkerSpec
-from asyncrl.runtime.child_process import ColocatedActor, RoleFunction, host_role
+from asyncrl.roles import RoleFunction
+from asyncrl.roles.env_rpc import Assignments, EnvRpc
+from asyncrl.roles.messages import ENVS, EVAL_ACTIONS, QUERIES, WorkerStats
+from asyncrl.roles.worker import WorkerSpec
+from asyncrl.runtime.child_process import host_role
 from asyncrl.runtime.watchdog import Watchdog
 from asyncrl.stats.faults import Fault
 from asyncrl.wire import Link, Service, Switchboard, bind_service, open_switchboard
 
+Request = TypeVar("Request")
+Reply = TypeVar("Reply")
+
 HURRY = 3.0
 """Seconds that envs get to close once the caller has been cancelled."""
 _FATAL = (UsageError, RunFailed, Escalation)
+_WORKERS = "workers"
 
 
 @dataclass(frozen=True)
 class Role:
+    """An actor other than a worker: its work, the services that it offers, and where it runs."""
+
     name: str
     run: RoleFunction
-    services: tuple[Service, ...]
+    services: tuple[Service, ...] = ()
     place: str = "main"
+    """`process` gives it a process of its own, and with `guest` it runs only on another host."""
     restarts: float = 3
-    """In a row, at most. Unlike a simulator, a role that keeps failing has a bug."""
+    """The most restarts in a row. Unlike a simulator, a role that keeps failing has a bug."""
     companions: tuple[RoleFunction, ...] = ()
     """With any, it and each of them have a process, and all start and end together."""
 
     @classmethod
     def serving(
-        cls, name: str, service: Service, attend: Callable[[Link], Coroutine[Any, Any, None]]
+        cls,
+        name: str,
+        service: Service[Request, Reply],
+        handler: Callable[[Link[Reply, Request]], Awaitable[None]],
     ) -> Self:
-        """Return a role that does nothing but `attend` to each caller of `service`."""
-        return cls(name, lambda board, _: board.serve(service, attend), (service,))
+        """Return a role that does nothing but run `handler` for each client of `service`."""
+        return cls(name, lambda board, _: board.serve(service, handler), (service,))
 
     @property
     def service_names(self) -> list[str]:
@@ -73,39 +82,11 @@ class Role:
         return self.place == "process" or bool(self.companions)
 
 
-@dataclass(frozen=True)
-class Post:
-    """A worker's envs, and the service that acts for them. Worker 0 is in this process."""
-
-    number: int
-    indices: range
-    actions: Service = ACTIONS
-    colocated: ColocatedActor | None = None
-    evaluates: EnvRecipe | None = None
-    """The envs' recipe, if they are evaluation envs beside a run's own."""
-    stats_interval: float = STATS_INTERVAL
-
-
-@dataclass(frozen=True)
-class Purpose:
-    """What the envs are stepped for. All but the last two are as in `EnvGroupSpec`."""
-
-    seed: int
-    evaluation: bool = False
-    infos: bool = False
-    keeps_pace: bool = False
-    first_seeded: int = 0
-    outlasts_outages: bool = False
-    """Whether envs are retried without end, unless `faults.budget` says otherwise. Whoever asks
-    for that must decide when to give up."""
-    has_worked: bool = False
-    """Whether the env is known to have worked before, as in a run that is resumed."""
-
-
 class RolePlacement(Protocol):
     """Moves roles to other hosts and back. The cluster has the only one."""
 
     roles: list[str]
+    """The names of the roles that may move."""
 
     async def run(
         self,
@@ -114,82 +95,76 @@ class RolePlacement(Protocol):
         open_board: Callable[[], AbstractAsyncContextManager[Switchboard]],
         actor: Actor,
     ) -> None:
-        """Call `run_here`, or else serve the role's services from afar, on `open_board()`."""
+        """Call `run_here`, or else pass the role's services on `open_board()` to another host."""
 
 
 class ActorSystem:
-    """The desk, `roles`, and then a worker for each of `posts`. They stop in the reverse order."""
+    """One supervision tree: the env RPC, then the roles in order, then a branch of workers.
+
+    They stop in the reverse order. `seed` is for the global generators of roles that have a
+    process. `on_stats` hears of restarts and faults. `assigned` are attributes to set in the envs.
+    """
 
     def __init__(
         self,
-        plan: Plan,
-        purpose: Purpose,
-        roles: Sequence[Role],
-        posts: Sequence[Post],
+        workers: Sequence[WorkerSpec],
+        *,
         forks: ForkServer,
+        faults: FaultSettings,
+        seed: int,
         on_stats: Callable[[WorkerStats], None],
-        assigned: dict[str, dict[int, Any]] | None = None,
-        remote_placement: RolePlacement | None = None,
+        assigned: Assignments | None = None,
     ) -> None:
-        self.env_rpc = EnvRpc([post.indices for post in posts], assigned or {})
-        self.watchdogs: list[Watchdog] = []
-        """One for each worker, once the team runs."""
-        self._remote_placement = remote_placement
-        self._plan = plan
-        self._purpose = purpose
-        self._roles = [Role("attributes", self.env_rpc.serve, (ENVS, QUERIES)), *roles]
-        self._posts = posts
+        self.env_rpc = EnvRpc([worker.group.indices for worker in workers], assigned or {})
+        self.watchdogs = [Watchdog(worker, on_stats) for worker in workers]
+        self._workers = workers
         self._forks = forks
+        self._faults = faults
+        self._seed = seed
         self._on_stats = on_stats
         self._supervisor = Supervisor(
-            fatal=_FATAL, on_exit=partial(tell_exit, on_stats, "role_restarts")
+            fatal=_FATAL, on_exit=partial(report_exit, on_stats, "role_restarts")
         )
 
     def tree(self) -> Node:
+        """Return a picture of the tree as it stands."""
         return replace(self._supervisor.tree(), name="run")
 
-    async def run(self) -> NoReturn:
-        """Run until cancelled, or until a fault is beyond cure."""
+    async def run(self, roles: Sequence[Role], placement: RolePlacement | None = None) -> NoReturn:
+        """Run `roles` and the workers until cancelled, or until a fault is beyond cure."""
+        roles = [Role("attributes", self.env_rpc.serve, (ENVS, QUERIES)), *roles]
+        has_processes = any(role.has_process for role in roles) or any(
+            worker.group.worker for worker in self._workers
+        )
+        socket_folder = self._forks.folder if has_processes else None
         with guard_output(), ExitStack() as stack:
-            stack.callback(self.env_rpc.close)
-            here = [role for role in self._roles if not role.has_process]
-            alone = here == self._roles and not any(post.number for post in self._posts)
-            sockets = None if alone else self._forks.folder
-            listeners = {
-                name: stack.enter_context(bind_service(sockets, name))
-                for role in self._roles
-                for name in role.service_names
-                if sockets
-            }
-            hosted = {name: listeners.get(name) for role in here for name in role.service_names}
-            async with open_switchboard(hosted, sockets) as board:
-                for role in self._roles:
-                    self._supervisor.add(self._role_child(role, board, listeners))
-                self._supervisor.add(self._workers_child(board, stack))
-                try:
-                    await self._supervisor.run()
-                except Escalation as escalation:
-                    fault = Fault.of(escalation.last.name, escalation.last.error)
-                    was_restarted = self._plan.settings.faults.restart
-                    before = f"{escalation}. The last time, " if was_restarted else ""
-                    raise RunFailed(f"{before}{fault}") from escalation.last.error
+            stack.callback(self.close)
+            # This process binds every socket, and keeps it while the role behind it restarts.
+            listeners: dict[str, socket.socket] = {}
+            served_here: dict[str, socket.socket | None] = {}
+            for role in roles:
+                for name in role.service_names:
+                    if socket_folder:
+                        listeners[name] = stack.enter_context(bind_service(socket_folder, name))
+                    if not role.has_process:
+                        served_here[name] = listeners.get(name)
+            async with open_switchboard(served_here, socket_folder) as board:
+                for role in roles:
+                    self._supervisor.add(self._role_child(role, board, listeners, placement))
+                self._supervisor.add(self._workers_child(board))
+                await self._supervise()
         raise AssertionError("unreachable")
 
-    async def dismiss_workers(self) -> None:
-        """Stop the workers ahead of the roles."""
-        with suppress(KeyError):  # They had not been started.
-            await self._supervisor.remove("workers")
-
     @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
+    async def running(self, roles: Sequence[Role]) -> AsyncIterator[None]:
         """Run while the block does. If that raises, the envs get only `HURRY` seconds to close."""
-        gone = anyio.Event()
+        ended = anyio.Event()
 
         async def run() -> None:
             try:
-                await self.run()
+                await self.run(roles)
             finally:
-                gone.set()
+                ended.set()
 
         async with open_tasks() as tasks:
             tasks.start_soon(run)
@@ -198,96 +173,99 @@ class ActorSystem:
             except BaseException:
                 tasks.cancel_scope.cancel()
                 with anyio.move_on_after(HURRY, shield=True):
-                    await gone.wait()
+                    await ended.wait()
                 self._forks.kill_all()
                 raise
             tasks.cancel_scope.cancel()
 
+    async def stop_workers(self) -> None:
+        """Stop the workers ahead of the roles."""
+        with suppress(KeyError):  # They had not been started.
+            await self._supervisor.remove(_WORKERS)
+
+    def close(self) -> None:
+        """Free what the system holds. `run` does this itself."""
+        self.env_rpc.close()
+        for watchdog in self.watchdogs:
+            watchdog.close()
+
+    async def _supervise(self) -> None:
+        try:
+            await self._supervisor.run()
+        except Escalation as escalation:
+            fault = Fault.of(escalation.last.name, escalation.last.error)
+            before = f"{escalation}. The last time, " if self._faults.restart else ""
+            raise RunFailed(f"{before}{fault}") from escalation.last.error
+
     def _role_child(
-        self, role: Role, board: Switchboard, listeners: dict[str, socket.socket]
+        self,
+        role: Role,
+        board: Switchboard,
+        listeners: dict[str, socket.socket],
+        placement: RolePlacement | None,
     ) -> Child:
-        budget = budget_of(self._plan, role.restarts)
-        here: Callable[[Actor], Awaitable[object]] = partial(role.run, board)
+        own_listeners = {name: listeners[name] for name in role.service_names if name in listeners}
+        run: Callable[[Actor], Awaitable[object]] = partial(role.run, board)
         if role.has_process:
-            own = {name: listeners[name] for name in role.service_names}
-            here = partial(self._run_processes, role, own)
+            run = partial(self._run_processes, role, own_listeners)
 
         def open_board() -> AbstractAsyncContextManager[Switchboard]:
-            return open_switchboard(own) if role.has_process else nullcontext(board)
+            return open_switchboard(own_listeners) if role.has_process else nullcontext(board)
 
-        if self._remote_placement and role.name in self._remote_placement.roles:
-            here = partial(self._remote_placement.run, role, here, open_board)
-        return Child(role.name, here, budget=budget)
+        if placement and role.name in placement.roles:
+            run = partial(placement.run, role, run, open_board)
+        return Child(role.name, run, budget=restart_budget(self._faults, at_most=role.restarts))
 
     async def _run_processes(
         self, role: Role, listeners: dict[str, socket.socket], actor: Actor
     ) -> None:
-        services = {name: Inherited(sock.fileno()) for name, sock in listeners.items()}
-        place = self._forks.folder, self._purpose.seed
-        run = partial(self._forks.run, grace=1.0)
+        """Run one incarnation of a role in a process, and each of its companions in another."""
+
+        async def run(function: RoleFunction, services: dict[str, Inherited], own: Actor) -> None:
+            work = partial(host_role, function, services, self._forks.folder, self._seed)
+            await self._forks.run(work, own, grace=1.0)
+
         async with open_tasks() as tasks:
             for number, companion in enumerate(role.companions, 2):
-                own = Actor(f"{role.name} {number}", actor.incarnation)
-                tasks.start_soon(run, partial(host_role, companion, {}, *place), own)
-            await run(partial(host_role, role.run, services, *place), actor)
+                name = f"{role.name} {number}"
+                tasks.start_soon(run, companion, {}, Actor(name, actor.incarnation))
+            inherited = {name: Inherited(sock.fileno()) for name, sock in listeners.items()}
+            await run(role.run, inherited, actor)
             tasks.cancel_scope.cancel()
 
-    def _workers_child(self, board: Switchboard, stack: ExitStack) -> Child:
-        on_exit = partial(tell_exit, self._on_stats, "worker_restarts")
-        workers = Supervisor(fatal=_FATAL, on_exit=on_exit, independent=True)
-        budget = env_budget(self._plan, self._purpose)
-        for post in self._posts:
-            watchdog = Watchdog(self._worker_plan(post), post.colocated, self._on_stats)
-            self.watchdogs.append(watchdog)
-            stack.callback(watchdog.close)
+    def _workers_child(self, board: Switchboard) -> Child:
+        on_exit = partial(report_exit, self._on_stats, "worker_restarts")
+        branch = Supervisor(fatal=_FATAL, on_exit=on_exit, independent=True)
+        for worker, watchdog in zip(self._workers, self.watchdogs, strict=True):
+            kind = "evaluation worker" if worker.actions == EVAL_ACTIONS else "worker"
+            budget = worker.budget if worker.restart else replace(worker.budget, restarts=0)
             run = partial(watchdog.run, self._forks, board)
-            kind = "evaluation worker" if post.evaluates else "worker"
-            workers.add(Child(f"{kind} {post.number}", run, budget=budget))
-        return Child("workers", workers.run)
-
-    def _worker_plan(self, post: Post) -> WorkerSpec:
-        settings, faults = self._plan.settings, self._plan.settings.faults
-        purpose = Purpose(self._purpose.seed, evaluation=True) if post.evaluates else self._purpose
-        watch = self._plan.watch
-        group = EnvGroupSpec(
-            post.evaluates or self._plan.recipe,
-            post.indices,
-            post.number,
-            watch=replace(watch, record=None) if post.evaluates else watch,
-            timeouts=faults.timeouts,
-            threads=settings.vectorize == "threads",
-            deterministic=settings.deterministic,
-            crash_reward=faults.crash_reward if faults.restart else None,
-            episode_timeout=settings.episode_timeout,
-            seed=purpose.seed,
-            evaluation=purpose.evaluation,
-            infos=purpose.infos,
-            keeps_pace=purpose.keeps_pace,
-            first_seeded=purpose.first_seeded,
-        )
-        budget = env_budget(self._plan, self._purpose)
-        if not faults.restart:  # Then only `RestartEnv` spends it.
-            budget = replace(budget, restarts=faults.restarts)
-        return WorkerSpec(
-            group, budget, faults.restart, actions=post.actions, stats_interval=post.stats_interval
-        )
+            branch.add(Child(f"{kind} {worker.group.worker}", run, budget=budget))
+        return Child(_WORKERS, branch.run)
 
 
-def budget_of(plan: Plan, most: float = math.inf) -> Budget:
-    """Return that of a role."""
-    faults = plan.settings.faults
-    restarts = min(faults.restarts, most) if faults.restart else 0
+def restart_budget(faults: FaultSettings, *, at_most: float = math.inf) -> Budget:
+    """Return the budget that the settings give an actor, with `at_most` restarts in a row."""
+    restarts = min(faults.restarts, at_most) if faults.restart else 0
     return Budget(restarts, faults.backoff, faults.max_backoff)
 
 
-def env_budget(plan: Plan, purpose: Purpose) -> Budget:
-    """Return that of an env, or of its worker."""
-    budget = replace(budget_of(plan), proven=purpose.has_worked)
-    is_endless = purpose.outlasts_outages and plan.settings.faults.outlasts_outages
-    return replace(budget, restarts=math.inf) if is_endless else budget
+def env_budget(
+    faults: FaultSettings, *, outlasts_outages: bool, has_worked: bool = False
+) -> Budget:
+    """Return the budget of an env, and of its worker.
+
+    With `outlasts_outages` it has no limit, unless `faults.budget` sets one, and so the caller must
+    decide when to give up. `has_worked` says that the env is known to work, as in a resumed run.
+    """
+    budget = replace(restart_budget(faults), proven=has_worked)
+    if outlasts_outages and faults.outlasts_outages:
+        return replace(budget, restarts=math.inf)
+    return budget
 
 
-def tell_exit(on_stats: Callable[[WorkerStats], None], counter: str, exit: Exit) -> None:
+def report_exit(on_stats: Callable[[WorkerStats], None], counter: str, exit: Exit) -> None:
+    """Report an actor's end as a fault, and add one to `counter` if it is to be restarted."""
     if not isinstance(exit.error, _FATAL):
         counts = {counter: int(exit.delay is not None)}
         on_stats(WorkerStats(counts=counts, faults=[Fault.of(exit.name, exit.error)]))

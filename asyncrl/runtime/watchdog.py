@@ -19,7 +19,7 @@ from asyncrl.envs.heartbeat import CANARIES, LONGEST_HOLD, Call, Heartbeat
 from asyncrl.errors import RunFailed, UsageError
 from asyncrl.roles.messages import UNROLLS, StreamsDown, WorkerStats
 from asyncrl.roles.worker import PATIENCE_FACTOR, WorkerSpec, run_worker
-from asyncrl.runtime.child_process import PULSE, ColocatedActor, host_worker
+from asyncrl.runtime.child_process import PULSE, host_worker
 from asyncrl.stats.clock import awake_clock
 from asyncrl.stats.faults import Fault
 from asyncrl.wire import LinkBroken, Switchboard
@@ -37,14 +37,13 @@ class Watchdog:
     def __init__(
         self,
         plan: WorkerSpec,
-        colocated: ColocatedActor | None,
         on_stats: Callable[[WorkerStats], None],
     ) -> None:
         self.number = plan.group.worker
         self.indices = plan.group.indices
         self.evaluates = plan.group.evaluation
         self._plan = plan
-        self._colocated = colocated
+        self._colocated = plan.colocated
         self._on_stats = on_stats
         self._timeouts = plan.group.timeouts
         self._short_lives = self._deaths = 0
@@ -120,7 +119,7 @@ class Watchdog:
         distant = self._colocated is None and not group.deterministic
         plan = replace(self._plan, in_halves=distant and len(group.indices) >= _HALVES_FROM)
         page = Inherited(self._page.fileno())
-        work = partial(host_worker, plan, self._colocated, page, forks.folder)
+        work = partial(host_worker, replace(plan, colocated=self._colocated), page, forks.folder)
         builds = self.heartbeat.builds.sum()
         async with forks.open_process(work, actor) as process:
             self._launch = Call("start", 0, monotonic()), builds

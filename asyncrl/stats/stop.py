@@ -24,10 +24,10 @@ def return_target(limits: Mapping[str, float]) -> float | None:
 
 
 class StopRule:
-    """`limits` maps metrics, or `steps` and `return`, to the value at which to stop.
+    """A run's stop rule. `limits` maps metrics, or `steps` and `return`, to values to stop at.
 
-    With `reproducible`, steps are counted as the learner got them, which timing can't affect.
-    Unless the learner takes each step `in_batches`, its count says nothing of the envs'.
+    `in_batches` says that the learner gets every step once, so that `steps` can be checked between
+    its batches. With `reproducible`, only its count is used, which timing can't affect.
     """
 
     def __init__(
@@ -46,6 +46,7 @@ class StopRule:
 
     @property
     def time_limit(self) -> float:
+        """The limit on `seconds`, or infinity."""
         return self._limits.get("seconds", math.inf)
 
     def check_names(self, metrics: Iterable[str]) -> None:

@@ -69,7 +69,7 @@ def save(run: Path, checkpoint: Checkpoint, metrics: Row) -> Path:
     }
     contents = safetensors.numpy.save(weights), encode(checkpoint.snapshot.state), encode(about)
     files = dict(zip(_FILES, contents, strict=True))
-    buffers = checkpoint.replay["buffers"].values() if checkpoint.replay else ()
+    buffers = (checkpoint.replay or {}).get("buffers", {}).values()
     if checkpoint.replay:
         files[_REPLAY_STATE] = encode(checkpoint.replay)
     manifest = {

@@ -13,8 +13,9 @@ import numpy as np
 from asyncrl.actors.output import guard_output
 from asyncrl.algorithms.joint_policy import JointPolicy, build_policy, member_spec, weights_of
 from asyncrl.config import registry
-from asyncrl.config.layers import check
+from asyncrl.config.layers import Layer, SettingLayers
 from asyncrl.config.registry import Component
+from asyncrl.config.resolve import resolve
 from asyncrl.config.schema import Settings
 from asyncrl.data import AgentSpec, Decision, Policy, Rows
 from asyncrl.data.joint import split_spaces
@@ -246,21 +247,11 @@ def stored_agent(
     checkpoint: Checkpoint, seed: int, encoder: Any = None, algo: Any = None
 ) -> AgentTemplate:
     """Return what a checkpoint's policy is built from, to act on the CPU."""
-    model = checkpoint.settings["model"] | ({} if encoder is None else {"encoder": encoder})
-    settings = registry.with_encoder(check(Settings, {"model": model}, []), stored=encoder is None)[
-        0
-    ]
-    return AgentTemplate(
-        settings.model.model_dump(),
-        checkpoint.settings["learn"],
-        seed,
-        find_algorithm=algorithm_finder(checkpoint, algo),
-    )
-
-
-def algorithm_finder(checkpoint: Checkpoint, algo: Any) -> Callable[[], Any]:
-    """Return what finds the learner's class by its stored name, unless it was given again."""
-    return registry.algorithm_finder(algo or checkpoint.settings["algo"], stored=algo is None)
+    stored = {key: checkpoint.settings[key] for key in ("model", "learn", "algo")}
+    own = {"algo": algo, "model.encoder": encoder}
+    given = Layer("the arguments", {key: value for key, value in own.items() if value is not None})
+    layers = SettingLayers(given=[given], stored=Layer("the checkpoint", stored))
+    return replace(resolve(layers, Settings, env=None).agent(seed), threads=1)
 
 
 def policy_class(checkpoint: Checkpoint, algo: Any) -> Component:

@@ -11,9 +11,9 @@ import anyio
 from asyncrl.actors import Actor, Inherited, Process, ProcessDied, open_fork_server
 from asyncrl.actors.platform import scratch_file
 from asyncrl.config import registry
-from asyncrl.config.layers import Layer, check, merge
-from asyncrl.config.presets import env_preset
-from asyncrl.config.schema import Settings
+from asyncrl.config.layers import Layer, SettingLayers
+from asyncrl.config.resolve import find_env, resolve
+from asyncrl.config.schema import RecordSettings, Settings
 from asyncrl.envs.heartbeat import Heartbeat
 from asyncrl.envs.spec import EnvGroupSpec
 from asyncrl.envs.watch import WatchSpec
@@ -34,14 +34,17 @@ class Examination:
 
 
 async def examine(given: Sequence[Layer]) -> Examination:
-    env = registry.find_env((values := merge(given)).get("env"), stored=False)
-    layers = [Layer("the preset", env_preset(env, values)), *given]
-    settings = check(Settings, merge(layers), layers)
-    if settings.is_vector:
-        raise UsageError("check steps one env at a time. Leave vectorize out.")
-    recipe = registry.make_recipe(env, settings, registry.find_wrappers(settings, stored=False))
+    layers = SettingLayers(given=given)
+    env = find_env(layers)
+    spec = resolve(layers, Settings, env=env, adjust=_for_a_check)
+    settings = spec.settings
     plan = EnvGroupSpec(
-        recipe, _COPIES, 1, settings.seed or 0, settings.faults.timeouts, WatchSpec()
+        recipe=spec.recipe,
+        indices=_COPIES,
+        worker=1,
+        seed=settings.seed or 0,
+        timeouts=settings.faults.timeouts,
+        watch=WatchSpec(),
     )
     with scratch_file() as page, scratch_file() as answer:
         page.truncate(Heartbeat.size(len(_COPIES)))
@@ -52,6 +55,12 @@ async def examine(given: Sequence[Layer]) -> Examination:
             ending = await _watch(process, plan, heartbeat)
         answer.seek(0)
         return Examination(env, settings, Findings([ending]) if ending else decode(answer.read()))
+
+
+def _for_a_check(settings: Settings) -> Settings:
+    if settings.is_vector:
+        raise UsageError("check steps one env at a time. Leave vectorize out.")
+    return settings.model_copy(update={"record": RecordSettings()})
 
 
 async def _hold_trial(

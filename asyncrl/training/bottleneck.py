@@ -4,60 +4,73 @@ from collections.abc import Mapping
 
 from asyncrl.actors.platform import granted_cpus
 from asyncrl.config.registry import declared
-from asyncrl.config.resolve import TrainingPlan
-from asyncrl.runtime.build import Acting
-from asyncrl.runtime.placement import acts_with_envs
+from asyncrl.config.specs import TrainingSpec
+from asyncrl.runtime.placement import acts_in_workers
 from asyncrl.stats.utilisation import ENVS_BUSY, INFERENCE_BUSY, LEARNER_BUSY
 
-_BUSY = 0.6  # A role with less than this share mostly waits for the others.
+_BUSY = 0.6  # A role that is busy for less of the time mostly waits for the others.
+_TAKING_TURNS = 0.25  # If both sides are busy for more, and never at once, each holds the other up.
 _FULL = 0.85  # Of the CPUs.
 
 
 def find_bottleneck(
-    plan: TrainingPlan, utilisation: Mapping[str, float], cores: float
+    spec: TrainingSpec, utilisation: Mapping[str, float], cores: float
 ) -> str | None:
-    """`utilisation` is of the whole invocation, and `cores` how many it kept busy of late."""
+    """Return a line of advice, unless some role has not been heard from.
+
+    `utilisation` is of the whole invocation, and `cores` is how many it kept busy of late.
+    """
     if not {ENVS_BUSY, INFERENCE_BUSY, LEARNER_BUSY} <= utilisation.keys():
         return None
-    envs, inference, learner = (
-        utilisation[ENVS_BUSY],
-        utilisation[INFERENCE_BUSY],
-        utilisation[LEARNER_BUSY],
-    )
-    settings, acting = plan.settings, Acting.of(plan)
-    with_envs = acts_with_envs(plan, digests=acting.digests, lockstep=settings.deterministic)
-    sampling = envs + inference if with_envs else max(envs, inference)
+    envs = utilisation[ENVS_BUSY]
+    inference = utilisation[INFERENCE_BUSY]
+    learner = utilisation[LEARNER_BUSY]
+    settings = spec.settings
+    keeps_pace = spec.traits.keeps_pace
+    is_colocated = _acts_where_envs_step(spec)
+    sampling = envs + inference if is_colocated else max(envs, inference)
     has_room = cores < _FULL * granted_cpus()
-    if max(sampling, learner) < _BUSY or (acting.keeps_pace and min(sampling, learner) > 0.25):
+
+    if max(sampling, learner) < _BUSY or (keeps_pace and min(sampling, learner) > _TAKING_TURNS):
         what = "waiting, of each role for the others"
-        is_in_turn = acting.keeps_pace and not settings.deterministic
-        remedy = "set learn.max_lag=1" if is_in_turn else "raise envs, so that more is under way"
+        remedy = "raise envs, so that more is under way"
+        if keeps_pace and not settings.deterministic:
+            remedy = "set learn.max_lag=1"
     elif learner >= sampling:
-        what, remedy = "the learner", _relieve_learner(plan, has_room=has_room)
+        what = "the learner"
+        remedy = _relieve_learner(spec, has_room=has_room)
     elif inference > envs:
         what = "inference"
         remedy = "raise envs, so that it acts for more at once"
-        if not (with_envs or settings.deterministic):
+        if not (is_colocated or settings.deterministic):
             remedy = "set inference.place=worker, or device=cuda"
     else:
         what = "the envs"
         remedy = "raise workers and envs" if has_room else "add hosts, with listen"
-        if settings.vectorize == "sync" and cores < plan.workers * envs / 2:
+        if settings.vectorize == "sync" and cores < spec.workers * envs / 2:
             remedy = "raise envs, as they mostly wait; and if they block, set vectorize=threads"
-    joint = " +" if with_envs else ","
-    shares = f"envs {envs:.0%}{joint} inference {inference:.0%}, learner {learner:.0%}"
-    return f"busy: {shares}. The bottleneck was {what}. To go faster, {remedy}"
+    joint = " +" if is_colocated else ","
+    busy = f"envs {envs:.0%}{joint} inference {inference:.0%}, learner {learner:.0%}"
+    return f"busy: {busy}. The bottleneck was {what}. To go faster, {remedy}"
 
 
-def _relieve_learner(plan: TrainingPlan, *, has_room: bool) -> str:
-    settings, ways = plan.settings, []
+def _acts_where_envs_step(spec: TrainingSpec) -> bool:
+    """Say whether each process that steps envs also acts for them, so that the two times add up."""
+    if spec.settings.deterministic:
+        return False
+    return not spec.uses_processes or acts_in_workers(spec, spec.traits)
+
+
+def _relieve_learner(spec: TrainingSpec, *, has_room: bool) -> str:
+    settings = spec.settings
+    ways = []
     if has_room and settings.learner.threads and not settings.deterministic:
         ways.append("set learner.threads=null, so that it tries more")
-    work = "train_ratio" if Acting.of(plan).is_off_policy else "epochs"
-    if hasattr(plan.learn, work):
+    work = "epochs" if spec.traits.on_policy else "train_ratio"
+    if work in settings.learn:
         ways.append(f"lower learn.{work}")
     if settings.device == "cpu":
         ways.append("set device=cuda")
-    elif declared(plan.algorithm, "shares_batches"):
+    elif declared(spec.algorithm, "shares_batches"):
         ways.append("raise learners")
     return ", or ".join(ways) or "use a smaller model"

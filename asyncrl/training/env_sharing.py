@@ -1,69 +1,82 @@
-"""Have an evaluation take turns with training envs, so that it needs no further instances."""
+"""Share training envs with evaluations, so that those need no further instances of a simulator."""
 
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 
 import numpy as np
 
 from asyncrl.concurrency import Bell
-from asyncrl.envs.heartbeat import RELEASE_WITHIN, Heartbeat
+from asyncrl.config.schema import Settings
+from asyncrl.envs.heartbeat import Heartbeat
 from asyncrl.roles.coordinator import Coordinator
+from asyncrl.runtime.outages import OutageWatch
 from asyncrl.runtime.watchdog import Watchdog
 
 
 class EnvSharing:
-    """Closes `count` training envs for a while, each as its episode ends. The others train on."""
+    """Has some training envs close, to release their instances to an evaluation.
+
+    Each closes as its episode ends, or once that has had `eval.max_steps`. The others train on.
+    Workers are asked, and answer, through their heartbeat pages.
+    """
 
     def __init__(
         self,
+        settings: Settings,
         watchdogs: list[Watchdog],
         coordinator: Coordinator,
-        count: int,
-        longest: int,
-        on_down: Callable[[int], None],
+        outages: OutageWatch,
     ) -> None:
-        """An episode is cut short only once it has had `longest` steps."""
-        self.changed = Bell()
-        """To be rung for each tally."""
-        self.on_down = on_down
-        """To be told how many of an evaluation's envs are down."""
+        self.times_returned = 0
+        """How often released envs have all been built again."""
+        self._count = settings.periodic_eval_envs
+        self._max_steps = settings.eval.max_steps
         self._watchdogs = watchdogs
         self._coordinator = coordinator
-        self._count = count
-        self._longest = longest
-        coordinator.is_lending = lambda: any(
-            watchdog.heartbeat.is_released.any() for watchdog in watchdogs
-        )
+        self._outages = outages
+        # A page can wake nobody, but a worker sends its stats after each change to these flags.
+        self._bell = Bell()
+        coordinator.subscribe(lambda stats: self._bell.ring())
+
+    @property
+    def are_released(self) -> bool:
+        """Whether any training env is closed for an evaluation."""
+        return any(watchdog.heartbeat.is_released.any() for watchdog in self._watchdogs)
 
     def choose(self) -> range:
-        """Return the last run of indices with the fewest envs that are down."""
+        """Return the indices to release: of the runs with the fewest envs down, the last."""
         is_down = np.concatenate([watchdog.heartbeat.down() for watchdog in self._watchdogs])
         down_in_run = np.convolve(is_down, np.ones(self._count), "valid")
         first = int(np.flatnonzero(down_in_run == down_in_run.min())[-1])
         return range(first, first + self._count)
 
     @asynccontextmanager
-    async def borrow(self) -> AsyncIterator[range]:
-        """Yield indices whose envs are closed. They are built again after the block."""
+    async def release(self) -> AsyncIterator[range]:
+        """Yield the indices of envs that have closed. They are built again after the block."""
         indices = self.choose()
-        parts = list(self._split(indices))
-        for heartbeat, slots in parts:
-            heartbeat.release_requested[slots] = True
-            heartbeat.head[RELEASE_WITHIN] = self._longest
+        pages = list(self._by_worker(indices))
+        for heartbeat, slots in pages:
+            heartbeat.request_release(slots, self._max_steps)
         try:
-            await self.changed.until(lambda: all(v.is_released[slots].all() for v, slots in parts))
+            await self._bell.until(lambda: all(h.is_released[slots].all() for h, slots in pages))
             yield indices
         finally:
-            for heartbeat, slots in parts:
-                heartbeat.release_requested[slots] = heartbeat.head[RELEASE_WITHIN] = False
-            self.on_down(0)
-        await self.changed.until(lambda: not self._coordinator.is_lending())
-        self._coordinator.loans += 1
-        self._coordinator.changed.ring()
+            for heartbeat, slots in pages:
+                heartbeat.cancel_release(slots)
+            self.note_envs_down(0)
+        await self._bell.until(lambda: not self.are_released)
+        self.times_returned += 1
+        self._coordinator.notify()
 
-    def _split(self, indices: range) -> Iterator[tuple[Heartbeat, slice]]:
+    def note_envs_down(self, count: int) -> None:
+        """Hear how many of an evaluation's envs are down, which counts toward an outage."""
+        self._outages.hear_of_evaluation(count)
+
+    def _by_worker(self, indices: range) -> Iterator[tuple[Heartbeat, slice]]:
+        """Yield the page of each worker that has some of these envs, and their slots in it."""
         for watchdog in self._watchdogs:
             first = watchdog.indices.start
-            start, stop = max(indices.start, first), min(indices.stop, watchdog.indices.stop)
+            start = max(indices.start, first)
+            stop = min(indices.stop, watchdog.indices.stop)
             if start < stop:
                 yield watchdog.heartbeat, slice(start - first, stop - first)

@@ -8,12 +8,12 @@ from asyncrl.concurrency import open_tasks
 from asyncrl.config.registry import Component
 from asyncrl.data.trees import Array
 from asyncrl.stats.faults import Fault, FaultLog, kind_of
-from asyncrl.stats.metrics import EVAL, Metrics
+from asyncrl.stats.metrics import EVAL, Metrics, Row
 from asyncrl.stats.rollup import STATS
 from asyncrl.stats.usage import Usage
 from asyncrl.storage.folder import Folder
 from asyncrl.training.sinks import Sink
-from asyncrl.wire import encode
+from asyncrl.wire import decode, encode
 
 _MAX_UNREAD_ROWS = 1000
 _LINES_OF_A_KIND = 32  # After these, a kind of fault gets a line only as its count doubles.
@@ -21,31 +21,42 @@ _MAX_KINDS_UNWRITTEN = 256
 
 
 class RunLogger:
+    """Writes each row, report and fault to the folder and the sinks, and keeps rows for `Run`."""
+
     def __init__(
         self, metrics: Metrics, folder: Folder, sinks: list[Component], patience: float
     ) -> None:
         """`patience` is the seconds that one call of a sink may take, once the run has ended."""
-        self.unread: deque[bytes] = deque(maxlen=_MAX_UNREAD_ROWS)
-        """Each row, encoded. As objects they would take five times the memory."""
+        # Each row, encoded. As objects they would take five times the memory.
+        self._unread: deque[bytes] = deque(maxlen=_MAX_UNREAD_ROWS)
         self.sinks = [Sink(factory, folder.path, self.add_fault, patience) for factory in sinks]
         self._metrics = metrics
         self._folder = folder
         self._faults = FaultLog()
         self._unwritten: dict[str, tuple[Fault, int]] = {}  # By kind: the last, and how many.
 
+    @property
+    def has_unread_rows(self) -> bool:
+        return bool(self._unread)
+
+    def read_row(self) -> Row:
+        """Return the oldest row that the run's caller has not read. The last 1,000 are kept."""
+        return dict(decode(self._unread.popleft()))
+
     def add_row(self, reason: str | None) -> None:
-        """`reason` is why the run has stopped, if it has."""
+        """Log the metrics as they stand. `reason` is why the run has stopped, if it has."""
         # The last row is to show the epoch that met the stop rule, if one did.
         if not str(reason).removeprefix(EVAL).startswith(STATS):
             self._metrics.close_epoch()
         self._metrics.close_utilisation()
         row = self._metrics.row()
-        self.unread.append(encode(row))
+        self._unread.append(encode(row))
         self._folder.add_row(row)
         for sink in self.sinks:
             sink.write(row)
 
     def add_report(self, arrays: dict[str, Array]) -> None:
+        """Log the arrays of the agent's report."""
         env_steps = self._metrics.counts["env_steps"]
         self._folder.write_report(arrays, env_steps)
         for sink in self.sinks:
@@ -54,6 +65,7 @@ class RunLogger:
             )
 
     def add_fault(self, fault: Fault) -> None:
+        """Log a fault. One of a kind that keeps coming is counted, and written now and then."""
         self._faults.add(fault)
         kind = kind_of(fault)
         total = self._faults.count(kind)
@@ -87,7 +99,8 @@ class RunLogger:
             helpers.cancel_scope.cancel()
 
     async def measure_usage(self, interval: float) -> None:
+        """Keep the metrics of CPU, memory and GPU up to date, until cancelled."""
         usage = Usage()
         while True:
-            self._metrics.usage = await anyio.to_thread.run_sync(usage.measure)
+            self._metrics.set_usage(await anyio.to_thread.run_sync(usage.measure))
             await anyio.sleep(interval)

@@ -7,10 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from asyncrl.config.layers import Layer, flatten, merge
-from asyncrl.config.registry import Component
-from asyncrl.config.resolve import TrainingPlan, learn_schema
+from asyncrl.config.layers import Layer, SettingLayers, merge, overriding
+from asyncrl.config.registry import Component, learn_schema
+from asyncrl.config.schema import InitSettings
+from asyncrl.config.specs import TrainingSpec
 from asyncrl.errors import UsageError
+from asyncrl.roles.warm_start import WarmStart
 from asyncrl.storage import checkpoints
 from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.compatibility import carry_over, is_same_env, refuse_another_run
@@ -19,6 +21,7 @@ from asyncrl.storage.layout import CONFIG, TENSORBOARD, refuse_link
 from asyncrl.storage.migrations import upgrade_names, upgrade_settings
 from asyncrl.storage.trust import TO_TRAIN, check_trust, record_own_run
 
+# The settings of `model` that say how observations and actions are treated.
 _OF_INPUTS = (
     "normalize_observations",
     "normalize_images",
@@ -29,85 +32,93 @@ _OF_INPUTS = (
 )
 
 
-def warm_start_layers(stored: Layer, given: Sequence[Layer]) -> list[Layer]:
-    """Weights from `init.run` expect observations and actions to be treated as they were there."""
-    source = dict(flatten(merge(given))).get("init.run")
-    if "model" in stored.values or not isinstance(source, str | os.PathLike):
-        return []
-    model = checkpoints.find(source).settings["model"]
-    return [Layer(f"the run {source}", {"model": {key: model[key] for key in _OF_INPUTS}})]
+class StartingPoint:
+    """The checkpoint and the stored settings that an invocation starts from, if there are any.
 
-
-class Origin:
-    """The checkpoint and the settings that an invocation starts from, if there are any.
-
-    Nothing in the folder changes until `prepare`.
+    They are the folder's own, or those of the run or checkpoint `restore`. `given` are the user's
+    settings. Nothing in the folder changes until `prepare_folder`.
     """
 
-    def __init__(self, folder: Folder, restore: Path | None, *, gives_env: bool) -> None:
-        self.resumed: tuple[Path, Checkpoint] | None = checkpoints.load_newest(folder.path)
+    def __init__(self, folder: Folder, restore: Path | None, given: Sequence[Layer]) -> None:
+        self.path: Path | None = None
+        """Where `checkpoint` is on disk."""
+        self.checkpoint: Checkpoint | None = None
         self.has_worked = False
-        """Whether this env has been trained on before. It is known after `prepare`."""
-        self.is_in_use: Callable[[], bool] = lambda: False
-        """Whether the run has begun, after which nothing is undone."""
+        """Whether this env has been trained on before. It is known after `prepare_folder`."""
         self._folder = folder
+        self._given = given
         self._restore: Path | None = None
         self._copies: list[Path] = []
+
+        newest = checkpoints.load_newest(folder.path)
+        if newest:
+            self.path, self.checkpoint = newest
         if restore is not None:
             self._take_restored(restore)
-        # A run that never saved has nothing to go on from, so a full command starts it afresh.
-        reads_config = not self._restore and (self.resumed or not gives_env)
-        config = folder.read_config() if reads_config else None
-        if config:
-            config = replace(config, values=upgrade_names(config.values))
-        self.stored = config or Layer(
-            "the checkpoint", self.resumed[1].settings if self.resumed else {}
-        )
+        self._stored = self._read_stored_settings()
 
-    def check_trust(self, given: Mapping[str, Any], *, trust: bool) -> None:
-        run = checkpoints.run_of(self.resumed[0]) if self.resumed else self._folder.path
-        check_trust(run, self.stored.nested(), TO_TRAIN, given, trust=trust)
+    def layers(self) -> SettingLayers:
+        """Return the settings to resolve: those given, over those stored."""
+        return SettingLayers(given=self._given, stored=self._stored)
+
+    def suggest_for_warm_start(self) -> list[Layer]:
+        """Return the settings that weights from `init.run` need: inputs treated as they were."""
+        source = SettingLayers(given=self._given).value("init.run")
+        if "model" in self._stored.values or not isinstance(source, str | os.PathLike):
+            return []
+        model = checkpoints.find(source).settings["model"]
+        return [Layer(f"the run {source}", {"model": {key: model[key] for key in _OF_INPUTS}})]
+
+    def find_warm_start(self, init: InitSettings) -> WarmStart | None:
+        """Return the weights that `init` names, unless the run has a checkpoint of its own."""
+        if self.checkpoint or init.run is None:
+            return None
+        return WarmStart(str(init.run), checkpoints.find(init.run).snapshot.state, init.only)
+
+    def check_trust(self, *, trust: bool) -> None:
+        """Refuse stored settings that name code or variables which the user has not accepted."""
+        run = checkpoints.run_of(self.path) if self.path else self._folder.path
+        check_trust(run, self._stored.nested(), TO_TRAIN, overriding(self._given), trust=trust)
 
     def upgrade(self, env: Component, algorithm: Component) -> None:
         """Give a run of an earlier release the settings that its algorithm has gained since."""
-        if self.resumed is None:
+        if self.checkpoint is None:
             return
-        path, checkpoint = self.resumed
-        names = {"env": env.name, "algo": algorithm.name}
-        refuse_another_run(self._folder.path, checkpoint.settings, names)
-        learn = learn_schema(algorithm, checkpoint.settings["learn"])
-        if checkpoint.settings["version"] == 1:
-            self.stored = replace(self.stored, values=upgrade_settings(self.stored.nested(), learn))
-        settings = upgrade_settings(checkpoint.settings, learn)
-        self.resumed = path, replace(checkpoint, settings=settings)
+        old = self.checkpoint.settings
+        refuse_another_run(self._folder.path, old, {"env": env.name, "algo": algorithm.name})
+        learn = learn_schema(algorithm, old["learn"])
+        if old["version"] == 1:
+            values = upgrade_settings(self._stored.nested(), learn)
+            self._stored = replace(self._stored, values=values)
+        self.checkpoint = replace(self.checkpoint, settings=upgrade_settings(old, learn))
 
-    def prepare(self, plan: TrainingPlan) -> None:
-        """Refuse a plan that can't go on from here. Otherwise, make the folder its own."""
+    def prepare_folder(self, spec: TrainingSpec) -> None:
+        """Refuse a spec that can't go on from here. Otherwise, make the folder its own."""
         folder = self._folder
-        self.has_worked = self._has_trained_on(plan.stored)
-        if self.resumed:
-            path, checkpoint = self.resumed
-            refuse_another_run(folder.path, checkpoint.settings, plan.stored)
-            self.resumed = path, carry_over(path, checkpoint, plan.stored, plan.settings.replay)
-        if any(sink.name.strip().lower() == TENSORBOARD for sink in plan.sinks):
+        self.has_worked = self._has_trained_on(spec.stored)
+        if self.path and self.checkpoint:
+            refuse_another_run(folder.path, self.checkpoint.settings, spec.stored)
+            replay = spec.settings.replay
+            self.checkpoint = carry_over(self.path, self.checkpoint, spec.stored, replay)
+        if any(sink.name.strip().lower() == TENSORBOARD for sink in spec.sinks):
             refuse_link(folder.path / TENSORBOARD)
-        record_own_run(folder.path, plan.stored, plan.policy.name)
-        if self._restore or not self.resumed:
+        record_own_run(folder.path, spec.stored, spec.policy.name)
+        if self._restore or not self.checkpoint:
             folder.set_aside_unsaved_run()
         if self._restore or not (folder.path / CONFIG).exists():
-            folder.write_config(plan.stored)
-        if self._restore and self.resumed:
-            self._copies = checkpoints.copy_into(folder.path, self.resumed[0])
-            self.resumed = self._copies[-1], self.resumed[1]
+            folder.write_config(spec.stored)
+        if self._restore and self.path:
+            self._copies = checkpoints.copy_into(folder.path, self.path)
+            self.path = self._copies[-1]
         folder.begin()
 
     @contextmanager
-    def undoing_if_refused(self) -> Iterator[None]:
-        """Undo `prepare`, if the run is refused before it has begun."""
+    def undoing_if_refused(self, has_begun: Callable[[], bool]) -> Iterator[None]:
+        """Undo `prepare_folder` if the block raises `UsageError` before the run `has_begun`."""
         try:
             yield
         except UsageError as error:
-            if self.is_in_use():
+            if has_begun():
                 raise
             checkpoints.discard_copy(self._copies)
             self._folder.put_back_unsaved_run()
@@ -116,20 +127,35 @@ class Origin:
             raise UsageError(f"with the checkpoint from {self._restore}, {error}") from error
 
     def _take_restored(self, restore: Path) -> None:
-        source = checkpoints.locate(restore)
-        if self.resumed is None:
-            self.resumed, self._restore = source, restore
-        elif not checkpoints.is_copy(self.resumed[0], source[0]):
+        path, checkpoint = checkpoints.locate(restore)
+        if self.path is None:
+            self.path = path
+            self.checkpoint = checkpoint
+            self._restore = restore
+        elif not checkpoints.is_copy(self.path, path):
             raise UsageError(
-                f"{self._folder.path} holds a run whose newest checkpoint is not {source[0]}. "
+                f"{self._folder.path} holds a run whose newest checkpoint is not {path}. "
                 "Leave out --restore to resume it, or choose another folder."
             )
 
+    def _read_stored_settings(self) -> Layer:
+        """Read `config.yaml`, which the user may have edited; or else the checkpoint's."""
+        # A run that never saved has nothing to go on from, so a full command starts it afresh.
+        starts_afresh = self.checkpoint is None and merge(self._given).get("env") is not None
+        config = None if self._restore or starts_afresh else self._folder.read_config()
+        if config:
+            return replace(config, values=upgrade_names(config.values))
+        return Layer("the checkpoint", self.checkpoint.settings if self.checkpoint else {})
+
     def _has_trained_on(self, settings: Mapping[str, Any]) -> bool:
-        if self.resumed:
-            before, counts = self.resumed[1].settings, self.resumed[1].metrics["counts"]
-        elif (counts := self._folder.last_row()) and (config := self._folder.read_config()):
-            before = {"env": None} | config.nested()
+        """Say whether the folder shows that an env with these settings has ever worked."""
+        if self.checkpoint:
+            before = self.checkpoint.settings
+            counts = self.checkpoint.metrics["counts"]
         else:
-            return False
+            counts = self._folder.last_row()
+            config = self._folder.read_config() if counts else None
+            if config is None:
+                return False
+            before = {"env": None} | config.nested()
         return is_same_env(before, settings) and bool(counts["episodes"] or counts["trained_steps"])

@@ -9,8 +9,8 @@ from typing import Any
 import anyio
 
 from asyncrl.actors.platform import release_freed_memory
-from asyncrl.config.resolve import TrainingPlan
 from asyncrl.config.schema import PolicySettings
+from asyncrl.config.specs import TrainingSpec
 from asyncrl.envs import wrapper_statistics
 from asyncrl.errors import RunFailed
 from asyncrl.roles.confirmation import Confirmation
@@ -21,145 +21,164 @@ from asyncrl.stats.metrics import Row
 from asyncrl.storage import checkpoints
 from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.folder import Folder
-from asyncrl.training.best_folder import BestFolder
+from asyncrl.training.best import BestCheckpoint
+from asyncrl.training.resume import StartingPoint
 from asyncrl.training.statistics_sync import StatisticsSync
 from asyncrl.wire import WireError
 
 
 class Saver:
-    """Writes a run's checkpoints and `config.yaml`, from the state that the other arguments own."""
+    """Writes a run's checkpoints and `config.yaml`, from the state that other objects own."""
 
     def __init__(
         self,
-        plan: TrainingPlan,
+        spec: TrainingSpec,
         folder: Folder,
-        resumed: tuple[Path, Checkpoint] | None,
+        start: StartingPoint,
         *,
         coordinator: Coordinator,
         confirmation: Confirmation,
         env_rpc: EnvRpc,
-        sync: StatisticsSync,
+        statistics: StatisticsSync,
         on_fault: Callable[[Fault], None],
     ) -> None:
         metrics = coordinator.metrics
-        self.newest = resumed[0] if resumed else None
-        self.resumed_at = {"seconds": metrics.seconds if resumed else -1, **metrics.counts}
-        """The run's totals as this invocation began."""
-        self.best = BestFolder(folder.path, plan.stored)
-        self._plan = plan
+        self.newest = start.path
+        """The run's newest checkpoint, if it has one."""
+        seconds = metrics.seconds if start.checkpoint else -1
+        self.totals_at_start = {"seconds": seconds, **metrics.counts}
+        """The run's totals as this invocation began. Rows of metrics beyond them are dropped."""
+        self.best = BestCheckpoint(folder.path, spec.settings.eval, spec.stored)
+        self._spec = spec
         self._folder = folder
         self._coordinator = coordinator
         self._confirmation = confirmation
         self._env_rpc = env_rpc
-        self._sync = sync
+        self._statistics = statistics
         self._on_fault = on_fault
-        self._env_changes = resumed[1].env_changes if resumed else 0
+        self._env_changes = start.checkpoint.env_changes if start.checkpoint else 0
         self._has_taken_over = False
-        self._saving = anyio.Lock()
+        self._lock = anyio.Lock()
 
     async def save(self) -> Path:
         """Write a checkpoint of the learner between two batches, or raise `RunFailed`."""
-        coordinator = self._coordinator
-        async with self._saving:
-            await coordinator.collect()
-            if not self._is_worth_saving():
-                return self.newest or self._folder.path
-            self.take_over()
-            state = self.take_checkpoint()
-            try:
-                await anyio.to_thread.run_sync(self._write, state, self._coordinator.metrics.row())
-            except (OSError, WireError) as error:
-                fault = Fault(
-                    "checkpoint", f"could not be saved, so the older ones are kept: {error}"
-                )
-                self._on_fault(fault)
-                raise RunFailed(f"the {fault}") from error
-            await self._prune()
-            await anyio.to_thread.run_sync(release_freed_memory)
+        async with self._lock:
+            await self._coordinator.collect_state()
+            if self._is_worth_saving():
+                self.take_over_folder()
+                await self._write(self.take_checkpoint(), self.take_row())
+                await self._prune()
+                await anyio.to_thread.run_sync(release_freed_memory)
             return self.newest or self._folder.path
 
     async def try_to_save(self) -> None:
-        with suppress(RunFailed):  # It was logged, and the next attempt may find room.
+        """Save, and go on if that fails. It was logged, and the next attempt may find room."""
+        with suppress(RunFailed):
             await self.save()
 
-    async def keep_saving(self, interval: float) -> None:
+    async def save_by_time(self, interval: float) -> None:
+        """Save every `interval` seconds, until cancelled."""
         while True:
             await anyio.sleep(interval)
             await self.try_to_save()
 
     async def save_by_iterations(self, count: int) -> None:
-        """Learning goes on meanwhile, so saves that fall due during another become one."""
+        """Save every `count` iterations, until cancelled.
+
+        Learning goes on meanwhile, so saves that fall due during another become one.
+        """
         coordinator = self._coordinator
-        counts, done = coordinator.metrics.counts, self.resumed_at["iterations"]
+        counts = coordinator.metrics.counts
+        saved_at = self.totals_at_start["iterations"]
 
         def is_due() -> bool:
-            return counts["iterations"] // count > done // count and not coordinator.reason
+            return counts["iterations"] // count > saved_at // count and not coordinator.reason
 
         while True:
-            await coordinator.changed.until(is_due)
-            done = counts["iterations"]
+            await coordinator.wait_until(is_due)
+            saved_at = counts["iterations"]
             await self.try_to_save()
 
     def take_checkpoint(self) -> Checkpoint:
-        coordinator, policy = self._coordinator, self._plan.policy.name
-        spaces, snapshot = coordinator.reports.spaces, coordinator.snapshot
-        assert spaces is not None and snapshot is not None
-        metrics, assigned = self._coordinator.metrics.save(), dict(self._env_rpc.assigned)
-        metrics["counts"] |= coordinator.counts_of_snapshot
+        """Return the run as it stands, with the learner's newest snapshot."""
+        coordinator = self._coordinator
+        assert coordinator.spaces is not None
+        snapshot = coordinator.newest.snapshot
+        if self._confirmation.confirmed:
+            snapshot = replace(snapshot, weights=self._confirmation.confirmed.weights)
+        metrics = coordinator.metrics.save()
+        metrics["counts"] |= coordinator.newest.learners_counts
+        assigned = dict(self._env_rpc.assigned)
         assigned.pop(wrapper_statistics.ATTRIBUTE, None)
-        if confirmed := self._confirmation.confirmed:
-            snapshot = replace(snapshot, weights=confirmed.weights)
         return Checkpoint(
             settings=self.stored_settings(),
-            policy=policy,
-            spaces=spaces,
+            policy=self._spec.policy.name,
+            spaces=coordinator.spaces,
             snapshot=snapshot,
             metrics=metrics,
             assigned=assigned,
-            replay=coordinator.replay,
-            wrapper_statistics=self._sync.pooled,
+            replay=coordinator.saved_replay,
+            wrapper_statistics=self._statistics.pooled,
             env_changes=self._env_changes,
         )
 
-    def take_over(self) -> None:
-        """Rewrite the folder's past. This waits until the settings have been seen to work."""
-        if not self._has_taken_over:
-            self._has_taken_over = True
-            try:
-                self.best.set_aside_if_stale()
-                if self.newest:
-                    checkpoints.set_aside_after(self._folder.path, self.newest)
-            except OSError as error:
-                self._on_fault(Fault("a checkpoint", f"could not be set aside: {error}"))
-            self._folder.write_config(self.stored_settings())
-            self._folder.drop_rows_after(self.resumed_at)
+    def take_row(self) -> Row:
+        """Return the row of metrics that goes with `take_checkpoint`."""
+        return self._coordinator.metrics.row() | self._coordinator.newest.learners_counts
+
+    def take_over_folder(self) -> None:
+        """Make the folder's files agree with this invocation, once.
+
+        That rewrites its past, and so waits until the settings have been seen to work.
+        """
+        if self._has_taken_over:
+            return
+        self._has_taken_over = True
+        try:
+            self.best.set_aside_if_stale()
+            if self.newest:
+                checkpoints.set_aside_after(self._folder.path, self.newest)
+        except OSError as error:
+            self._on_fault(Fault("a checkpoint", f"could not be set aside: {error}"))
+        self._folder.write_config(self.stored_settings())
+        self._folder.drop_rows_after(self.totals_at_start)
 
     def stored_settings(self) -> dict[str, Any]:
         """Return the settings, with what the run has found out in place of what was given."""
-        spaces, stored = self._coordinator.reports.spaces, self._plan.stored
-        if (confirmed := self._confirmation.confirmed) and confirmed.needs_sampling:
-            sampling = {"explore": True, "explore_deployed": True}
-            stored = stored | {"eval": stored["eval"] | sampling}
-        if not (spaces and (policy_map := spaces.policy_map)):
-            return stored
-        policies = {name: PolicySettings().model_dump() for name in policy_map.policies}
-        return stored | {"policy_map": policy_map.table, "policies": policies | stored["policies"]}
+        stored = dict(self._spec.stored)
+        confirmed = self._confirmation.confirmed
+        if confirmed and confirmed.needs_sampling:
+            stored["eval"] = stored["eval"] | {"explore": True, "explore_deployed": True}
+        spaces = self._coordinator.spaces
+        if spaces and spaces.policy_map:
+            usual = {name: PolicySettings().model_dump() for name in spaces.policy_map.policies}
+            stored["policy_map"] = spaces.policy_map.table
+            stored["policies"] = usual | stored["policies"]
+        return stored
 
     def _is_worth_saving(self) -> bool:
         coordinator = self._coordinator
         if not coordinator.has_begun:
             return False
-        if coordinator.reason == "failed" and not self._coordinator.metrics.counts["iterations"]:
+        if coordinator.reason == "failed" and not coordinator.metrics.counts["iterations"]:
             return False  # It would only tie the folder to settings that don't work.
         # While the loss is not finite, these weights may be why. An older checkpoint is safer.
-        suspect = coordinator.failed_batches and coordinator.reason in (None, "failed")
-        return not (suspect and self.newest)
+        is_suspect = coordinator.is_diverging and coordinator.reason in (None, "failed")
+        return not (is_suspect and self.newest)
 
-    def _write(self, checkpoint: Checkpoint, metrics: Row) -> None:
-        self.newest = checkpoints.save(self._folder.path, checkpoint, metrics)
+    async def _write(self, checkpoint: Checkpoint, row: Row) -> None:
+        def write() -> None:  # It sets `newest` itself, in case its caller is cancelled meanwhile.
+            self.newest = checkpoints.save(self._folder.path, checkpoint, row)
+
+        try:
+            await anyio.to_thread.run_sync(write)
+        except (OSError, WireError) as error:
+            fault = Fault("checkpoint", f"could not be saved, so the older ones are kept: {error}")
+            self._on_fault(fault)
+            raise RunFailed(f"the {fault}") from error
 
     async def _prune(self) -> None:
-        keep = self._plan.settings.keep_checkpoints
+        keep = self._spec.settings.keep_checkpoints
         try:
             await anyio.to_thread.run_sync(checkpoints.prune, self._folder.path, keep)
         except OSError as error:

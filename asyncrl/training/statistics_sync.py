@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import anyio
 
+from asyncrl.config.schema import Settings
 from asyncrl.envs.attributes import Query
 from asyncrl.envs.wrapper_statistics import ATTRIBUTE, Statistics, pool
 from asyncrl.errors import CallFailed
@@ -17,17 +18,19 @@ class StatisticsSync:
     """Pools the training envs' statistics, and sets the result in every env as an attribute.
 
     So an env that is rebuilt gets them as it does any attribute, and a checkpoint holds the ones
-    that all envs used. With `reproducible`, the training envs keep their own, as a time is no
-    repeatable cue.
+    that all envs used. Under `deterministic` the training envs keep their own, since
+    timing would decide when they got the pooled ones.
     """
 
-    def __init__(self, env_rpc: EnvRpc, evaluation: range, *, reproducible: bool) -> None:
-        self.pooled: Statistics = {}
+    def __init__(self, env_rpc: EnvRpc, settings: Settings, saved: Statistics) -> None:
+        self.pooled = saved
+        """The newest statistics, of all training envs together."""
         self._env_rpc = env_rpc
-        self._evaluation = evaluation
-        self._reproducible = reproducible
+        self._evaluation = settings.constant_eval_indices
+        self._reproducible = settings.deterministic
 
     async def run(self) -> None:
+        """Pool and set the statistics every second, until cancelled."""
         while True:
             with suppress(CallFailed):  # A worker died, and its successor is asked next time.
                 await self._gather()
@@ -35,6 +38,7 @@ class StatisticsSync:
             await anyio.sleep(_INTERVAL)
 
     async def gather_last(self) -> None:
+        """Pool them once more, for the last checkpoint."""
         with anyio.move_on_after(_PATIENCE), suppress(CallFailed):
             await self._gather()
 

@@ -19,6 +19,7 @@ from asyncrl.data import AgentSpec, Results, Rows
 from asyncrl.data.digests import Digest
 from asyncrl.data.table import UnrollTable
 from asyncrl.replay.digests import DigestQueue
+from asyncrl.replay.source import Feedback
 from asyncrl.wire import decode, encode
 from tests.agents import Checker
 from tests.runs import CHECKED, in_turn
@@ -155,20 +156,27 @@ def test_a_workers_gradient_is_the_step_that_impala_takes_on_policy():
 
 @given(st.integers(1, 4), st.integers(0, 2), st.lists(st.integers(-1, 3)))
 def test_the_queue_keeps_order_loses_nothing_and_stays_bounded(size, max_lag, events):
-    queue, sent, taken, steps, acting = DigestQueue(size, max_lag), [], [], 0, False
+    queue, sent, taken, steps, acting = (
+        DigestQueue(unroll=1, batch=size, max_lag=max_lag),
+        [],
+        [],
+        0,
+        False,
+    )
     queue.ask([0])
     for count in events:
         if count < 0:
-            queue.learner_is_free(0)
+            queue.feedback(Feedback(0, steps, 0, [], is_new_learner=False))
         elif acting:
             sent += (results := list(range(len(sent), len(sent) + count)))
-            queue.put(Digest(np.arange(1), count, results))
+            queue.add(Digest(np.arange(1), count, results), None)
             queue.ask([0])
             acting = False
         acting |= bool(queue.grant()[0])
-        if batch := queue.take():
-            taken, steps = taken + batch.results, steps + batch.steps
-            assert len(batch.results) >= size and steps == len(sent) == len(taken)
+        for item in queue.next_batches():
+            assert item.batch.env_steps == steps
+            taken, steps = taken + item.batch.values, steps + item.counts["trained_steps"]
+            assert len(item.batch.values) >= size and steps == len(sent) == len(taken)
         assert taken == sent[: len(taken)] and len(sent) - len(taken) < (1 + max_lag) * size + 3
 
 

@@ -212,10 +212,11 @@ def test_many_workers_raise_the_limit_on_descriptors_or_are_refused(tmp_path, ha
 def test_off_linux_the_fork_server_loads_no_window_library():
     program = """
 import importlib, sys
-from asyncrl.run import parts, placement
+from asyncrl.config import registry
+from asyncrl.runtime import placement
 placement.LINUX = False
 for env in ("CartPole-v1", "FrozenLake-v1", "LunarLander-v3", "Hopper-v5"):
-    for module in placement.modules_to_preload(parts.find_env(env, stored=False)):
+    for module in placement.modules_to_preload(registry.find_env(env, stored=False).value):
         importlib.import_module(module)
 print(sorted({"glfw", "pygame", "cv2", "mujoco"} & sys.modules.keys()))
 """

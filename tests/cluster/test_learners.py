@@ -58,7 +58,9 @@ def learn_each(plan):
         actions = spaces.Box(-1, 1, (1,)) if name in ("td3", "sac") else spaces.Discrete(2)
         own = AgentTemplate(ModelSettings(**model).model_dump(), learn, 0, "cpu", 1, *plan)
         begin = Begin(Spaces(spaces.Box(-9, 9, (3,)), actions).describe(), None, {})
-        agent = Agent(LearnerSpec(find_algorithm(name, stored=False).value, own, 1, None), begin)
+        agent = Agent(
+            LearnerSpec(algorithm=find_algorithm(name, stored=False).value, agent=own), begin
+        )
         before, rng = agent.weights(), np.random.default_rng(0)
         priorities = [agent.learn(make_batch(name, rng)) for _ in range(3)][-1]
         results[name] = before, agent.weights(), priorities
@@ -66,7 +68,7 @@ def learn_each(plan):
 
 
 async def be_one_of_two(folder, rank, actor):
-    plan = LearnerSpec(None, AgentTemplate({}, {}, 0, learners=2), 1, None)
+    plan = LearnerSpec(algorithm=None, agent=AgentTemplate({}, {}, 0, learners=2))
     data_parallel._join_group(plan, str(folder / "meeting"), rank)
     (folder / str(rank)).write_bytes(encode(await anyio.to_thread.run_sync(learn_each, (2, rank))))
 

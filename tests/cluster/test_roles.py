@@ -27,7 +27,7 @@ def stored_rows(folder):
 @pytest.mark.slow
 @in_turn(
     "settings",
-    [HEAD | OWN, REPLAYING | OWN | {"replay.place": "process"}],
+    [HEAD | OWN | {"learn.restarts": True}, REPLAYING | OWN | {"replay.place": "process"}],
     roles=[["replay", "inference", "learner"], [["learner", "replay"]]],
 )
 async def test_roles_move_to_guests_and_back(tmp_path, settings, roles):

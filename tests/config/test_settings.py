@@ -6,11 +6,11 @@ from urllib.parse import quote, quote_plus
 import pytest
 
 import asyncrl
-from asyncrl.config.layers import Layer
+from asyncrl.config.layers import SettingLayers
 from asyncrl.config.reference import list_settings
 from asyncrl.config.registry import Component, find_algorithm, find_env
-from asyncrl.config.resolve import choose, plan_training
 from asyncrl.config.sources import read_config
+from asyncrl.config.training import resolve_training
 from asyncrl.secret_values import fill_secrets
 from asyncrl.stats.faults import Fault
 from tests.agents import Checker
@@ -22,9 +22,9 @@ SECRET = "s3cret-of-the-simulator"
 
 def plan(tmp_path, text):
     (tmp_path / "mes réglages.yaml").write_text(f"seed: 0\n{text}", "utf-8")
-    given, stored = [read_config(tmp_path / "mes réglages.yaml")], Layer("", {})
-    algorithm = find_algorithm(choose("algo", stored, given)[0] or "ppo", stored=False)
-    return plan_training(find_env("CartPole-v1", stored=False), algorithm, stored, given).stored
+    layers = SettingLayers(given=[read_config(tmp_path / "mes réglages.yaml")])
+    algorithm = find_algorithm(layers.value("algo") or "ppo", stored=False)
+    return resolve_training(layers, find_env("CartPole-v1", stored=False), algorithm).stored
 
 
 @pytest.mark.parametrize(

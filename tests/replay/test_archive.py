@@ -63,7 +63,7 @@ async def test_a_damaged_file_costs_only_its_rows(tmp_path, lost):
     buffer = history.buffer(1000, length=3, selector="fifo")
     [problem] = await Archive(FolderChunkStore(tmp_path), buffer).load(state)
     assert path.name in problem and f"{len(gone)} rows" in problem
-    check_sequences(buffer.peek(50, 1), history, 1)
+    check_sequences(buffer.report_batch(50, 1), history, 1)
     check_sequences(batch := buffer.sample(buffer.available), history, 3)
     whole = [(s, n) for s, n in history.starts(1000, 3) if not {(s, n), (s, n + 2)} & gone]
     assert sorted(places(batch.action[0])) == sorted(whole)

@@ -48,7 +48,7 @@ def check_sequences(batch, history, rows):
 def test_sequences_follow_one_stream_across_its_episodes(history, capacity, length, context):
     buffer = history.buffer(capacity, length=length, context=context, selector="fifo")
     history.fill(buffer)
-    check_sequences(buffer.peek(5, 3), history, context + 3)
+    check_sequences(buffer.report_batch(5, 3), history, context + 3)
     batch = buffer.sample(buffer.available)
     assert sorted(places(batch.action[0])) == sorted(history.starts(capacity, context + length))
     for part in split_samples(batch, 7, env_steps=5):
@@ -56,12 +56,12 @@ def test_sequences_follow_one_stream_across_its_episodes(history, capacity, leng
         assert (part.context, part.env_steps) == (context, 5)
 
 
-def test_a_peek_finds_nothing_longer_than_there_is_and_changes_no_later_sample():
+def test_a_report_batch_finds_nothing_longer_than_there_is_and_changes_no_later_sample():
     history = Histories()
     peeked, other = (history.buffer(100, length=2) for _ in range(2))
-    assert peeked.peek(4, 2) is None
+    assert peeked.report_batch(4, 2) is None
     history.fill(peeked, other)
-    assert peeked.peek(4, 101) is None and peeked.peek(4, 2)
+    assert peeked.report_batch(4, 101) is None and peeked.report_batch(4, 2)
     assert encode(peeked.sample(9)) == encode(other.sample(9))
 
 

@@ -5,19 +5,20 @@ import pytest
 
 from asyncrl.data.rows import Unrolls
 from asyncrl.replay.queue import UnrollQueue
+from asyncrl.replay.source import Feedback
 
 SIZE = 4
 
 
 def unrolls(streams, versions):
-    rows = np.zeros((2, len(streams)))
+    rows = np.zeros((2, len(streams)), bool)
     return Unrolls(np.array(streams), (), *[rows] * 5, rows[:1], {}, np.array([versions]))
 
 
 @pytest.mark.parametrize("max_lag", [0, 1, 2])
 @pytest.mark.parametrize("seed", range(10))
 def test_in_any_order_of_events_work_is_bounded_and_never_stalls(seed, max_lag):
-    rng, queue = random.Random(seed), UnrollQueue(SIZE, max_lag)
+    rng, queue = random.Random(seed), UnrollQueue(envs=SIZE, unroll=1, max_lag=max_lag)
     acting, away, made, learned, version, learning = {}, set(range(SIZE)), [], [], -1, True
     for _ in range(1000):
         events = ["finish"] * 6 * bool(acting) + ["die"] * bool(acting)
@@ -26,7 +27,7 @@ def test_in_any_order_of_events_work_is_bounded_and_never_stalls(seed, max_lag):
         match rng.choice(events):
             case "finish":
                 done = rng.sample(sorted(acting), rng.randint(1, len(acting)))
-                queue.put(unrolls(done, [acting.pop(stream) for stream in done]))
+                queue.add(unrolls(done, [acting.pop(stream) for stream in done]), None)
                 queue.ask(done)
                 made += done
             case "die":
@@ -37,11 +38,12 @@ def test_in_any_order_of_events_work_is_bounded_and_never_stalls(seed, max_lag):
                 queue.ask([away.pop()])
             case "learn":
                 version, learning = version + 1, False
-                queue.learner_is_free(version)
+                queue.feedback(Feedback(version, 0, 0, [], is_new_learner=False))
         streams, oldest = queue.grant()
         assert not set(streams) & (acting.keys() | away)
         acting |= dict.fromkeys(streams, oldest)
-        if (batch := queue.take()) is not None:
+        for item in queue.next_batches():
+            batch = item.batch
             assert not learning
             learning, learned = True, learned + batch.streams.tolist()
             if max_lag == 0:

@@ -11,7 +11,7 @@ from asyncrl.algorithms.ppo import PPO
 from asyncrl.algorithms.settings import ModelSettings, OnPolicySettings, TransitionSettings
 from asyncrl.config.sources import read_config
 from asyncrl.data import AgentSpec, Decision
-from asyncrl.roles.averaging import WeightAverage
+from asyncrl.roles.weights import WeightAverage
 from asyncrl.storage import checkpoints
 from asyncrl.wire import encode
 from tests import cues

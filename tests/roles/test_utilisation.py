@@ -7,9 +7,9 @@ import pytest
 
 import asyncrl
 from asyncrl.algorithms import BUILT_IN
-from asyncrl.config.layers import Layer
+from asyncrl.config.layers import Layer, SettingLayers
 from asyncrl.config.registry import find_algorithm, find_env
-from asyncrl.config.resolve import plan_training
+from asyncrl.config.training import resolve_training
 from asyncrl.roles.threads import ThreadTuner
 from asyncrl.stats.utilisation import NAMES
 from asyncrl.training.bottleneck import find_bottleneck
@@ -63,7 +63,7 @@ def test_what_a_busy_learner_is_told_to_change_can_be_changed(algo, device):
     def plan(settings):
         chosen = find_env("CartPole-v1", stored=False), find_algorithm(algo, stored=False)
         given = Layer("the test", {"device": device} | settings)
-        return plan_training(*chosen, Layer("nothing", {}), [given])
+        return resolve_training(SettingLayers(given=[given]), *chosen)
 
     advice = find_bottleneck(plan({}), dict(zip(NAMES, (0.1, 0.1, 0.9), strict=False)), cores=1)
     assert "was the learner" in advice

@@ -27,19 +27,37 @@ def assert_nothing_was_forgotten(result):
     assert state["iterations"] == result.metrics["iterations"]
 
 
+def assert_only_the_unsaved_was_forgotten(result, at_most):
+    state = checkpoints.load(result.checkpoint).snapshot.state
+    assert 0 <= result.metrics["iterations"] - state["iterations"] <= at_most
+
+
+async def iterations_until_restart(run, cause):
+    """Save, call `cause`, and return the most iterations that the restart can have cost."""
+    counted = checkpoints.load(await run.save()).metrics["counts"]["iterations"]
+    restarts = run.metrics()["role_restarts"]
+    await cause()
+    await until(lambda: run.metrics()["role_restarts"] > restarts)
+    return run.metrics()["iterations"] - counted
+
+
 @pytest.mark.slow
 @in_turn("role", ["inference", "replay", "learner"], max_lag=[0, 1])
 async def test_a_killed_role_is_replaced(tmp_path, role, max_lag):
-    settings = {f"{role}.place": "process", "learn": {"gaps": True, "max_lag": max_lag}}
+    learn = {"gaps": True, "restarts": role == "learner", "max_lag": max_lag}
+    settings, unsaved = {f"{role}.place": "process", "learn": learn}, 0
+
+    async def kill():
+        os.kill(await pid_of(run, role), signal.SIGKILL)
+
     async with asyncrl.open_run(**CHECKED, **settings, dir=tmp_path, workers=2) as run:
-        for deaths in range(1, 6):
+        for _ in range(5):
             await iterations(run, 5)
-            os.kill(await pid_of(run, role), signal.SIGKILL)
-            await until(lambda deaths=deaths: run.metrics()["role_restarts"] >= deaths)
+            unsaved += await iterations_until_restart(run, kill)
         await iterations(run, 5)
     faults = read_lines(tmp_path / "faults.jsonl")
     assert [(fault["who"], fault["signal"]) for fault in faults] == [(role, "SIGKILL")] * 5
-    assert_nothing_was_forgotten(run.result)
+    assert_only_the_unsaved_was_forgotten(run.result, unsaved if learn["restarts"] else 0)
 
 
 @pytest.mark.slow
@@ -47,7 +65,7 @@ async def test_a_killed_role_is_replaced(tmp_path, role, max_lag):
     ("role", "owner", "method"),
     [
         ("inference", Checker, "act"),
-        ("replay", UnrollQueue, "put"),
+        ("replay", UnrollQueue, "add"),
         ("learner", Checker, "learn"),
         ("coordinator", Metrics, "add_episode"),
     ],
@@ -59,15 +77,17 @@ async def test_a_role_that_raises_is_restarted(tmp_path, monkeypatch, role, owne
         monkeypatch.undo()
         raise MemoryError("no room")
 
-    learn = {"gaps": True, "max_lag": max_lag}
+    async def fail():
+        monkeypatch.setattr(owner, method, fail_once)
+
+    learn = {"gaps": True, "restarts": role in ("learner", "coordinator"), "max_lag": max_lag}
     async with asyncrl.open_run(**CHECKED, learn=learn, dir=tmp_path, workers=2) as run:
         await iterations(run, 5)
-        monkeypatch.setattr(owner, method, fail_once)
-        await until(lambda: run.metrics()["role_restarts"])
+        unsaved = await iterations_until_restart(run, fail)
         await iterations(run, 10)
     [fault] = read_lines(tmp_path / "faults.jsonl")
     assert fault["who"] == role and "no room" in fault["what"]
-    assert_nothing_was_forgotten(run.result)
+    assert_only_the_unsaved_was_forgotten(run.result, unsaved if learn["restarts"] else 0)
 
 
 async def test_a_loss_that_is_briefly_not_finite_is_skipped(tmp_path, caplog):

@@ -218,6 +218,7 @@ async def test_workers_and_threads_fit_the_cpus(tmp_path, monkeypatch, cpus, wor
             super().__init__(spec)
             assert spec.threads == threads
 
-    monkeypatch.setattr("asyncrl.config.resolve.granted_cpus", lambda: cpus)
+    for module in ("resolve", "specs"):
+        monkeypatch.setattr(f"asyncrl.config.{module}.granted_cpus", lambda: cpus)
     await asyncrl.train(**CHECKED | {"algo": Measuring}, dir=tmp_path, stop={"iterations": 1})
     assert read_config(tmp_path / "config.yaml").values["workers"] == workers

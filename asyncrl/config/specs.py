@@ -1,0 +1,96 @@
+"""The specs that `resolve` makes: settings with every value decided and every name found."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
+
+from asyncrl.actors.platform import granted_cpus
+from asyncrl.algorithms.settings import LearnSettings, SourceFactory
+from asyncrl.config.registry import Component
+from asyncrl.config.schema import Settings
+from asyncrl.data.protocols import AgentTemplate
+from asyncrl.envs.recipe import EnvRecipe
+from asyncrl.envs.watch import WatchSpec
+from asyncrl.replay.source import SourceTraits
+
+Schema = TypeVar("Schema", bound=Settings, covariant=True, default=Settings)
+
+_MAX_THREADS = 4  # By default. Dense networks of ordinary size only get slower with more.
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSpec(Generic[Schema]):
+    """All that envs and a policy are built from, whether to train, evaluate, sample or serve."""
+
+    settings: Schema
+    """In these, `model.encoder` is the class itself, and `learn` is whole."""
+    seed: int
+    workers: int
+    """How many processes step the envs. With 0, this one does."""
+    recipe: EnvRecipe
+    watch: WatchSpec
+    policy: Component
+    """What makes the policy from an `AgentSpec`. Its value is None if actions are to be random."""
+    algorithm: Component | None
+    """The learner's class, if it has been loaded."""
+    learn: LearnSettings | None
+    """With an algorithm, the section `learn` as an instance of its `Settings`."""
+    find_algorithm: Callable[[], Any] | None
+    """Returns the learner's class, for a policy that needs a part of it."""
+    code_names: dict[str, Any]
+    """The settings `env`, `wrappers` and `model.encoder`, as the names to store or send."""
+
+    @property
+    def uses_processes(self) -> bool:
+        """Whether envs are kept out of this process. A head may have only evaluation envs."""
+        return self.workers > 0 or (not self.settings.envs and self.settings.workers != 0)
+
+    @property
+    def most_threads(self) -> int:
+        """How many threads the learner may try, or 0 if its count is to stay as it is."""
+        settings = self.settings
+        if settings.learner.threads or settings.deterministic or settings.device != "cpu":
+            return 0
+        return min(granted_cpus(), _MAX_THREADS)
+
+    def agent(self, seed: int) -> AgentTemplate:
+        """Return what a policy or a learner is built from, but for the spaces."""
+        settings = self.settings
+        return AgentTemplate(
+            model=settings.model.model_dump(),
+            learn=settings.learn,
+            seed=seed,
+            device=settings.device,
+            threads=settings.learner.threads or self._usual_threads(),
+            budget=settings.limits.get("steps", settings.limits.get("env_steps")),
+            find_algorithm=self.find_algorithm,
+        )
+
+    def _usual_threads(self) -> int:
+        # Sums split across threads round differently, so the count must not depend on `workers`.
+        if self.settings.deterministic:
+            return 1
+        return max(min(granted_cpus() - self.workers, _MAX_THREADS), 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSpec(RunSpec):
+    """A `RunSpec`, with all that only training needs."""
+
+    algorithm: Component
+    learn: LearnSettings
+    make_source: SourceFactory
+    traits: SourceTraits
+    """The traits of the experience source that `make_source` builds."""
+    buffer: Component | None
+    """The setting `replay.factory`."""
+    eval_recipe: EnvRecipe
+    sinks: list[Component]
+    window: int
+    stored: dict[str, Any]
+    """The settings as `config.yaml` and checkpoints hold them."""
+    launched_workers: int
+    launched_envs: int
+    """What a launcher is to place. `workers` and `settings.envs` are then 0."""

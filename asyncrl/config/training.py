@@ -1,0 +1,210 @@
+"""Extend a resolved spec for training: its replay, evaluation and sinks, and what is stored."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from gymnasium.wrappers import FrameStackObservation
+
+from asyncrl.algorithms.settings import SourceFactory, value_at
+from asyncrl.config import limits, names, registry
+from asyncrl.config.cluster_schema import GUEST_ROLES
+from asyncrl.config.layers import SettingLayers
+from asyncrl.config.registry import Component
+from asyncrl.config.resolve import env_preset, resolve
+from asyncrl.config.schema import CONFIG_VERSION, EvalSettings, Settings
+from asyncrl.config.specs import RunSpec, TrainingSpec
+from asyncrl.data.seeds import derive_seed
+from asyncrl.envs.recipe import EnvRecipe
+from asyncrl.errors import UsageError
+from asyncrl.replay.buffer import Buffer
+from asyncrl.replay.source import SourceOptions, SourceTraits
+
+_MAX_ROWS = 1 << 28
+_LEAST_WINDOW = 20
+_OF_ONE_INVOCATION = {"dir", "restore", "trust", "time_limit"}
+_MAY_HOLD_CODE = {
+    *("env", "env_config", "wrappers", "algo", "sinks", "eval", "replay", "policy_map", "record"),
+}
+
+
+def resolve_training(layers: SettingLayers, env: Component, algorithm: Component) -> TrainingSpec:
+    """Call `resolve`, add what only training needs, and refuse settings that don't go together."""
+    spec = resolve(layers, Settings, env=env, algorithm=algorithm)
+    settings = spec.settings
+    _check_hosts(settings, algorithm)
+    _check_evaluation(settings, layers)
+
+    eval_env = None
+    if settings.eval.env is not None:
+        stored = layers.is_stored("eval.env")
+        eval_env = registry.find_env(settings.eval.env, stored=stored, key="eval.env")
+    sinks = [registry.find_sink(sink, stored=layers.is_stored("sinks")) for sink in settings.sinks]
+    buffer = None
+    if settings.replay.factory:
+        stored = layers.is_stored("replay.factory")
+        buffer = registry.find_replay(settings.replay.factory, stored=stored)
+    writer = None
+    if settings.record.writer is not None:
+        stored = layers.is_stored("record.writer")
+        writer = registry.find_writer(settings.record.writer, stored=stored)
+    window = settings.window or max(_LEAST_WINDOW, settings.envs)
+
+    own = spec  # This host's part of the run.
+    if settings.launcher:
+        own = replace(spec, workers=0, settings=settings.model_copy(update={"envs": 0}))
+    make_source = choose_source(own, buffer)
+    traits = make_source().traits
+    _check_source(settings, algorithm, traits)
+    limits.check_network(settings)
+    return TrainingSpec(
+        **vars(own),
+        make_source=make_source,
+        traits=traits,
+        buffer=buffer,
+        eval_recipe=_eval_recipe(settings, layers, env, eval_env),
+        sinks=sinks,
+        window=window,
+        stored=_stored_settings(
+            spec, eval_env=eval_env, sinks=sinks, buffer=buffer, writer=writer, window=window
+        ),
+        launched_workers=spec.workers - own.workers,
+        launched_envs=settings.envs - own.settings.envs,
+    )
+
+
+def choose_source(spec: RunSpec, buffer: Component | None) -> SourceFactory:
+    """Have the algorithm's `Settings` choose its experience source, given the run's options."""
+    settings = spec.settings
+    replay = settings.replay
+    options = SourceOptions(
+        envs=settings.envs,
+        eval_envs=settings.constant_eval_envs,
+        seed=derive_seed(spec.seed, "replay"),
+        deterministic=settings.deterministic,
+        capacity=replay.capacity,
+        eval_capacity=replay.eval_capacity,
+        selector=replay.selector,
+        alpha=replay.alpha,
+        beta=partial(value_at, replay.beta),
+        frames=count_frames(spec),
+        make_buffer=buffer.value if buffer else Buffer,
+        report_batches=settings.report.batches,
+        report_length=settings.report.length,
+    )
+    assert spec.learn is not None
+    return spec.learn.experience_source(options)
+
+
+def count_frames(spec: RunSpec) -> int:
+    """Return how many frames an observation stacks: as set, or as the outermost wrapper says."""
+    if spec.settings.replay.frames:
+        return spec.settings.replay.frames
+    if not spec.recipe.wrappers:
+        return 1
+    wrapper, arguments = spec.recipe.wrappers[-1]
+    # Padding with an observation of the user's own can't be made again from the rows.
+    if wrapper is FrameStackObservation and isinstance(arguments.get("padding_type", ""), str):
+        return int(arguments.get("stack_size", 1))
+    return 1
+
+
+def _eval_recipe(
+    settings: Settings, layers: SettingLayers, env: Component, eval_env: Component | None
+) -> EnvRecipe:
+    """Return the recipe of the evaluation envs, which get the same wrappers as the others."""
+    if eval_env is None:
+        beneath = settings.env_config
+    else:
+        beneath = env_preset(eval_env, settings.vectorize).values.get("env_config", {})
+    evaluating = settings.model_copy(update={"env_config": beneath | settings.eval.env_config})
+    wrappers = registry.find_wrappers(settings, stored=layers.is_stored("wrappers"))
+    return registry.make_recipe(eval_env or env, evaluating, wrappers)
+
+
+def _stored_settings(
+    spec: RunSpec,
+    *,
+    eval_env: Component | None,
+    sinks: list[Component],
+    buffer: Component | None,
+    writer: Component | None,
+    window: int,
+) -> dict[str, Any]:
+    """Return the settings as plain data, with code by its name and with what was worked out."""
+    settings = spec.settings
+    assert spec.algorithm is not None
+    record_dir = settings.record.dir.expanduser().absolute() if settings.record.dir else None
+    counts_workers = settings.envs and settings.vectorize != "async"
+    values = {
+        **settings.model_dump(exclude=_OF_ONE_INVOCATION | _MAY_HOLD_CODE),
+        "version": CONFIG_VERSION,
+        "env": spec.code_names["env"],
+        "env_config": settings.env_config,
+        "wrappers": spec.code_names["wrappers"],
+        "algo": spec.algorithm.name,
+        "model": settings.model.model_dump() | {"encoder": spec.code_names["model.encoder"]},
+        "policy_map": settings.policy_map,
+        "sinks": [sink.name for sink in sinks],
+        "eval": dict(settings.eval) | {"env": _name_of(eval_env)},
+        "replay": {
+            **settings.replay.model_dump(exclude={"keep", "factory"}),
+            "factory": _name_of(buffer),
+        },
+        "record": dict(settings.record) | {"dir": record_dir, "writer": _name_of(writer)},
+        "stop": settings.limits,
+        "seed": spec.seed,
+        "workers": spec.workers if counts_workers else settings.workers,
+        "window": window,
+    }
+    return dict(
+        names.storable({key: values[key] for key in Settings.model_fields if key in values})
+    )
+
+
+def _name_of(component: Component | None) -> str | None:
+    return component.name if component else None
+
+
+def _check_source(settings: Settings, algorithm: Component, traits: SourceTraits) -> None:
+    if settings.deterministic and not traits.keeps_order:
+        raise UsageError(
+            f"{algorithm.name} learns at its own pace while its envs act, so its runs can't be "
+            "deterministic. Leave that out; seed still gives every generator its start."
+        )
+    if settings.envs * traits.unroll > _MAX_ROWS:
+        raise UsageError(f"envs times learn.unroll is over {_MAX_ROWS:,} rows. Lower either.")
+
+
+def _check_evaluation(settings: Settings, layers: SettingLayers) -> None:
+    if not settings.eval.every_steps:
+        usual = EvalSettings()
+        for key in ("episodes", "seed", "metric", "goal"):
+            is_changed = getattr(settings.eval, key) != getattr(usual, key)
+            if is_changed and not layers.is_stored(f"eval.{key}"):
+                raise UsageError(
+                    f"eval.{key} does nothing without eval.every_steps. Give that too."
+                )
+        return
+    can_share_envs = settings.envs and not (settings.deterministic or settings.launcher)
+    if not (settings.eval_envs or can_share_envs):
+        why = "would make it unrepeatable" if settings.deterministic else "are on other hosts"
+        raise UsageError(
+            f"eval.every_steps takes turns with the training envs, which here {why}. Give it "
+            "copies of its own, as with --set eval_envs=2."
+        )
+
+
+def _check_hosts(settings: Settings, algorithm: Component) -> None:
+    if settings.deterministic and (settings.listen or settings.launcher):
+        raise UsageError("guests come and go, so a run that has them can't be deterministic.")
+    for role in GUEST_ROLES:
+        if getattr(settings, role).place == "guest" and not settings.listen:
+            raise UsageError(f"{role}.place=guest needs a guest to join. Give --listen too.")
+    if settings.launcher and (settings.envs == 0 or settings.workers == 0):
+        raise UsageError("the launcher places workers and their envs. Give at least 1 of each.")
+    if settings.learners > 1 and not registry.declared(algorithm, "shares_batches"):
+        raise UsageError(
+            f"{algorithm.name} can't share a batch among learners. Leave learners at 1, or for "
+            "an agent of your own, see docs/clusters.md."
+        )

@@ -1,0 +1,214 @@
+"""The experience source: it takes the envs' unrolls, makes the learner's batches, and paces both.
+
+There are three. `UnrollQueue` is for on-policy algorithms, `DigestQueue` for policies that digest
+their own unrolls, and `BufferSource` for learning from a replay buffer. The replay role, the
+learner loop and the coordinator are the same for all of them.
+
+To write a new kind of replay:
+
+1. Subclass `ExperienceSource`. Give it `SourceTraits`, and write `add`, `grant`, `next_batches`,
+   `feedback` and `report_batches`. If it has anything to keep, also write `open` and `save`.
+2. In the algorithm's `Settings` class, override `experience_source(self, options)` to return
+   `functools.partial(YourSource, ...)`. It gets the run's `SourceOptions`.
+
+Nothing else has to change. To change only how a buffer stores or samples its rows, there is a
+shorter way: subclass `asyncrl.replay.Buffer`, and name the class in the setting `replay.factory`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, Generic, Literal, TypeVar
+
+from asyncrl.data.digests import Digest, Results
+from asyncrl.data.rows import Batch, Unrolls
+from asyncrl.data.samples import Sequences, Transitions
+from asyncrl.data.spaces import Spaces
+from asyncrl.data.trees import Array
+from asyncrl.replay.archive import ChunkStore
+from asyncrl.replay.buffer import Buffer, ReplaySpec
+from asyncrl.stats.utilisation import Utilisation
+from asyncrl.wire import message
+
+Experience = TypeVar("Experience", Unrolls, Digest)
+"""What a source takes in: unrolls, or if its traits say `digests`, what the policy made of them."""
+
+AnyBatch = Batch | Results | Transitions | Sequences
+"""What an algorithm's `learn` is called with."""
+
+
+@message
+class SourceTraits:
+    """All that the rest of a run needs to know about its experience source."""
+
+    unroll: int
+    """The rows that a stream makes for each grant."""
+    iteration_steps: int | None = None
+    """The env steps that count as an iteration. None means on-policy: each batch is one."""
+    max_lag: int = 0
+    """On-policy, how many versions of the weights acting may be behind learning."""
+    keeps_states: bool = False
+    """Whether unrolls are to hold the policy's memory before every row, not only the first."""
+    digests: bool = False
+    """Whether the policy's `digest` of each unroll is sent in its place."""
+    keeps_pace: bool = False
+    """Whether a batch waits for an unroll from every stream, so that none may run ahead."""
+    keeps_order: bool = False
+    """Whether the learner gets every unroll, once and in order. Many agents need that, and so
+    does `deterministic`."""
+
+    @property
+    def on_policy(self) -> bool:
+        """Whether the learner takes one batch at a time, and publishes its weights after each."""
+        return self.iteration_steps is None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions:
+    """The settings of a run, outside `learn`, that a source may use. Most are of `replay`."""
+
+    envs: int
+    """The head's own training envs. Guests' streams come and go on top of these."""
+    eval_envs: int
+    """The envs that play beside training all the time."""
+    seed: int
+    deterministic: bool
+    capacity: int
+    eval_capacity: int | None
+    selector: Literal["uniform", "fifo", "prioritized"]
+    alpha: float
+    beta: Callable[[int], float]
+    """The schedule `replay.beta`, as a function of the env steps."""
+    frames: int
+    make_buffer: Callable[[ReplaySpec], Buffer]
+    report_batches: int
+    report_length: int | None
+
+
+@message
+class LearnerBatch:
+    """A batch on its way to the learner, with what the run is to count once it is learned."""
+
+    batch: AnyBatch
+    counts: dict[str, int]
+    """What to add to `trained_steps`, and on-policy to `iterations` and `stale_steps`."""
+    keys: Array | None = None
+    """Names for its samples. If there are any, the learner's priorities come back under them."""
+    episodes: list[tuple[float, int]] = field(default_factory=list)
+    """Under `deterministic`, the return and length of each episode that ends in it."""
+
+
+@message
+class Feedback:
+    """What the learner says when it has learned from some batches, and wants more."""
+
+    version: int
+    """The version of its newest weights."""
+    trained_steps: int
+    stale_steps: int
+    """These two are the totals of the whole run."""
+    priorities: list[tuple[Array, Array]]
+    """For each batch that had keys and was given priorities, those two."""
+    is_new_learner: bool
+    """Whether it has just connected. It then holds none of the batches handed out before."""
+
+
+class WaitingStreams:
+    """The streams that have asked for a grant and not yet had it, the longest waiting first."""
+
+    def __init__(self) -> None:
+        self._streams: dict[int, None] = {}
+
+    def add(self, streams: Iterable[int]) -> None:
+        self._streams |= dict.fromkeys(streams)
+
+    def remove(self, streams: Iterable[int]) -> None:
+        for stream in streams:
+            self._streams.pop(stream, None)
+
+    def take(self, most: int | None = None, *, skip: set[int] | None = None) -> list[int]:
+        """Remove and return up to `most` of them, or all, but none of those in `skip`."""
+        eligible = (stream for stream in self._streams if not skip or stream not in skip)
+        chosen = list(islice(eligible, most))
+        self.remove(chosen)
+        return chosen
+
+
+class ExperienceSource(ABC, Generic[Experience]):
+    """The base class of every kind of replay.
+
+    A stream is one env's series of rows. It needs a grant for each unroll that it makes, so a
+    source makes envs wait by holding grants back, and the learner by holding batches back.
+
+    The replay role builds a new source each time it starts, and calls `open`. Then it passes on
+    each message as it comes, and after each it calls `grant` and then `next_batches`. All calls
+    are made in one event loop. A source is also built once just for its `traits`, so `__init__`
+    should check its arguments, and leave large arrays to `open`.
+    """
+
+    def __init__(self, traits: SourceTraits) -> None:
+        self.traits = traits
+        self.waiting = WaitingStreams()
+        self.utilisation = Utilisation()
+        """Where to add the metrics `queued_batches` and `policy_lag`."""
+
+    async def open(
+        self, spaces: Spaces, env_steps: int, saved: dict[str, Any] | None, store: ChunkStore | None
+    ) -> list[str]:
+        """Get ready, going on from what `save` last returned, if anything.
+
+        `store` keeps files beside the checkpoints. It is None under `replay.save=false`. Return a
+        sentence for each thing that could not be restored.
+        """
+        return []
+
+    def ask(self, streams: Iterable[int]) -> None:
+        """Note that `streams` want a grant."""
+        self.waiting.add(streams)
+
+    def forget(self, streams: Iterable[int]) -> None:
+        """Stop waiting for `streams`, whose envs are down or gone."""
+        self.waiting.remove(streams)
+
+    @abstractmethod
+    def grant(self) -> tuple[list[int], int]:
+        """Return the waiting streams that may now make an unroll, and the oldest version of the
+        weights that may act for it."""
+
+    @abstractmethod
+    def add(self, experience: Experience, sender: Hashable) -> None:
+        """Take in an unroll of each of some streams.
+
+        It follows on from a stream's last unroll only if both have the same `sender`.
+        """
+
+    def add_evaluation(self, unrolls: Unrolls, sender: Hashable) -> None:
+        """Take in unrolls of the evaluation envs, which must not be trained on."""
+
+    @abstractmethod
+    def next_batches(self) -> list[LearnerBatch]:
+        """Return the batches that are due now, if any.
+
+        On-policy, that is one for each feedback. Off-policy, the learner queues all that it is
+        sent, so keep to a few more than its feedback says it has trained on.
+        """
+
+    @abstractmethod
+    def feedback(self, feedback: Feedback) -> None:
+        """Hear how far the learner has got. No batch is asked for before the first call."""
+
+    @abstractmethod
+    def report_batches(self) -> dict[str, list[AnyBatch]]:
+        """Return batches for the agent's `report`, by the prefix of their metrics: "" or "eval/".
+
+        They count toward nothing.
+        """
+
+    async def save(self) -> dict[str, Any] | None:
+        """Return what a checkpoint is to hold for `open`, as arrays and plain data, or None.
+
+        Rows that are too many to copy each time go in files of the store: see `Archive`. List what
+        `Archive.save` returns under the key `buffers`, by any names, so that the files are kept.
+        """
+        return None

@@ -1,0 +1,218 @@
+"""The evaluation loop: play a run's newest weights every `eval.every_steps` env steps."""
+
+import logging
+import math
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from asyncrl.actors import open_fork_server
+from asyncrl.config.schema import InferenceSettings
+from asyncrl.config.specs import TrainingSpec
+from asyncrl.errors import RunFailed
+from asyncrl.roles.coordinator import Coordinator
+from asyncrl.roles.env_rpc import Assignments
+from asyncrl.rollouts.evaluator import Arena, Audience, Scores
+from asyncrl.rollouts.matches import PolicyAssignment
+from asyncrl.runtime.placement import modules_to_preload
+from asyncrl.stats.faults import Fault
+from asyncrl.stats.metrics import AVERAGES, EVAL, Row
+from asyncrl.stats.rollup import Epochs
+from asyncrl.stats.stop import check_metric
+from asyncrl.storage.checkpoints import Checkpoint
+from asyncrl.training.best import CRASHED
+from asyncrl.training.env_sharing import EnvSharing
+from asyncrl.training.saver import Saver
+from asyncrl.wire import encode
+
+log = logging.getLogger("asyncrl")
+
+_UNFINISHED = ("failed", "interrupted", "time_limit")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Candidate:
+    """The run as it stood when an evaluation fell due."""
+
+    checkpoint: Checkpoint
+    row: Row
+    env_steps: int
+    """The run's age when the learner had these weights."""
+
+
+class EvaluationLoop:
+    """Evaluates the newest weights when that is due, and offers them as the best checkpoint.
+
+    Learning goes on meanwhile, so evaluations that fall due during another become one. With
+    `sharing`, each takes the place of some training envs. Otherwise it has envs of its own.
+    """
+
+    def __init__(
+        self,
+        spec: TrainingSpec,
+        coordinator: Coordinator,
+        saver: Saver,
+        sharing: EnvSharing | None,
+        on_fault: Callable[[Fault], None],
+    ) -> None:
+        self._spec = spec
+        self._settings = spec.settings.eval
+        self._coordinator = coordinator
+        self._saver = saver
+        self._best = saver.best
+        self._sharing = sharing
+        self._on_fault = on_fault
+        # Training finds out by itself if its own env is written wrongly.
+        self._is_env_proven = self._settings.env is None and not self._settings.env_config
+        # The attributes that the envs had when the best checkpoint was scored, encoded.
+        self._attributes_of_best = b""
+        if self._best.checkpoint:
+            self._attributes_of_best = encode(self._attributes(self._best.checkpoint))
+
+        names = [*AVERAGES, "env_steps", "crashed_episodes"]
+        if spec.watch.declared is not None:
+            names += Epochs(spec.watch.declared).names
+        promised = [EVAL + name for name in names]
+        coordinator.metrics.promise(promised)
+        if self._settings.metric.startswith(EVAL):
+            check_metric(self._settings.metric, promised, "eval.metric")
+
+    async def run(self) -> None:
+        """Evaluate until cancelled. The untrained weights go first, to show a wrong setting."""
+        coordinator = self._coordinator
+        counts = coordinator.metrics.counts
+        every = self._settings.every_steps or 1
+        await coordinator.wait_until(lambda: coordinator.has_begun)
+        due_at = 0
+        last_iteration = -1
+
+        def is_due() -> bool:
+            return counts["env_steps"] >= due_at and counts["iterations"] > last_iteration
+
+        async with self._open_arena() as arena:
+            while True:
+                await coordinator.wait_until(is_due)
+                due_at = (counts["env_steps"] // every + 1) * every
+                await coordinator.refresh_snapshot()
+                last_iteration = counts["iterations"]
+                candidate = self._take_candidate()
+                if self._sharing is None:
+                    await self._evaluate(arena, candidate)
+                else:
+                    async with self._sharing.release() as indices:
+                        await self._evaluate(_in_place_of(indices, arena), candidate)
+
+    async def evaluate_last(self) -> None:
+        """Give the last weights their chance, if the run met a rule not about evaluation."""
+        reason = str(self._coordinator.reason)
+        if not self._coordinator.has_begun or reason in _UNFINISHED or reason.startswith(EVAL):
+            return
+        log.info("evaluating the last weights")
+        async with self._open_arena() as arena:
+            if self._sharing:
+                arena = _in_place_of(self._sharing.choose(), arena)
+            await self._evaluate(arena, self._take_candidate())
+
+    @asynccontextmanager
+    async def _open_arena(self) -> AsyncIterator[Arena]:
+        spec = self._spec
+        settings = spec.settings
+        envs = settings.periodic_eval_envs
+        workers = envs if settings.vectorize == "async" else min(self._settings.workers, envs)
+        inference = InferenceSettings(place="main")  # No worker then has torch to import.
+        evaluating = replace(
+            spec,
+            settings=settings.model_copy(update={"envs": envs, "inference": inference}),
+            seed=spec.seed if self._settings.seed is None else self._settings.seed,
+            workers=workers if spec.uses_processes else 0,
+            recipe=spec.eval_recipe,
+            watch=replace(spec.watch, record=None),
+        )
+        async with open_fork_server(modules_to_preload(spec.eval_recipe.source)) as forks:
+            yield Arena(
+                evaluating,
+                forks,
+                explore=self._settings.explore,
+                first_env=settings.envs,
+                first_worker=spec.workers,
+                longest=self._settings.max_steps,
+            )
+
+    def _take_candidate(self) -> _Candidate:
+        return _Candidate(
+            checkpoint=self._saver.take_checkpoint(),
+            row=self._saver.take_row(),
+            env_steps=self._coordinator.newest.env_steps,
+        )
+
+    async def _evaluate(self, arena: Arena, candidate: _Candidate) -> None:
+        """Play a candidate, show its results in the metrics, and offer it as the best."""
+        attributes = self._attributes(candidate.checkpoint)
+        try:
+            await self._rescore_best(arena, attributes)
+            scores = await self._play(arena, candidate.checkpoint, attributes)
+        except RunFailed as error:
+            self._on_fault(Fault("the evaluation", f"was given up: {error}"))
+            return
+        results = _as_metrics(scores) | {f"{EVAL}env_steps": candidate.env_steps}
+        self._coordinator.metrics.set_results(results, replacing=EVAL)
+        row = candidate.row | results
+        try:
+            await self._best.consider(candidate.checkpoint, row, scores)
+        except OSError as error:
+            self._on_fault(Fault("the best checkpoint", f"could not be saved: {error}"))
+        if self._best.checkpoint is candidate.checkpoint:
+            self._attributes_of_best = encode(attributes)
+        elif not self._best.has_score(row):
+            self._explain_missing_score(row, results)
+        self._coordinator.check_rule()
+
+    async def _rescore_best(self, arena: Arena, attributes: Assignments) -> None:
+        """Replay the best if a curriculum has moved on, as its score was on an easier env."""
+        best = self._best.checkpoint
+        if best is None or encode(attributes) == self._attributes_of_best:
+            return
+        if self._settings.metric.startswith(EVAL):
+            scores = await self._play(arena, best, attributes)
+            self._best.rescore(_as_metrics(scores), scores)
+        self._attributes_of_best = encode(attributes)
+
+    async def _play(self, arena: Arena, checkpoint: Checkpoint, attributes: Assignments) -> Scores:
+        assignment = PolicyAssignment.of(checkpoint, self._spec.policy, attributes)
+        quiet = Audience(on_progress=log.debug)
+        if self._sharing:
+            quiet = replace(quiet, on_down=self._sharing.note_envs_down)
+        arena = replace(arena, is_proven=self._is_env_proven)
+        scores = await arena.play([assignment], self._settings.episodes, math.inf, quiet)
+        self._is_env_proven = True
+        return scores
+
+    def _attributes(self, checkpoint: Checkpoint) -> Assignments:
+        """Return the attributes that training has set, less any that `eval.env_config` outranks."""
+        settings = self._settings
+        if not settings.attributes or settings.env is not None:
+            return {}
+        return {k: v for k, v in checkpoint.assigned.items() if k not in settings.env_config}
+
+    def _explain_missing_score(self, row: Row, results: Row) -> None:
+        """Refuse an unknown `eval.metric`, or else report that it had no value this time."""
+        metrics = self._coordinator.metrics
+        if not (row["updates"] and metrics.learner_metrics):
+            return  # It may be one of the learner's, which has yet to name them.
+        metric = self._settings.metric
+        check_metric(metric, [*row, *metrics.later_names, *metrics.learner_metrics], "eval.metric")
+        names = ", ".join(name for name, value in results.items() if value is not None)
+        what = f"gave no {metric}, so its weights are not kept. It gave {names}"
+        self._on_fault(Fault("the evaluation", what))
+
+
+def _in_place_of(indices: range, arena: Arena) -> Arena:
+    """Give the envs these indices. Their seeds stay the same, whichever those are."""
+    return replace(arena, first_env=indices.start, first_seeded=indices.start)
+
+
+def _as_metrics(scores: Scores) -> Row:
+    means = {"episode_return": scores.mean_return, "episode_length": fmean(scores.lengths)}
+    named = {EVAL + name: value for name, value in (means | scores.statistics).items()}
+    return named | {CRASHED: scores.crashed}
