@@ -4,24 +4,28 @@ import shutil
 import textwrap
 from collections.abc import Sequence
 
+from asyncrl.config.layers import _FROM_STABLE_BASELINES
 from asyncrl.config.reference import list_settings
 from asyncrl.config.registry import find_algorithm, find_env
-from asyncrl.config.synonyms import suggest_synonym
 from asyncrl.errors import UsageError, suggest
 
 
 def describe_settings(algo: str, env: str | None, wanted: Sequence[str]) -> str:
-    """`wanted` are settings or sections. With none, all are."""
+    """Return the text that lists an algorithm's settings, with the preset of `env` if it has one.
+
+    `wanted` are the names of settings or sections. With none, all are listed.
+    """
     found = find_env(env, stored=False) if env else None
     entries = list_settings(find_algorithm(algo, stored=False), found)
     chosen = [] if wanted else entries
     for name in wanted:
-        if not (own := [entry for entry in entries if f".{name}." in f".{entry.name}."]):
+        matching = [entry for entry in entries if f".{name}." in f".{entry.name}."]
+        if not matching:
             known = {part for entry in entries for part in (entry.name, *entry.name.split("."))}
-            hint = suggest_synonym(name, known) or suggest(name, known)
-            raise UsageError(f"{algo} has no setting or section '{name}'. {hint}")
-        chosen += own
-    width, indent = min(shutil.get_terminal_size().columns, 100), " " * 4
+            raise UsageError(f"{algo} has no setting or section '{name}'. {_hint(name, known)}")
+        chosen += matching
+    width = min(shutil.get_terminal_size().columns, 100)
+    indent = " " * 4
     lines = []
     for entry in chosen:
         lines.append(f"{entry.name}={entry.default}")
@@ -29,3 +33,12 @@ def describe_settings(algo: str, env: str | None, wanted: Sequence[str]) -> str:
             entry.meaning, width, initial_indent=indent, subsequent_indent=indent
         )
     return "\n".join(lines)
+
+
+def _hint(name: str, known: set[str]) -> str:
+    """Suggest our name for a setting of Stable-Baselines3, or else a similar name."""
+    synonyms = _FROM_STABLE_BASELINES.get(name.rpartition(".")[2])
+    if not synonyms:
+        return suggest(name, known)
+    ours = next((synonym for synonym in synonyms if synonym in known), synonyms[0])
+    return f"Did you mean '{ours}'?"

@@ -86,6 +86,11 @@ def test_bad_input_exits_2_and_leaves_nothing(tmp_path, arguments, complaint):
     assert not (tmp_path / "deep").exists()
 
 
+def test_settings_lists_a_section_and_knows_another_librarys_names():
+    assert "faults.step_timeout=60" in call("settings", "faults")[0]
+    assert "Did you mean 'learn.unroll'?" in call("settings", "n_steps", status=2)[1]
+
+
 @pytest.mark.parametrize("command", ["evaluate", "status"])
 def test_a_folder_without_a_run_exits_2(tmp_path, command):
     assert "holds no" in call(command, tmp_path, status=2)[1]
