@@ -1,7 +1,7 @@
-"""`get_attr`, `set_attr` and `call`, which a run and a sampler both have."""
+"""The user's side of the env RPC: the `get_attr`, `set_attr` and `call` of a run or a sampler."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, Literal
 
 from asyncrl.envs.attributes import Query
 from asyncrl.errors import UsageError
@@ -9,14 +9,17 @@ from asyncrl.roles.answers import plain_copy
 
 
 class EnvAccess:
-    """Reaches each env under its wrappers, between its steps. Values must be plain data."""
+    """Reads and sets the attributes of running envs, and calls their methods.
+
+    It reaches each env under its wrappers, between its steps. Values must be plain data.
+    """
 
     def __init__(
         self,
         spans: Callable[[], Awaitable[list[range]]],
         ask: Callable[[Query], Awaitable[list[Any]]],
     ) -> None:
-        """`spans` gives the indices of the envs that there are now."""
+        """`spans` gives the indices of the envs that there are now. `ask` puts a query to them."""
         self._spans = spans
         self._ask = ask
 
@@ -26,7 +29,8 @@ class EnvAccess:
 
     async def set_attr(self, name: str, values: Any) -> None:
         """Set an attribute, now and after every restart. A list or tuple has a value per env."""
-        count = sum(map(len, spans := await self._spans()))
+        spans = await self._spans()
+        count = sum(map(len, spans))
         values = list(values) if isinstance(values, list | tuple) else [values] * count
         if len(values) != count:
             raise UsageError(
@@ -40,13 +44,21 @@ class EnvAccess:
         return await self._query(await self._spans(), "call", name, list(arguments), keywords)
 
     async def _query(
-        self, spans: list[range], verb: Any, name: str, arguments: list[Any], keywords: Any
+        self,
+        spans: list[range],
+        verb: Literal["get", "set", "call"],
+        name: str,
+        arguments: list[Any],
+        keywords: dict[str, Any],
     ) -> list[Any]:
+        """Ask each span of envs in turn. To `set`, `arguments` has a value for each env of all."""
         arguments, keywords = plain_copy((arguments, keywords), f"a value for '{name}'")
         answers = []
+        envs_asked = 0
         for span in spans:
             own = arguments
             if verb == "set":
-                own, arguments = arguments[: len(span)], arguments[len(span) :]
+                own = arguments[envs_asked : envs_asked + len(span)]
+            envs_asked += len(span)
             answers += await self._ask(Query(verb, name, span.start, span.stop, own, keywords))
         return answers

@@ -1,4 +1,8 @@
-"""The desk: puts queries to the envs, wherever they are, and remembers the values that were set."""
+"""The env RPC: it takes `get_attr`, `set_attr` and `call` to the workers that have the envs.
+
+A `Query` is split among the workers, each of which answers its requests one at a time. The values
+that were set are remembered, so that a worker which restarts gives them to its new envs.
+"""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -15,42 +19,53 @@ from asyncrl.roles.messages import ENVS, QUERIES, Assigned, RegisterEnvs
 from asyncrl.wire import Link, LinkBroken, Switchboard
 
 Assignments = dict[str, dict[int, Any]]
+"""The values that were set in envs, by the attribute's name and then by the env's index."""
+
+_WorkerLink = Link[Assigned | Query, RegisterEnvs | Answer]
 _ATTEMPTS = 3  # At reading or setting. A method may do anything, so it is called just once.
 
 
 @dataclass(eq=False)
 class _Request:
+    """The part of a query that is for one worker, and its answer once there is one."""
+
     query: Query
     answer: Answer | None = None
-    attempts: int = 0
+    failed_attempts: int = 0
 
 
 @dataclass(eq=False)
-class _Seat:
-    """One worker's place. The first ticket is the one that it is working on."""
+class _WorkerEntry:
+    """A worker or a guest, with the requests that wait for it. It outlasts the worker's deaths."""
 
     indices: range
     requests: deque[_Request] = field(default_factory=deque)
-    link: Link | None = None
-    is_gone: bool = False
+    link: _WorkerLink | None = None
+    """The link to its newest incarnation."""
+    has_left: bool = False
 
 
 class EnvRpc:
-    """`assigned` holds the values that were set, by name and then by the env's index."""
+    """Puts queries to the envs, wherever they are, and remembers the values that were set.
 
-    def __init__(self, shares: Sequence[range], assigned: Assignments) -> None:
+    `worker_indices` has the indices of each worker's envs.
+    """
+
+    def __init__(self, worker_indices: Sequence[range], assigned: Assignments) -> None:
         self.assigned = assigned
-        self._seats = {share.start: _Seat(share) for share in shares}
+        """The values that were set, which each env is given whenever it is built."""
+        self._workers = {indices.start: _WorkerEntry(indices) for indices in worker_indices}
         self._closed = False
         self._bell = Bell()
 
     async def serve(self, board: Switchboard, actor: Actor) -> None:
-        """Serve `ENVS` and `QUERIES` until cancelled."""
+        """Serve the workers on `ENVS`, and those who ask on `QUERIES`, until cancelled."""
         async with open_tasks() as tasks:
-            tasks.start_soon(board.serve, ENVS, self._attend_worker)
-            tasks.start_soon(board.serve, QUERIES, self._attend_asker)
+            tasks.start_soon(board.serve, ENVS, self._serve_worker)
+            tasks.start_soon(board.serve, QUERIES, self._serve_caller)
 
     def close(self) -> None:
+        """Fail the queries that are waiting, and any that come later."""
         self._closed = True
         self._bell.ring()
 
@@ -58,114 +73,140 @@ class EnvRpc:
         """Take in a guest's envs, which get the values that the others have."""
         for name, values in repeat_for(self.assigned, indices).items():
             self.assigned[name] = self.assigned[name] | values
-        self._seats[indices.start] = _Seat(indices)
+        self._workers[indices.start] = _WorkerEntry(indices)
         self._bell.ring()
 
     def remove_envs(self, indices: range) -> None:
-        """Its envs are no more, and so give no answers."""
-        seat = self._seats.pop(indices.start)
-        seat.link, seat.is_gone = None, True
+        """Forget the envs of a guest that has left. Queries under way get no answers from them."""
+        worker = self._workers.pop(indices.start)
+        worker.link = None
+        worker.has_left = True
         self._bell.ring()
 
     async def spans(self, evaluation: range) -> list[range]:
-        """Wait until there are envs besides those for `evaluation`, and return their indices."""
+        """Wait until there are envs besides those for `evaluation`, and return their indices.
 
-        def shares() -> list[range]:
-            return [self._seats[at].indices for at in sorted(self._seats) if at not in evaluation]
+        They come in order, as the fewest ranges that hold them.
+        """
 
-        await self._bell.until(lambda: self._closed or shares())
+        def training_indices() -> list[range]:
+            starts = [start for start in sorted(self._workers) if start not in evaluation]
+            return [self._workers[start].indices for start in starts]
+
+        await self._bell.until(lambda: self._closed or training_indices())
         spans: list[range] = []
-        for share in shares():
-            goes_on = spans and spans[-1].stop == share.start
-            spans.append(range(spans.pop().start, share.stop) if goes_on else share)
+        for indices in training_indices():
+            if spans and spans[-1].stop == indices.start:
+                spans[-1] = range(spans[-1].start, indices.stop)
+            else:
+                spans.append(indices)
         return spans
 
     async def ask(self, query: Query) -> list[Any]:
-        """Return each env's answer. One that is being rebuilt is waited for."""
-        requests = {}
-        for seat in self._seats.values():
-            if part := query.narrow(seat.indices):
-                requests[seat] = _Request(part)
-                seat.requests.append(requests[seat])
+        """Return each env's answer, in order. An env that is being rebuilt is waited for."""
+        requests: dict[_WorkerEntry, _Request] = {}
+        for worker in sorted(self._workers.values(), key=lambda worker: worker.indices.start):
+            narrowed = query.narrow(worker.indices)
+            if narrowed:
+                requests[worker] = _Request(narrowed)
+                worker.requests.append(requests[worker])
         self._bell.ring()
-        await self._bell.until(
-            lambda: self._closed or all(t.answer or seat.is_gone for seat, t in requests.items())
-        )
+
+        def is_settled() -> bool:
+            return all(request.answer or worker.has_left for worker, request in requests.items())
+
+        await self._bell.until(lambda: self._closed or is_settled())
         answers: list[Any] = []
-        for seat, request in sorted(requests.items(), key=lambda pair: pair[0].indices.start):
+        for worker, request in requests.items():
             if request.answer is None and self._closed:
                 raise CallFailed(f"'{query.name}' can't be reached: the envs have been closed.")
-            answers += request.answer.unwrap() if request.answer and not seat.is_gone else []
+            if request.answer and not worker.has_left:
+                answers += request.answer.unwrap()
         return answers
 
-    async def _attend_worker(self, link: Link) -> None:
-        registration: RegisterEnvs = await link.receive()
-        if (seat := self._seats.get(registration.first)) is None:  # Its host has left meanwhile.
+    async def _serve_caller(self, link: Link[Answer, Query]) -> None:
+        await answer_query(link, await link.receive(), self.ask)
+
+    async def _serve_worker(self, link: _WorkerLink) -> None:
+        """Send one incarnation of a worker its envs' values, and then its requests."""
+        registration = await link.expect(RegisterEnvs)
+        worker = self._workers.get(registration.first)
+        if worker is None:  # It is on a guest that has left meanwhile.
             return
-        seat.link = link
+        worker.link = link
         self._bell.ring()
-        own = {
-            name: {index: values[index] for index in seat.indices if index in values}
+        own_values = {
+            name: {index: values[index] for index in worker.indices if index in values}
             for name, values in self.assigned.items()
         }
-        await link.send(Assigned(own))
+        await link.send(Assigned(own_values))
         while True:
-            await self._bell.until(lambda: seat.requests or seat.link is not link)
-            if seat.link is not link or not link.is_open:
+            await self._bell.until(lambda: worker.requests or worker.link is not link)
+            if worker.link is not link or not link.is_open:
                 return
-            await self._put(seat, link)
+            await self._send_next_request(worker, link)
 
-    async def _put(self, seat: _Seat, link: Link) -> None:
-        request = seat.requests.popleft()
+    async def _send_next_request(self, worker: _WorkerEntry, link: _WorkerLink) -> None:
+        """Get the answer to a worker's first request, or leave that for its next incarnation."""
+        request = worker.requests.popleft()
         query = request.query
         try:
             await link.send(query)
-            request.answer = answer = await link.receive()
-            if query.verb == "set" and answer.error is None:
+            request.answer = await link.expect(Answer)
+            if query.verb == "set" and request.answer.error is None:
                 values = dict(enumerate(query.arguments, query.start))
-                self.assigned[query.name] = self._still_held(query.name) | values
+                self.assigned[query.name] = self._values_of_present_envs(query.name) | values
         except LinkBroken:
-            request.attempts += 1
-            if query.verb == "call" or request.attempts == _ATTEMPTS:
+            request.failed_attempts += 1
+            if query.verb == "call" or request.failed_attempts == _ATTEMPTS:
                 envs = f"envs {query.start}-{query.stop - 1}"
                 request.answer = Answer(None, f"the worker of {envs} died during '{query.name}'.")
             raise
         finally:
             if request.answer is None:
-                seat.requests.appendleft(request)
+                worker.requests.appendleft(request)
             self._bell.ring()
 
-    def _still_held(self, name: str) -> dict[int, Any]:
-        """Those of envs that have gone would be out of date for the next to have their indices."""
-        values = self.assigned.get(name, {})
-        return {i: values[i] for seat in self._seats.values() for i in seat.indices if i in values}
+    def _values_of_present_envs(self, name: str) -> dict[int, Any]:
+        """Return an attribute's values, without those of envs that have left.
 
-    async def _attend_asker(self, link: Link) -> None:
-        await answer_query(link, await link.receive(), self.ask)
+        Those would be out of date for the next guest to get their indices.
+        """
+        values = self.assigned.get(name, {})
+        present = (index for worker in self._workers.values() for index in worker.indices)
+        return {index: values[index] for index in present if index in values}
 
 
 def repeat_for(assigned: Assignments, indices: range) -> Assignments:
     """Return the values for `indices`. Envs that have none take those of the others, in turn."""
     repeated = {}
     for name, values in assigned.items():
-        if known := [values[index] for index in sorted(values)]:
+        known = [values[index] for index in sorted(values)]
+        if known:
             repeated[name] = {i: values.get(i, known[i % len(known)]) for i in indices}
     return repeated
 
 
 async def ask_envs(board: Switchboard, query: Query) -> list[Any]:
-    """`EnvRpc.ask`, from any process."""
+    """Return what `EnvRpc.ask` does, from any process."""
     with await board.connect(QUERIES) as link:
         await link.send(query)
-        answer: Answer = await link.receive()
+        answer = await link.receive()
         return list(answer.unwrap())
 
 
-async def answer_queries(group: EnvGroup, link: Link, on_assigned: Callable[[], None]) -> None:
-    """A worker's end of `ENVS`."""
+async def answer_queries(
+    group: EnvGroup,
+    link: Link[RegisterEnvs | Answer, Assigned | Query],
+    on_assigned: Callable[[], None],
+) -> None:
+    """Be a worker's end of `ENVS`: take the values that were set, and then answer each query.
+
+    `on_assigned` is called when `group` has those values, and so its envs may be built.
+    """
     await link.send(RegisterEnvs(group.spec.indices.start))
-    assigned: Assigned = await link.receive()
+    assigned = await link.expect(Assigned)
     group.assigned |= assigned.values
     on_assigned()
     while True:
-        await answer_query(link, await link.receive(), group.ask)
+        await answer_query(link, await link.expect(Query), group.ask)
