@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from asyncrl.errors import RunFailed, UsageError, import_extra
+from asyncrl.errors import RunFailed, UsageError
 from asyncrl.safe_text import safe_text
 
 app = typer.Typer(
@@ -74,11 +74,11 @@ def train(
         str | None, typer.Option(metavar="NAME", help="ray, to have Ray place the workers.")
     ] = None,
     trust: Trust = False,
-    # The rest are RLlib's.
+    # The rest are RLlib's. The last ones ask for what is always so here, and are ignored.
     run: Annotated[str | None, typer.Option(hidden=True)] = None,
     local_dir: Annotated[Path | None, typer.Option(hidden=True)] = None,
     checkpoint_freq: Annotated[int, typer.Option(hidden=True)] = 0,
-    always_so: Annotated[
+    ignored: Annotated[
         bool, typer.Option("--checkpoint-at-end", "--no-ray-ui", hidden=True)
     ] = False,
 ) -> None:
@@ -93,10 +93,13 @@ def train(
         "algo": algo or run,
         "dir": dir or local_dir,
         "seed": seed,
+        "restore": restore,
+        "every.save_iterations": checkpoint_freq or None,
+        "time_limit": time_limit,
+        "listen": listen,
+        "launcher": launcher,
+        "trust": trust or None,
     }
-    flags |= {"restore": restore, "every.save_iterations": checkpoint_freq or None}
-    flags |= {"time_limit": time_limit, "listen": listen, "launcher": launcher}
-    flags |= {"trust": trust or None}
     files = [read_config(text) for text in config or []]
     layers = [
         *(rllib.translate_config(layer, run) if run else layer for layer in files),
@@ -141,14 +144,21 @@ def join(
         bool, typer.Option("--no-tls", help="For a head with cluster.tls=false.")
     ] = False,
 ) -> None:
-    """Lend this host to a run. Set ASYNCRL_TOKEN to the run's token first."""
+    """Add this host to a run. Set ASYNCRL_TOKEN to the run's token first."""
     from asyncrl.cli.commands import run_join
     from asyncrl.config.layers import Layer
     from asyncrl.config.sources import read_assignments
 
-    flags = {"workers": workers, "envs": envs, "role": role, "env": env, "allow_code": allow_code}
-    flags |= {"allow_env": allow_env}
-    given = {key: value for key, value in flags.items() if value is not None} | {"tls": not no_tls}
+    flags = {
+        "workers": workers,
+        "envs": envs,
+        "role": role,
+        "env": env,
+        "allow_code": allow_code,
+        "allow_env": allow_env,
+        "tls": not no_tls,
+    }
+    given = {key: value for key, value in flags.items() if value is not None}
     layers = [Layer("the flags", given), *read_assignments("--set", assignments or [])]
     raise typer.Exit(run_join(address, layers))
 
@@ -166,20 +176,22 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object alone.")] = False,
     against: Annotated[
         str | None,
-        typer.Option(metavar="OPPONENT", help="'random' or another run, to play in each seat."),
+        typer.Option(metavar="OPPONENT", help="'random' or another run, to play on each side."),
     ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write each episode to a file here.")
     ] = None,
     video: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Film one env: .mp4, .webm or .gif.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Record a video of one env: .mp4, .webm or .gif."),
     ] = None,
     config: Annotated[
         str | None, typer.Option(metavar="FILE_OR_JSON", help="Settings, as YAML or JSON.")
     ] = None,
     trust: Trust = False,
+    # The rest are RLlib's. Nothing is rendered here anyway, so the last is ignored.
     run: Annotated[str | None, typer.Option(hidden=True)] = None,
-    always_so: Annotated[bool, typer.Option("--no-render", hidden=True)] = False,
+    ignored: Annotated[bool, typer.Option("--no-render", hidden=True)] = False,
 ) -> None:
     """Play a trained policy, and print its returns."""
     from asyncrl.cli import rllib
@@ -196,7 +208,8 @@ def evaluate(
         *read_assignments("--set", assignments or []),
     ]
     if run:  # In RLlib, 0 is no limit.
-        episodes, steps = episodes or None, steps or None
+        episodes = episodes or None
+        steps = steps or None
     request = Request(episodes, steps, explore or None, against, out, video)
     raise typer.Exit(run_evaluate(source, layers, request, as_json=as_json))
 
@@ -293,13 +306,13 @@ def plot(
     ] = "env_steps",
 ) -> None:
     """Draw learning curves, with bands over seeds."""
-    from asyncrl.tools.curves import read_curves
+    from asyncrl.tools.plot import draw, read_curves
 
-    figure, x = import_extra("asyncrl.tools.plot", "plot"), {"steps": "env_steps"}.get(x, x)
-    figure.draw(
-        curves := read_curves(folders, metric or ["episode_return"], x), x, out.expanduser()
-    )
-    if any(len(curve.x) < figure.FEW * min(curve.runs, 20) for curve in curves):
+    if x == "steps":
+        x = "env_steps"
+    curves = read_curves(folders, metric or ["episode_return"], x)
+    draw(curves, x, out.expanduser())
+    if any(curve.is_sparse for curve in curves):
         print("some runs have few points. For more, train with --set every.log=0.2")
     print(f"wrote {out}")
 
@@ -313,6 +326,7 @@ def status(dir: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 
 
 def main() -> None:
+    """Run the command line. Exit with status 2 for a `UsageError`, and 1 for `RunFailed`."""
     arguments = sys.argv[1:]
     del sys.argv[1:]  # They are not for an env that parses the command line too.
     try:

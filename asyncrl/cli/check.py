@@ -1,4 +1,4 @@
-"""`asyncrl check`: put an env's examination into words."""
+"""`asyncrl check`: try an env, and print what was found and how to train on it."""
 
 import shlex
 import textwrap
@@ -10,44 +10,51 @@ from asyncrl.data.joint import is_joint, split_spaces
 from asyncrl.data.spaces import Spaces
 from asyncrl.errors import UsageError
 from asyncrl.tools.advice import suggest_algorithms, suggest_settings
-from asyncrl.tools.check import Examination, examine
-from asyncrl.tools.findings import Findings, Problem
+from asyncrl.tools.check import CheckResult, check_env
+from asyncrl.tools.problems import Problem
+from asyncrl.tools.trial import Findings
 
 
 def run_check(layers: Sequence[Layer], flags: Sequence[str]) -> int:
-    """`flags` are what `train` needs in order to build the same env."""
+    """Check the env, and return the exit status: 1 if anything stands in the way of training.
+
+    `flags` are what `train` needs in order to build the same env.
+    """
 
     async def check() -> int:
-        examination = await examine(layers)
-        findings, algorithms = examination.findings, {}
+        result = await check_env(layers)
+        findings = result.findings
+        algorithms = {}
         problems = list(findings.problems)
         if findings.spaces:
-            found = Spaces.restore(findings.spaces)
-            console.print("\n".join(_describe(findings, found)), end="\n\n")
+            spaces = Spaces.restore(findings.spaces)
+            console.print("\n".join(_describe(findings, spaces)), end="\n\n")
             try:
-                algorithms = suggest_algorithms(examination, found)
+                algorithms = suggest_algorithms(result, spaces)
             except UsageError as error:
-                problems.append(Problem("suits no built-in algorithm as it is", str(error), True))
+                what = "suits no built-in algorithm as it is"
+                problems.append(Problem(what, str(error), is_error=True))
         for problem in sorted(problems, key=lambda problem: not problem.is_error):
             console.print(f"{'error' if problem.is_error else 'warning'}: it {problem.what}.")
             console.print(textwrap.indent(problem.remedy, "  "))
         if any(problem.is_error for problem in problems):
             return 1
         console.print("Nothing stands in the way of training." if problems else "No problem found.")
-        console.print("\n".join(_advise(examination, algorithms, flags)))
+        console.print("\n".join(_advise(result, algorithms, flags)))
         return 0
 
     with open_console(is_result=True) as console:
         return run_interruptibly(check)
 
 
-def _describe(findings: Findings, found: Spaces) -> Iterator[str]:
-    if is_joint(found.observation):
-        agents = split_spaces(found)
+def _describe(findings: Findings, spaces: Spaces) -> Iterator[str]:
+    """Yield the lines about the env's spaces, and how long its calls took."""
+    if is_joint(spaces.observation):
+        agents = split_spaces(spaces)
         yield f"agents        {len(agents)}; these spaces are the first one's"
-        found = next(iter(agents.values()))
-    yield f"observations  {textwrap.shorten(str(found.observation), 300)}"
-    yield f"actions       {textwrap.shorten(str(found.action), 300)}"
+        spaces = next(iter(agents.values()))
+    yield f"observations  {textwrap.shorten(str(spaces.observation), 300)}"
+    yield f"actions       {textwrap.shorten(str(spaces.action), 300)}"
     yield f"played        {findings.steps:,} random steps, {findings.episodes:,} whole episodes"
     yield "time          " + ", ".join(
         f"{call} {_duration(findings.seconds[call])}"
@@ -56,22 +63,26 @@ def _describe(findings: Findings, found: Spaces) -> Iterator[str]:
     )
 
 
-def _advise(
-    examination: Examination, algorithms: dict[str, str], flags: Sequence[str]
-) -> Iterator[str]:
+def _advise(result: CheckResult, algorithms: dict[str, str], flags: Sequence[str]) -> Iterator[str]:
+    """Yield the lines of advice. The last is a command that follows it."""
     yield "\nalgorithms    " + "; ".join(f"{name} ({why})" for name, why in algorithms.items())
-    settings, reason = suggest_settings(examination)
+    settings, reason = suggest_settings(result)
     assignments = [f"{key}={value}" for key, value in settings.items()]
     yield f"settings      {', '.join(assignments)}. {reason}\n"
-    more = [
-        word
-        for assignment in assignments
-        if assignment not in flags
-        for word in ("--set", assignment)
-    ]
-    yield shlex.join(["asyncrl", "train", *flags, *more])
+    command = ["asyncrl", "train", *flags]
+    for assignment in assignments:
+        if assignment not in flags:
+            command += ["--set", assignment]
+    yield shlex.join(command)
 
 
 def _duration(seconds: float) -> str:
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
-    return f"{seconds * scale:,.{int(seconds * scale < 10)}f} {unit}"
+    """Format a duration in the unit that suits it, with a decimal only if it is under 10."""
+    if seconds >= 1:
+        amount, unit = seconds, "s"
+    elif seconds >= 1e-3:
+        amount, unit = seconds * 1e3, "ms"
+    else:
+        amount, unit = seconds * 1e6, "µs"
+    decimals = 1 if amount < 10 else 0
+    return f"{amount:,.{decimals}f} {unit}"

@@ -11,11 +11,11 @@ from asyncrl.cli.process import SafeConsole
 from asyncrl.training.progress import GAP, describe_row
 from asyncrl.training.train import Run
 
-_REFRESH = 0.25
+_REFRESH = 0.25  # Seconds between updates of the live line.
 
 
 async def show_progress(run: Run, console: SafeConsole) -> None:
-    """Return when the run has ended."""
+    """Show the run's newest metrics on `console`, until it has ended."""
     if not console.is_terminal or console.is_dumb_terminal:
         async for row in run:
             console.print_figures(describe_row(row, run.seconds_left()))
@@ -36,12 +36,13 @@ async def show_progress(run: Run, console: SafeConsole) -> None:
 
 
 def _lay_out(row: Mapping[str, Any], seconds_left: float | None, width: int) -> Text:
-    """On a narrow terminal, lines break between fields."""
-    lines = [""]
+    """Return a row of metrics as coloured text. On a narrow terminal, it breaks between fields."""
+    lines: list[str] = []
     for field in describe_row(row, seconds_left).split(GAP):
-        if lines[-1] and len(lines[-1] + GAP + field) > width:
-            lines.append("")
-        lines[-1] += GAP * bool(lines[-1]) + field
+        if lines and len(lines[-1] + GAP + field) <= width:
+            lines[-1] += GAP + field
+        else:
+            lines.append(field)
     text = Text("\n".join(lines))
     text.highlight_regex(r"(return|evaluated) \S+", "bold green")
     text.highlight_regex(r"(restarts|envs down) [1-9]\S*", "yellow")

@@ -18,11 +18,11 @@ from asyncrl.concurrency import loop_scheduler
 from asyncrl.errors import RunFailed
 from asyncrl.safe_text import safe_text
 
-_caught: list[int] = []  # The signals that have asked this process to end.
+_caught_signals: list[int] = []  # The signals that have asked this process to end.
 
 
 class _WriterFile(io.TextIOBase):
-    """A text file over an outlet."""
+    """A text file over a stream writer, which never blocks on a slow reader."""
 
     def __init__(self, writer: StreamWriter, encoding: str) -> None:
         self._writer = writer
@@ -37,7 +37,7 @@ class _WriterFile(io.TextIOBase):
 
 
 class SafeConsole(Console):
-    """Standard output. What is given to `print` as text is made safe first."""
+    """A console on standard output, whose `print` passes text through `safe_text` first."""
 
     def print(self, *objects: Any, **options: Any) -> None:
         super().print(*(safe_text(x) if isinstance(x, str) else x for x in objects), **options)
@@ -47,7 +47,9 @@ class SafeConsole(Console):
         super().print(text)
 
 
-class _Handler(logging.Handler):
+class _LogHandler(logging.Handler):
+    """Prints our log: warnings to standard error, and the rest to the console."""
+
     def __init__(self, console: Console) -> None:
         super().__init__()
         self._console = console
@@ -63,13 +65,15 @@ class _Handler(logging.Handler):
 
 @contextmanager
 def open_console(*, is_result: bool = False) -> Iterator[SafeConsole]:
-    """Keep standard output for our own lines. Whatever an env prints goes to standard error.
+    """Open a console that has standard output to itself, and send our log to it.
 
-    If the output `is_result` of the command, a failure to write it is an error.
+    Whatever an env prints goes to standard error. If the output `is_result` of the command, a
+    failure to write it is an error.
     """
     _open_closed_streams()
     sys.stdout.flush()
-    writer, encoding = StreamWriter(os.dup(1)), sys.stdout.encoding
+    writer = StreamWriter(os.dup(1))
+    encoding = sys.stdout.encoding
     os.dup2(2, 1)  # For good, since an env's library may print even as the interpreter exits.
     sys.stdout = sys.stderr
     guard_process(streams=True)
@@ -82,13 +86,13 @@ def open_console(*, is_result: bool = False) -> Iterator[SafeConsole]:
         soft_wrap=True,
     )
     log = logging.getLogger("asyncrl")
-    log.addHandler(_Handler(console))
+    log.addHandler(_LogHandler(console))
     log.setLevel(logging.INFO)
     log.propagate = False
     try:
         yield console
     finally:
-        writer.drain(patiently=is_result and not _caught)
+        writer.drain(patiently=is_result and not _caught_signals)
     if is_result and writer.error and not isinstance(writer.error, BrokenPipeError):
         raise RunFailed(f"the output could not be written: {writer.error.strerror}.")
 
@@ -96,7 +100,10 @@ def open_console(*, is_result: bool = False) -> Iterator[SafeConsole]:
 def run_interruptibly(
     command: Callable[[], Awaitable[int]], notify: Callable[[int], None] = lambda number: None
 ) -> int:
-    """Return the command's exit status. A signal cancels it, and a second one exits at once."""
+    """Run `command` in an event loop, and return its exit status.
+
+    A signal cancels it, after `notify` is given the signal's number. A second one exits at once.
+    """
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
         numbers.append(signal.SIGHUP)
@@ -106,8 +113,8 @@ def run_interruptibly(
 
         # Not a signal receiver: with `workers=0`, a stuck env keeps the event loop from running.
         def on_signal(number: int, _: object) -> None:
-            if not _caught:
-                _caught.append(number)
+            if not _caught_signals:
+                _caught_signals.append(number)
                 notify(number)
                 schedule(scope.cancel)
             elif number != signal.SIGHUP:  # A terminal that goes sends that one twice.
@@ -117,12 +124,12 @@ def run_interruptibly(
             for number in numbers:
                 signal.signal(number, on_signal)
             return await command()
-        return 128 + _caught[0]
+        return 128 + _caught_signals[0]
 
     try:
         return anyio.run(main, backend_options={"use_uvloop": True})
     finally:
-        if _caught:
+        if _caught_signals:
             hurry_stream_writers()
         else:  # All that is left is to wait for whoever reads the output.
             for number in numbers:
@@ -130,7 +137,10 @@ def run_interruptibly(
 
 
 def _open_closed_streams() -> None:
-    """After `>&-`, the next file to be opened would get what is printed."""
+    """Open the null device in place of a standard stream that is closed, as by `>&-`.
+
+    Otherwise the next file to be opened would get its descriptor, and all that is printed.
+    """
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         if getattr(sys, name) is None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)

@@ -23,19 +23,27 @@ _RENAMED = {
     "evaluation_config.explore": "eval.explore",
     "lr": "learn.lr",
 }
-_OFF_POLICY, _EVOLUTION = ("dqn", "ddpg", "td3", "sac"), ("es", "ars")
+_OFF_POLICY = ("dqn", "ddpg", "td3", "sac")
+_EVOLUTION = ("es", "ars")
 _ENVS_PER_WORKER = 8
 
 
 def translate_stop(layer: Layer) -> Layer:
+    """Return RLlib's stopping rules as the `stop` section. Unknown keys are taken as metrics."""
     return Layer("--stop", {"stop": {_STOP.get(key, key): x for key, x in layer.values.items()}})
 
 
 def translate_config(layer: Layer, algo: str, *, trains: bool = True) -> Layer:
-    """Our own settings pass through. Any other key with no meaning here is noted, and dropped."""
+    """Return an RLlib config as our settings.
+
+    Our own settings pass through. Any other key with no meaning here is noted, and dropped. Unless
+    the command `trains`, keys about the model, learning or the number of envs are dropped too.
+    """
     values: dict[str, Any] = {}
-    given, algo = layer.nested(), algo.strip().lower()
-    if isinstance(model := given.get("model"), Mapping):
+    given = layer.nested()
+    algo = algo.strip().lower()
+    model = given.get("model")
+    if isinstance(model, Mapping):
         given = {k: x for k, x in given.items() if k != "model"}
         given |= {f"model.{key}": value for key, value in model.items()}
     known = {*Settings.model_fields, *(f"model.{name}" for name in ModelSettings.model_fields)}
@@ -45,12 +53,15 @@ def translate_config(layer: Layer, algo: str, *, trains: bool = True) -> Layer:
             print(f"note: {key} has no meaning for {algo} here, so it is ignored.", file=sys.stderr)
         elif trains or not any(name.startswith(("learn.", "model.", "envs")) for name in settings):
             values |= settings
-    if trains and (workers := _number("num_workers", values.get("workers", 0))) > 1:
-        values.setdefault("envs", workers * (1 if algo in _OFF_POLICY else _ENVS_PER_WORKER))
+    if trains:
+        workers = _number("num_workers", values.get("workers", 0))
+        if workers > 1:
+            values.setdefault("envs", workers * (1 if algo in _OFF_POLICY else _ENVS_PER_WORKER))
     return Layer(layer.source, values | {key: x for key, x in given.items() if key in known})
 
 
 def _translate(key: str, value: Any, algo: str, given: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Return the settings for one key of the config `given`, or None if it has no meaning here."""
     if key in _RENAMED:
         return {_RENAMED[key]: value}
     match key:
@@ -75,13 +86,16 @@ def _translate(key: str, value: Any, algo: str, given: Mapping[str, Any]) -> dic
         case "train_batch_size" if algo in _OFF_POLICY:
             return {"learn.batch": value}
         case "train_batch_size" if algo in ("ppo", "appo", "impala"):
-            workers, size = _number("num_workers", given.get("num_workers", 1)), _number(key, value)
-            envs = _number("envs", given.get("envs", min(max(workers, 1) * _ENVS_PER_WORKER, size)))
+            workers = _number("num_workers", given.get("num_workers", 1))
+            size = _number(key, value)
+            usual_envs = min(max(workers, 1) * _ENVS_PER_WORKER, size)
+            envs = _number("envs", given.get("envs", usual_envs))
             return {"envs": envs, "learn.unroll": math.ceil(size / (envs or 1))}
     return None
 
 
 def _number(key: str, value: Any) -> float:
+    """Return `value`, or raise `UsageError` unless it is a finite number of at least 0."""
     if not (isinstance(value, int | float) and 0 <= value < math.inf):
         raise UsageError(f"{key} can't be {value!r:.80}: give a number of at least 0.")
     return value

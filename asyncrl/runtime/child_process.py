@@ -1,4 +1,4 @@
-"""What a child process runs: a switchboard, and the roles that were placed in it.
+"""The functions that child processes run: a role or a worker, with a switchboard of its own.
 
 The fork server imports this module, and with it all that a worker needs, ahead of time.
 """
@@ -22,41 +22,55 @@ from asyncrl.roles.worker import WorkerSpec, run_worker
 from asyncrl.wire import open_switchboard
 
 PULSE = 1.0
-_OBJECTS_PER_CALL = 64
+"""Seconds between the times that an idle worker shows on its heartbeat that it is alive."""
+_OBJECTS_PER_CALL = 64  # Roughly how many Python objects one awaited env call keeps alive.
 
 
 async def host_role(
     role: RoleFunction, services: Mapping[str, Inherited], sockets: Path, seed: int, actor: Actor
 ) -> None:
-    """Run one role, behind the listening sockets that the parent keeps open for it."""
+    """Run one role, behind the listening sockets that the parent keeps open for it.
+
+    `sockets` is the folder in which the sockets of all services are found.
+    """
     seed_globals(derive_seed(seed, f"globals of {actor.name}", actor.incarnation))
     listeners = {name: socket.socket(fileno=file.descriptor) for name, file in services.items()}
     async with open_switchboard(listeners, sockets) as board:
         await role(board, actor)
 
 
-async def host_worker(plan: WorkerSpec, page: Inherited, sockets: Path, actor: Actor) -> None:
-    """Run a worker, and its lodger if it has one."""
-    group = plan.group
-    colocated = plan.colocated
+async def host_worker(spec: WorkerSpec, page: Inherited, sockets: Path, actor: Actor) -> None:
+    """Run a worker, and its colocated actor if it has one. `page` is its heartbeat's file."""
+    group = spec.group
+    colocated = spec.colocated
     heartbeat = Heartbeat(len(group.indices), page.descriptor)
-    interrupt_when(lambda: (call := heartbeat.call()) is not None and call.name != "close")
+
+    def is_blocked_by_env() -> bool:
+        call = heartbeat.call()
+        return call is not None and call.name != "close"
+
+    # A blocking call can't be cancelled, so SIGTERM may interrupt it. An env may finish closing.
+    interrupt_when(is_blocked_by_env)
     seed_globals(derive_seed(group.seed, "globals", group.worker, actor.incarnation))
     group.recipe.register()
     # Awaited calls begin and end in waves. To the collector each would look like new garbage,
     # and with thousands of envs it would take half of the worker's time.
     gc.set_threshold(gc.get_threshold()[0] + _OBJECTS_PER_CALL * len(group.indices))
-    services = {plan.actions.name: None} if colocated else {}
+    services = {spec.actions.name: None} if colocated else {}
     async with open_switchboard(services, sockets) as board, open_tasks() as tasks:
-        tasks.start_soon(_keep_pulse, heartbeat)
+        tasks.start_soon(keep_pulse, heartbeat)
         if colocated:
+            # With an `Actor` of its own, its progress doesn't clear the worker's failures.
             own = actor if colocated.runs_user_code else Actor(actor.name, actor.incarnation)
             tasks.start_soon(colocated.run, board, own)
-        await run_worker(plan, heartbeat, board)
+        await run_worker(spec, heartbeat, board)
 
 
-async def _keep_pulse(heartbeat: Heartbeat) -> None:
-    """Show that the event loop runs. An env's own thread may take the GIL between calls."""
+async def keep_pulse(heartbeat: Heartbeat) -> None:
+    """Keep showing the watchdog that the event loop runs, and reap the orphans that have died.
+
+    A process can hang between env calls too: a thread that an env started may hold the GIL.
+    """
     while True:
         await anyio.sleep(PULSE)
         heartbeat.rest()

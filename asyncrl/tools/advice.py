@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from asyncrl.actors.platform import granted_cpus
 from asyncrl.config.schema import USUAL_ENVS
@@ -14,58 +14,83 @@ from asyncrl.errors import UsageError
 from asyncrl.nets.actions import ContinuousHead, DiscreteHead
 from asyncrl.nets.features import Features
 from asyncrl.nets.heads import ActionHeads
-from asyncrl.tools.check import Examination
+from asyncrl.tools.check import CheckResult
 
-_LEARNING = 50e-6  # Seconds of a learner's for each step, by default: what the envs must match.
-_WAITING, _SLOW_START = 0.5, 2.0  # A share of a step, and seconds.
-_WAITING_ENVS = 32
-_THRIFTY = "needs fewer steps, but more computing for each"
+# The seconds that a default learner spends on each env step. The envs should keep up with that.
+_LEARNING_PER_STEP = 50e-6
+_MOSTLY_WAITING = 0.5  # An env that computes for less than this fraction of a step mostly waits.
+_WAITING_ENVS = 32  # How many copies to suggest of such an env.
+_SLOW_START = 2.0  # Seconds.
+_OFF_POLICY_REASON = "needs fewer steps, but more computing for each"
 
 
-def suggest_algorithms(examination: Examination, found: Spaces) -> dict[str, str]:
-    """Return why each suits, the first choice first. If none does, raise `UsageError`."""
-    model, has_agents = examination.settings.model.model_dump(), is_joint(found.observation)
-    for own in split_spaces(found).values() if has_agents else [found]:
-        observation = split_logs(own.observation)[0]
-        Features(observation, model | {"ignore": []} if has_agents else model)
-        ActionHeads(observation, own.action, {})
+class Suggestion(NamedTuple):
+    """Settings to train with, and the reason for them as a sentence."""
+
+    settings: dict[str, Any]
+    reason: str
+
+
+def suggest_algorithms(result: CheckResult, spaces: Spaces) -> dict[str, str]:
+    """Return the algorithms that suit these spaces, each with its reason, the first choice first.
+
+    If none does, raise the `UsageError` that building their networks would.
+    """
+    model = result.settings.model.model_dump()
+    if is_joint(spaces.observation):
+        for agent_spaces in split_spaces(spaces).values():
+            _require_network(agent_spaces, model | {"ignore": []})
+        return {"ppo": "the first to try", "appo": "for many hosts"}
+    _require_network(spaces, model)
     suited = {"ppo": "the first to try"}
-    if has_agents:
-        return suited | {"appo": "for many hosts"}
     with suppress(UsageError):
-        DiscreteHead(AgentSpec(found.observation, found.action, model, {}, 0))
-        suited["dqn"] = _THRIFTY
+        DiscreteHead(AgentSpec(spaces.observation, spaces.action, model, {}, 0))
+        suited["dqn"] = _OFF_POLICY_REASON
     with suppress(UsageError):
-        ContinuousHead(found.action)
-        suited["sac"] = _THRIFTY
+        ContinuousHead(spaces.action)
+        suited["sac"] = _OFF_POLICY_REASON
     return suited
 
 
-def suggest_settings(examination: Examination) -> tuple[dict[str, Any], str]:
-    """Return the settings, and the reason for them."""
-    findings, cpus = examination.findings, granted_cpus()
+def _require_network(spaces: Spaces, model: dict[str, Any]) -> None:
+    """Raise `UsageError` if the built-in networks can't take these observations or actions."""
+    observation, _ = split_logs(spaces.observation)
+    Features(observation, model)
+    ActionHeads(observation, spaces.action, {})
+
+
+def suggest_settings(result: CheckResult) -> Suggestion:
+    """Suggest how many workers and envs to have, and how to vectorize them."""
+    findings = result.findings
     if findings.needs_processes:
-        return {"vectorize": "async"}, "Its copies can't share a process."
-    if (given := examination.settings.vectorize) != "sync":
-        return {"vectorize": given}, "That is your own choice."
-    step, most = findings.seconds["step"], cpus - (cpus > 2)
-    workers = max(min(math.ceil(step * min(findings.computing, 1) / _LEARNING), most), 1)
-    envs = {"envs": workers} if workers > USUAL_ENVS else {}
-    many = {"workers": workers, "envs": max(_WAITING_ENVS, workers)}
+        return Suggestion({"vectorize": "async"}, "Its copies can't share a process.")
+    if result.settings.vectorize != "sync":
+        return Suggestion({"vectorize": result.settings.vectorize}, "That is your own choice.")
+
+    step_seconds = findings.seconds["step"]
+    workers = _count_workers(step_seconds * min(findings.computing, 1))
+    many_envs = {"workers": workers, "envs": max(_WAITING_ENVS, workers)}
     if findings.is_coroutine:
-        return many, "Its copies are coroutines, so more of them wait at once."
-    if findings.computing < _WAITING and step > _LEARNING:
-        return {
-            **many,
-            "vectorize": "threads",
-        }, "It mostly waits, so give each of many copies a thread."
+        return Suggestion(many_envs, "Its copies are coroutines, so more of them wait at once.")
+    if findings.computing < _MOSTLY_WAITING and step_seconds > _LEARNING_PER_STEP:
+        reason = "It mostly waits, so give each of many copies a thread."
+        return Suggestion({**many_envs, "vectorize": "threads"}, reason)
     if findings.seconds["start"] > _SLOW_START:
-        return {"vectorize": "async"}, "It starts slowly, so give each copy a process."
-    if (
-        getattr(examination.env.value, "vector_entry_point", None)
-        and not examination.settings.wrappers
-    ):
-        own = {"workers": 1, "vectorize": "vector_entry_point"}
-        return own, "It has a native vector form, which steps all copies in one call."
+        return Suggestion({"vectorize": "async"}, "It starts slowly, so give each copy a process.")
+    if getattr(result.env.value, "vector_entry_point", None) and not result.settings.wrappers:
+        reason = "It has a native vector form, which steps all copies in one call."
+        return Suggestion({"workers": 1, "vectorize": "vector_entry_point"}, reason)
+
+    settings = {"workers": workers, "vectorize": "sync"}
+    if workers > USUAL_ENVS:
+        settings["envs"] = workers
     reason = "It computes, so workers should fill the CPUs." if workers > 1 else "It is cheap."
-    return {"workers": workers, "vectorize": "sync", **envs}, reason
+    return Suggestion(settings, reason)
+
+
+def _count_workers(cpu_seconds_per_step: float) -> int:
+    """Return how many workers would keep up with the learner, as far as there are CPUs for them."""
+    cpus = granted_cpus()
+    available = cpus - 1 if cpus > 2 else cpus  # One is for the learner, if it can be spared.
+    needed = math.ceil(cpu_seconds_per_step / _LEARNING_PER_STEP)
+    return max(min(needed, available), 1)

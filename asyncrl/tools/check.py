@@ -1,15 +1,16 @@
-"""Hold a trial in a worker's process, so that a hang or a crash is only one more finding."""
+"""Run `asyncrl check`'s trial of an env in a child process, under the watchdog's deadlines.
+
+A hang or a crash is then only one more finding.
+"""
 
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from time import monotonic
 
-import anyio
-
-from asyncrl.actors import Actor, Inherited, Process, ProcessDied, open_fork_server
+from asyncrl.actors import Actor, Inherited, open_fork_server
 from asyncrl.actors.platform import scratch_file
+from asyncrl.concurrency import open_tasks
 from asyncrl.config import registry
 from asyncrl.config.layers import Layer, SettingLayers
 from asyncrl.config.resolve import find_env, resolve
@@ -18,69 +19,95 @@ from asyncrl.envs.heartbeat import Heartbeat
 from asyncrl.envs.spec import EnvGroupSpec
 from asyncrl.envs.watch import WatchSpec
 from asyncrl.errors import UsageError
-from asyncrl.tools.findings import Findings, Problem
-from asyncrl.tools.trial import Trial
+from asyncrl.runtime.child_process import keep_pulse
+from asyncrl.runtime.watchdog import DeadlineWatch, WorkerDied
+from asyncrl.tools.problems import Problem
+from asyncrl.tools.trial import Findings, Trial
 from asyncrl.wire import decode, encode
 
-_COPIES, _LOOK_EVERY = range(2), 0.1
-_SURVIVED = "Training replaces the worker and goes on. With vectorize=async, no other env is lost."
+_COPIES = 2
+_IN_TRAINING = (
+    "Training replaces the worker and goes on. With vectorize=async, no other env is lost."
+)
 
 
 @dataclass(frozen=True)
-class Examination:
+class CheckResult:
+    """An env, the settings that it was tried with, and what the trial found."""
+
     env: registry.Component
     settings: Settings
     findings: Findings
 
 
-async def examine(given: Sequence[Layer]) -> Examination:
+async def check_env(given: Sequence[Layer]) -> CheckResult:
+    """Try the env that these layers of settings name."""
     layers = SettingLayers(given=given)
     env = find_env(layers)
-    spec = resolve(layers, Settings, env=env, adjust=_for_a_check)
+    spec = resolve(layers, Settings, env=env, adjust=_adjust_for_check)
     settings = spec.settings
-    plan = EnvGroupSpec(
+    group = EnvGroupSpec(
         recipe=spec.recipe,
-        indices=_COPIES,
+        indices=range(_COPIES),
         worker=1,
         seed=settings.seed or 0,
         timeouts=settings.faults.timeouts,
         watch=WatchSpec(),
     )
-    with scratch_file() as page, scratch_file() as answer:
-        page.truncate(Heartbeat.size(len(_COPIES)))
-        heartbeat = Heartbeat(len(_COPIES), page.fileno())
-        files = Inherited(page.fileno()), Inherited(answer.fileno())
-        work = partial(_hold_trial, plan, settings.vectorize == "async", *files)
-        async with open_fork_server([]) as forks, forks.open_process(work, Actor("env")) as process:
-            ending = await _watch(process, plan, heartbeat)
-        answer.seek(0)
-        return Examination(env, settings, Findings([ending]) if ending else decode(answer.read()))
+    try:
+        findings = await _run_trial(group, one_per_process=settings.vectorize == "async")
+    except WorkerDied as death:
+        findings = Findings(problems=[_explain_death(death)])
+    return CheckResult(env, settings, findings)
 
 
-def _for_a_check(settings: Settings) -> Settings:
+def _adjust_for_check(settings: Settings) -> Settings:
+    """Refuse a vector env, and turn recording off."""
     if settings.is_vector:
         raise UsageError("check steps one env at a time. Leave vectorize out.")
     return settings.model_copy(update={"record": RecordSettings()})
 
 
-async def _hold_trial(
-    plan: EnvGroupSpec, apart: bool, page: Inherited, answer: Inherited, actor: Actor
+async def _run_trial(group: EnvGroupSpec, *, one_per_process: bool) -> Findings:
+    """Return the findings of a trial in a new process. Raise `WorkerDied` if that doesn't end."""
+    with scratch_file() as page, scratch_file() as output:
+        page.truncate(Heartbeat.size(_COPIES))
+        heartbeat = Heartbeat(_COPIES, page.fileno())
+        work = partial(
+            _host_trial,
+            group=group,
+            one_per_process=one_per_process,
+            page=Inherited(page.fileno()),
+            output=Inherited(output.fileno()),
+        )
+        async with open_fork_server([]) as forks, forks.open_process(work, Actor("env")) as process:
+            # Between its calls, the trial imports libraries and runs their checkers.
+            await DeadlineWatch(process, heartbeat, group, may_block=True).wait()
+        output.seek(0)
+        findings: Findings = decode(output.read())
+        return findings
+
+
+async def _host_trial(
+    actor: Actor, *, group: EnvGroupSpec, one_per_process: bool, page: Inherited, output: Inherited
 ) -> None:
-    plan.recipe.register()
-    findings = await Trial(plan, Heartbeat(len(_COPIES), page.descriptor), apart=apart).run()
-    os.write(answer.descriptor, encode(findings))
+    """In the child process, run the trial and write its findings to `output`."""
+    group.recipe.register()
+    heartbeat = Heartbeat(_COPIES, page.descriptor)
+    async with open_tasks() as tasks:
+        tasks.start_soon(keep_pulse, heartbeat)
+        findings = await Trial(group, heartbeat, one_per_process=one_per_process).run()
+        tasks.cancel_scope.cancel()
+    os.write(output.descriptor, encode(findings))
 
 
-async def _watch(process: Process, plan: EnvGroupSpec, heartbeat: Heartbeat) -> Problem | None:
-    while True:
-        try:
-            with anyio.move_on_after(_LOOK_EVERY):
-                await process.wait()
-                return None
-        except ProcessDied as death:
-            where = f" in {call.name}" if (call := heartbeat.call()) else ""
-            return Problem(f"{death}{where}", f"{_SURVIVED}\n{death.details}".strip(), True)
-        if (call := heartbeat.call()) and monotonic() > call.since + plan.timeouts[call.name]:
-            what = f"hung in {call.name} for over {plan.timeouts[call.name]:g} s"
-            remedy = f"If it is only slow, raise faults.{call.name}_timeout. {_SURVIVED}"
-            return Problem(what, f"{remedy}\n{await process.abort()}".strip(), True)
+def _explain_death(death: WorkerDied) -> Problem:
+    """Describe the hang or the crash that ended a trial, with the stack that it was in."""
+    if death.missed and death.missed.call:
+        call = death.missed.call.name
+        what = f"hung in {call} for over {death.missed.seconds:g} s"
+        remedy = f"If it is only slow, raise faults.{call}_timeout. {_IN_TRAINING}"
+    else:
+        what = f"{death.how} in {death.calls[0].name}" if death.calls else death.how
+        remedy = _IN_TRAINING
+    return Problem(what, f"{remedy}\n{death.details}".strip(), is_error=True)

@@ -1,20 +1,14 @@
 """Build and step an env as a worker would, with random actions, and note all that goes wrong."""
 
-import inspect
-import math
 import resource
-import sys
-import traceback
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Callable, Iterable
+from dataclasses import field, replace
 from statistics import fmean
 from time import monotonic, process_time
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
 from asyncrl.algorithms.joint_policy import build_policy
@@ -23,8 +17,8 @@ from asyncrl.data import Rows
 from asyncrl.data.joint import is_joint, split_spaces
 from asyncrl.data.policy_map import PolicyMap, agent_name
 from asyncrl.data.protocols import AgentTemplate
-from asyncrl.data.spaces import Spaces, leaves
-from asyncrl.data.trees import Tree, follow, path_name
+from asyncrl.data.spaces import Spaces
+from asyncrl.data.trees import Tree
 from asyncrl.envs import validation, watch
 from asyncrl.envs.context import EnvContext
 from asyncrl.envs.copies import interferes
@@ -34,232 +28,264 @@ from asyncrl.envs.joint import JointEnv
 from asyncrl.envs.spec import EnvGroupSpec
 from asyncrl.errors import UsageError
 from asyncrl.nets.uniform import RandomPolicy
-from asyncrl.stats.faults import Fault
-from asyncrl.tools import standards
-from asyncrl.tools.findings import Findings, Problem
-from asyncrl.tools.masks import find_unused_masks
+from asyncrl.tools import problems
+from asyncrl.tools.problems import Problem, explain_error
+from asyncrl.wire import message
 
-_PACKAGE, _LIVES = Path(__file__).parents[1], 5
-_STEPS, _SECONDS, _REPEATED_STEPS, _SETTLED = 2000, 5.0, 50, 20
-_COLLIDES = (
+# The env is played for this many steps, or for this many seconds if that is less.
+_STEPS = 2000
+_SECONDS = 5.0
+_COMPARED_STEPS = 50  # How many of the first results a second copy must repeat.
+_MOST_BUILDS = 5  # Of an env that keeps raising.
+_STEPS_TO_PROVE = 20  # After these, an exception is one that training could live with.
+
+_IF_COPIES_COLLIDE = (
     "If it holds a port or a file, derive that from asyncrl.env_context().index. "
     "If two can't share a process, set vectorize=async."
 )
-_APART = "Stepping one changes the other, so each needs a process: vectorize=async."
-_ENDLESS = "If none can end, add --set 'wrappers=[{TimeLimit: {max_episode_steps: N}}]'."
-_UNSEEDED = (
+_IF_STATE_IS_SHARED = "Stepping one changes the other, so each needs a process: vectorize=async."
+_IF_ENDLESS = "If none can end, add --set 'wrappers=[{TimeLimit: {max_episode_steps: N}}]'."
+_IF_UNSEEDED = (
     "Call super().reset(seed=seed) first in reset, and draw only from self.np_random. "
     "Until then, training works but can't be repeated."
 )
-_OLD = (
-    "That is Gym's old interface. Define reset(self, *, seed=None, options=None) to return "
-    "(observation, info), and have step return (observation, reward, terminated, truncated, info)."
-)
-# By a word of the `BadValue`.
-_REMEDIES = {
-    "Gymnasium envs": _OLD,
-    "round away": "A network would see only the rounded values.",
-    "takes no seed": _OLD,
-    "for a space": "Use those of gymnasium.spaces, and subclass gymnasium.Env.",
-    "reward that is not": "A learner needs one number. SumRewards can also take weights.",
-    "the reward": "Return a finite reward: look for a division by zero, or a state that blows up.",
-    "NaN": "Look for a division by zero. If the state can blow up, end the episode before it does.",
-    "shape": "Make observation_space's shape that of what is returned.",
-}
+
+
+@message
+class Findings:
+    """What a trial found out about an env."""
+
+    problems: list[Problem] = field(default_factory=list)
+    spaces: dict[str, Any] | None = None
+    """Its spaces, as `Spaces.describe` gives them, unless it could not be built."""
+    is_coroutine: bool = False
+    seconds: dict[str, float] = field(default_factory=dict)
+    """The mean duration of each kind of call that was completed: `start`, `reset` and `step`."""
+    computing: float = 1.0
+    """The fraction of a step's time that it spends computing, and not waiting."""
+    steps: int = 0
+    episodes: int = 0
+    needs_processes: bool = False
+    """Whether copies in one process affect each other."""
+
+
+class _Outcome(NamedTuple):
+    """What a reset or a step gave, for comparing two copies."""
+
+    observation: Tree
+    reward: float
 
 
 class Trial:
-    """With `apart`, each copy is to have a process of its own, so no second is built here."""
+    """One trial of an env, in this process. Each call into it is shown on `heartbeat`.
 
-    def __init__(self, plan: EnvGroupSpec, heartbeat: Heartbeat, *, apart: bool = False) -> None:
-        self._plan, self._heartbeat, self._apart = plan, heartbeat, apart
-        self._problems: dict[str, Problem] = {}
-        self._seconds: dict[str, list[float]] = defaultdict(list)
-        self._computing, self._waits, self._episodes = 0.0, 0, 0
-        self._found: Spaces | None = None
+    `spec` has two indices, since a second copy is built beside the first to see if they get along.
+    That is left out with `one_per_process`, which says that training would keep them apart.
+    """
+
+    def __init__(
+        self, spec: EnvGroupSpec, heartbeat: Heartbeat, *, one_per_process: bool = False
+    ) -> None:
+        self._spec = spec
+        self._heartbeat = heartbeat
+        self._one_per_process = one_per_process
+        self._problems: dict[str, Problem] = {}  # By `Problem.kind`.
+        self._spaces: Spaces | None = None
+        self._durations: dict[str, list[float]] = defaultdict(list)  # By the kind of call.
+        self._cpu_seconds_in_steps = 0.0
+        self._steps_that_waited = 0
+        self._episodes = 0
+        self._is_coroutine = False
         self._needs_processes = False
 
     async def run(self) -> Findings:
-        """An env that fails after many good steps is rebuilt, as it would be in training."""
-        for life in range(_LIVES):
-            first = self._make(0, life)
-            trace: list[Any] = []
+        """Try the env. If it fails after many good steps it is rebuilt, as in training."""
+        for restarts in range(_MOST_BUILDS):
+            env = self._new_instance(index=0, restarts=restarts)
             try:
-                self._found = found = await self._build(first)
-                await self._play(first, found, _STEPS, trace)
-                if not (self._has_errors() or self._apart or life):
-                    await self._compare(first, found, trace)
-                if is_joint(found.observation) and not first.is_coroutine:
-                    self._note(await first.call(CALL, list, standards.check_agents(first.env.env)))
-                if not self._episodes and len(self._seconds["step"]) >= _STEPS:
-                    self._note([Problem(f"ended no episode in {_STEPS:,} random steps", _ENDLESS)])
+                await self._try(env, is_first_build=restarts == 0)
                 break
             except UsageError:
                 raise
             except Exception as error:
-                is_hopeless = life == _LIVES - 1 and not self._episodes
-                is_settled = len(self._seconds["step"]) >= _SETTLED
-                self._note([_explain(error, is_survived=is_settled and not is_hopeless)])
+                has_worked = self._steps >= _STEPS_TO_PROVE
+                never_ends_episode = restarts == _MOST_BUILDS - 1 and not self._episodes
+                is_survivable = has_worked and not never_ends_episode
+                self._note([explain_error(error, is_survivable=is_survivable)])
                 if self._has_errors():
                     break
             finally:
-                await self._close(first)
-        steps = self._seconds["step"]
+                self._is_coroutine = env.is_coroutine
+                await self._close(env)
+        return self._findings()
+
+    async def _try(self, env: EnvInstance, *, is_first_build: bool) -> None:
+        """Build the env, play it, and make the checks that need it to have been played."""
+        spaces = await self._build(env)
+        self._spaces = spaces
+        outcomes: list[_Outcome] = []
+        await self._play(env, spaces, _STEPS, outcomes)
+        if is_first_build and not (self._has_errors() or self._one_per_process):
+            await self._compare_with_copy(env, spaces, outcomes)
+        if is_joint(spaces.observation) and not env.is_coroutine:
+            # The checker plays the env as its generator is read, so that is done within a call.
+            self._note(await env.call(CALL, list, problems.check_pettingzoo_api(env.env.env)))
+        if not self._episodes and self._steps >= _STEPS:
+            self._note([Problem(f"ended no episode in {_STEPS:,} random steps", _IF_ENDLESS)])
+
+    def _findings(self) -> Findings:
+        computing = 1.0
+        # On a busy machine, an env that never waits also gets the CPU for only some of the time.
+        if self._steps_that_waited > self._steps / 4:
+            computing = self._cpu_seconds_in_steps / sum(self._durations["step"])
         return Findings(
-            list(self._problems.values()),
-            self._found.describe() if self._found else None,
-            first.is_coroutine,
-            {call: fmean(each) for call, each in self._seconds.items() if each},
-            # On a busy machine, an env that never waits also gets only a share of the time.
-            self._computing / sum(steps) if self._waits > len(steps) / 4 else 1.0,
-            len(steps),
-            self._episodes,
-            self._needs_processes,
+            problems=list(self._problems.values()),
+            spaces=self._spaces.describe() if self._spaces else None,
+            is_coroutine=self._is_coroutine,
+            seconds={call: fmean(each) for call, each in self._durations.items() if each},
+            computing=computing,
+            steps=self._steps,
+            episodes=self._episodes,
+            needs_processes=self._needs_processes,
         )
 
-    def _make(self, index: int, life: int) -> EnvInstance:
-        context = EnvContext(index, 1, life, self._plan.seed + life, evaluation=False)
-        return EnvInstance(self._plan, context, self._heartbeat)
+    def _new_instance(self, *, index: int, restarts: int) -> EnvInstance:
+        seed = self._spec.seed + restarts
+        context = EnvContext(index=index, worker=1, restarts=restarts, seed=seed, evaluation=False)
+        return EnvInstance(self._spec, context, self._heartbeat)
+
+    async def _build(self, env: EnvInstance) -> Spaces:
+        """Build the env and check its interface. Return its spaces, as a reset leaves them."""
+        began = monotonic()
+        await env.build()
+        self._durations["start"].append(monotonic() - began)
+        if not isinstance(env.env, JointEnv):
+            problems.require_gymnasium_spaces(env.env)
+            self._note(problems.check_spaces(env.env))
+            problems.require_seed_parameter(env.env)
+        env.watch(watch.Findings())
+        _, info = validation.reset_values(await env.call(RESET, env.reset))
+        env.seed_next_reset()
+        spaces = env.spaces.finalize()
+        if not (is_joint(spaces.observation) or self._spec.recipe.mask is False):
+            self._note(problems.find_unused_masks(env.base, spaces, info))
+        return spaces
+
+    async def _close(self, env: EnvInstance) -> None:
+        try:
+            await env.close()
+        except Exception as error:
+            self._note([explain_error(error, is_survivable=True)])
+
+    async def _compare_with_copy(
+        self, first: EnvInstance, spaces: Spaces, outcomes: list[_Outcome]
+    ) -> None:
+        """Check that a second copy works beside the first, and with its seed gives `outcomes`."""
+        second = self._new_instance(index=1, restarts=0)
+        repeated: list[_Outcome] = []
+        try:
+            if await self._build(second) != spaces:
+                raise validation.BadValue("has other spaces in its second copy")
+            if second.base is first.base or await interferes(first, second):
+                what = "shares its state with another copy in its process"
+                self._note([Problem(what, _IF_STATE_IS_SHARED)])
+                self._needs_processes = True
+            else:
+                await self._play(second, spaces, _COMPARED_STEPS, repeated)
+        except Exception as error:
+            problem = explain_error(error, is_survivable=True)
+            if len(repeated) <= 1:  # It never took a step, so the first copy is probably the cause.
+                what = f"fails beside another copy: it {problem.what}"
+                problem = Problem(what, _IF_COPIES_COLLIDE, is_error=True)
+            self._note([problem])
+        await self._close(second)
+        if not all(map(data_equivalence, outcomes, repeated)):
+            self._note([Problem("plays differently with the same seed and actions", _IF_UNSEEDED)])
+
+    async def _play(
+        self, env: EnvInstance, spaces: Spaces, steps: int, outcomes: list[_Outcome]
+    ) -> None:
+        """Take random steps, and add the first results to `outcomes`. A bad value is only noted.
+
+        However slow the env is, it gets one reset and one step.
+        """
+        policy = _random_policy(spaces)
+        actions = validation.Actions(spaces.action)
+        checked_copy = validation.Copier(spaces.observation)
+        observation = validation.example(spaces.observation)
+        deadline = monotonic() + _SECONDS
+        is_episode_over = True
+        while steps and (monotonic() < deadline or len(outcomes) < 2):
+            if is_episode_over:
+                call = "reset"
+                result = await self._timed_call(env, RESET, env.reset)
+                raw_observation, _ = validation.reset_values(result)
+                reward = 0.0
+                is_episode_over = False
+            else:
+                call = "step"
+                [action] = actions.split(policy.act(_as_rows(observation), (), True).action)
+                result = await self._timed_call(env, STEP, env.step, action)
+                raw_observation, reward, terminated, truncated, _ = validation.step_values(result)
+                steps -= 1
+                is_episode_over = bool(terminated or truncated)
+                self._episodes += is_episode_over
+            try:
+                observation = checked_copy(raw_observation)
+                reward = validation.as_reward(reward)
+                problems.require_finite_reward(reward)
+                if not is_joint(spaces.observation):
+                    self._note(problems.check_result(env.env, call, result))
+                self._note(problems.check_bounds(spaces, observation))
+            except validation.BadValue as error:
+                self._note([explain_error(error)])
+            if len(outcomes) < _COMPARED_STEPS:
+                outcomes.append(_Outcome(observation, reward))
+
+    async def _timed_call(
+        self, env: EnvInstance, kind: int, function: Callable[..., Any], *arguments: Any
+    ) -> Any:
+        """Make a call into the env, and note how long it took and whether it computed or waited."""
+        waits_before = _count_waits()
+        cpu_before = process_time()
+        began = monotonic()
+        result = await env.call(kind, function, *arguments)
+        self._durations[CALLS[kind]].append(monotonic() - began)
+        if kind == STEP:
+            self._cpu_seconds_in_steps += process_time() - cpu_before
+            self._steps_that_waited += _count_waits() > waits_before
+        return result
+
+    @property
+    def _steps(self) -> int:
+        return len(self._durations["step"])
+
+    def _note(self, found: Iterable[Problem]) -> None:
+        """Keep one problem of each kind: the first warning, or the last error."""
+        for problem in found:
+            if problem.is_error or problem.kind not in self._problems:
+                self._problems[problem.kind] = problem
 
     def _has_errors(self) -> bool:
         return any(problem.is_error for problem in self._problems.values())
 
-    async def _close(self, instance: EnvInstance) -> None:
-        try:
-            await instance.close()
-        except Exception as error:
-            self._note([_explain(error, is_survived=True)])
-
-    async def _build(self, instance: EnvInstance) -> Spaces:
-        began = monotonic()
-        await instance.build()
-        self._seconds["start"].append(monotonic() - began)
-        env = instance.env
-        if not isinstance(env, JointEnv):
-            for space in (env.observation_space, env.action_space):
-                if not isinstance(space, spaces.Space):
-                    kind = f"{type(space).__module__}.{type(space).__name__}"
-                    raise validation.BadValue(f"has a {kind} for a space")
-            self._note(standards.check_spaces(instance.env))
-            taken = inspect.signature(getattr(instance.env, "unwrapped", instance.env).reset)
-            if not any(
-                p.name == "seed" or p.kind is p.VAR_KEYWORD for p in taken.parameters.values()
-            ):
-                raise validation.BadValue("has a reset that takes no seed")
-        instance.watch(watch.Findings())
-        _, info = validation.reset_values(await instance.call(RESET, instance.reset))
-        instance.seed_next_reset()
-        found = instance.spaces.finalize()
-        if not (is_joint(found.observation) or self._plan.recipe.mask is False):
-            self._note(find_unused_masks(instance.base, found, info))
-        return found
-
-    async def _compare(self, first: EnvInstance, found: Spaces, trace: list[Any]) -> None:
-        """A second copy, beside the first and with its seed, should play alike."""
-        second = self._make(1, 0)
-        again: list[Any] = []
-        try:
-            if await self._build(second) != found:
-                raise validation.BadValue("has other spaces in its second copy")
-            if second.base is first.base or await interferes(first, second):
-                self._note([Problem("shares its state with another copy in its process", _APART)])
-                self._needs_processes = True
-            else:
-                await self._play(second, found, _REPEATED_STEPS, again)
-        except Exception as error:
-            problem = _explain(error, is_survived=True)
-            collision = Problem(f"fails beside another copy: it {problem.what}", _COLLIDES, True)
-            self._note([problem if len(again) > 1 else collision])
-        await self._close(second)
-        if not all(map(data_equivalence, trace, again)):
-            self._note([Problem("plays differently with the same seed and actions", _UNSEEDED)])
-
-    async def _play(
-        self, instance: EnvInstance, found: Spaces, steps: int, trace: list[Any]
-    ) -> None:
-        """Add the first observations and rewards to `trace`. A bad value is only noted."""
-        policy, actions = _random_policy(found), validation.Actions(found.action)
-        copy, observation = (
-            validation.Copier(found.observation),
-            validation.example(found.observation),
-        )
-        is_over, deadline, no = True, monotonic() + _SECONDS, np.zeros(1, bool)
-        while steps and (monotonic() < deadline or len(trace) < 2):
-            reward, was_over = 0.0, is_over
-            if was_over:
-                result = await self._call(instance, RESET, instance.reset)
-                value, is_over = validation.reset_values(result)[0], False
-            else:
-                rows = Rows(np.zeros(1, np.int64), observation, np.zeros(1), no, no, no)
-                [action] = actions.split(policy.act(rows, (), True).action)
-                result = await self._call(instance, STEP, instance.step, action)
-                value, reward, *ends, _ = validation.step_values(result)
-                steps, is_over = steps - 1, any(ends)
-                self._episodes += is_over
-            try:
-                observation = copy(value)
-                if not math.isfinite(reward := validation.as_reward(reward)):
-                    raise validation.BadValue(f"returned the reward {reward}")
-                if not is_joint(found.observation):
-                    call = "reset" if was_over else "step"
-                    self._note(standards.check_result(instance.env, call, result))
-                self._note(_check_bounds(found, observation))
-            except validation.BadValue as error:
-                self._note([_explain(error)])
-            if len(trace) < _REPEATED_STEPS:
-                trace.append((observation, reward))
-
-    async def _call(self, instance: EnvInstance, kind: int, *call: Any) -> Any:
-        waits, used, began = _count_waits(), process_time(), monotonic()
-        result = await instance.call(kind, *call)
-        self._seconds[CALLS[kind]].append(monotonic() - began)
-        if kind == STEP:
-            self._computing += process_time() - used
-            self._waits += _count_waits() > waits
-        return result
-
-    def _note(self, problems: Iterable[Problem]) -> None:
-        """Those that differ only in the value that they quote are one."""
-        for problem in problems:
-            kind = problem.what if "checker" in problem.what else problem.what.partition(": ")[0]
-            if problem.is_error or kind not in self._problems:
-                self._problems[kind] = problem
-
 
 def _count_waits() -> int:
+    """Count the times that this process has given up the CPU by itself, in order to wait."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
 
 
-def _explain(error: Exception, *, is_survived: bool = False) -> Problem:
-    if isinstance(error, validation.BadValue):
-        remedies = (remedy for sign, remedy in _REMEDIES.items() if sign in str(error))
-        return Problem(str(error), next(remedies, "Make it agree with its spaces."), True)
-    frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
-    theirs = [frame for frame in frames if not Path(frame.filename).is_relative_to(_PACKAGE)]
-    # The user's own line says more than one in a library that it called.
-    theirs.sort(key=lambda frame: not frame.filename.startswith((sys.prefix, sys.base_prefix)))
-    what = Fault.of("it", error).what
-    remedy = f"See {theirs[-1].filename}, line {theirs[-1].lineno}." if theirs else ""
-    if "to unpack (expected" in what and "gymnasium/wrappers" in remedy:
-        return Problem("returned too few or too many values from step or reset", _OLD, True)
-    if is_survived:
-        remedy += " Training rebuilds the env and goes on."
-    return Problem(what, remedy.strip(), not is_survived)
+def _random_policy(spaces: Spaces) -> Any:
+    """Return a policy that acts at random within any mask, with the same seed each time."""
+    if is_joint(spaces.observation):
+        names = [agent_name(agent) for agent in split_spaces(spaces)]
+        spaces = replace(spaces, policy_map=PolicyMap({name: name for name in names}, [], names))
+    template = AgentTemplate(ModelSettings().model_dump(), {}, seed=0)
+    kind: Any = RandomPolicy.of  # It only acts, so it is not a whole `Policy`.
+    return build_policy(kind, template, spaces)
 
 
-def _check_bounds(found: Spaces, observation: Tree) -> Iterable[Problem]:
-    for path, leaf in leaves(found.observation):
-        values = follow(observation, path)
-        if isinstance(leaf, spaces.Box) and ((values < leaf.low) | (values > leaf.high)).any():
-            entry = f" '{path_name(path)}'" if path else ""
-            remedy = "Widen the space's bounds, or clip it. Until then, asyncrl takes it as it is."
-            yield Problem(f"returned an observation{entry} beyond its space's bounds", remedy)
-
-
-def _random_policy(found: Spaces) -> Any:
-    if is_joint(found.observation):
-        names = [agent_name(agent) for agent in split_spaces(found)]
-        found = replace(found, policy_map=PolicyMap({name: name for name in names}, [], names))
-    plan = AgentTemplate(ModelSettings().model_dump(), {}, seed=0)
-    kind: Any = RandomPolicy.of
-    return build_policy(kind, plan, found)
+def _as_rows(observation: Tree) -> Rows:
+    """Return the row of one stream in mid-episode, for the random policy to act on."""
+    no = np.zeros(1, bool)
+    return Rows(np.zeros(1, np.int64), observation, np.zeros(1), no, no, no)

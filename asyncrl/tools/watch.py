@@ -20,16 +20,17 @@ def watch(env: Any, *, on_step: Callable[[StepLog], object] | None = None, **set
     `settings` are `statistics`, `monitor` and `record`. `on_step` gets a log of each base step.
     """
     layers = [Layer("the arguments", settings)]
-    plan = resolve_watch(check(WatchSettings, merge(layers), layers))
-    if plan.record and has_many_agents(env):
+    spec = resolve_watch(check(WatchSettings, merge(layers), layers))
+    if spec.record and has_many_agents(env):
         raise UsageError("watch records one agent. For many, give record to train or evaluate.")
     _check_watchable(env)
-    journal = Journal(plan.declared or {}, on_step=on_step)
-    tapped = plan.attach(env, journal)
-    return Watched(env, tapped, journal) if isinstance(env, gymnasium.Env) else tapped
+    journal = Journal(spec.declared or {}, on_step=on_step)
+    attached = spec.attach(env, journal)
+    return Watched(env, attached, journal) if isinstance(env, gymnasium.Env) else attached
 
 
 def _check_watchable(env: Any) -> None:
+    """Refuse anything but a single env whose resets can be seen."""
     if isinstance(env, gymnasium.vector.VectorEnv) or not hasattr(env, "step"):
         raise UsageError(f"can't watch {env!r:.80}. Give one env, as from gymnasium.make.")
     if any(isinstance(layer, gymnasium.wrappers.Autoreset) for layer in layers_of(env)):

@@ -73,7 +73,7 @@ async def test_one_that_keeps_killing_its_worker_is_held_back_for_the_others(
     assert run.result.metrics["worker_restarts"] <= 7  # At max_backoff it would be hundreds.
 
 
-async def test_an_env_that_is_down_holds_up_no_question_and_gets_what_was_set(unreliable, outage):
+async def test_an_env_that_is_down_holds_up_no_query_and_gets_what_was_set(unreliable, outage):
     outage.write_text("2")
     async with asyncrl.open_run(**unreliable(where="start")) as run:
         with anyio.fail_after(20):
@@ -200,10 +200,10 @@ async def test_an_outage_is_seen_while_an_evaluation_has_the_only_envs_place(
     async with asyncrl.open_run(
         **unreliable(envs=1, workers=0, **own, **{"faults.backoff": 1})
     ) as run:
-        await until(lambda: "lent to an evaluation" in str(run.tree()))
+        await until(lambda: "closed for an evaluation" in str(run.tree()))
         outage.write_text("all")
         await until(lambda: "1 of 1 envs have been down" in caplog.text)
-        assert checkpoints.numbered(run.dir) and "lent to an evaluation" in str(run.tree())
+        assert checkpoints.numbered(run.dir) and "closed for an evaluation" in str(run.tree())
 
 
 async def test_one_that_kills_its_worker_mid_episode_does_not_starve_the_others(tmp_path):

@@ -21,7 +21,7 @@ from asyncrl.envs.recipe import EnvRecipe
 from asyncrl.envs.spec import EnvGroupSpec
 from asyncrl.envs.watch import WatchSpec
 from asyncrl.tools.advice import suggest_algorithms, suggest_settings
-from asyncrl.tools.check import Examination
+from asyncrl.tools.check import CheckResult
 from asyncrl.tools.trial import Trial
 from tests.runs import call, in_turn
 
@@ -100,14 +100,26 @@ class Awaited(Sound):
         return super().step(action)
 
 
+class Uncancellable(Sound):
+    async def step(self, action):
+        with anyio.CancelScope(shield=True):
+            await anyio.sleep_forever()
+
+
 @pytest.fixture
 def try_env(monkeypatch):
     monkeypatch.setattr("asyncrl.tools.trial._STEPS", 60)
 
     async def try_env(env, **config):
-        recipe, timeouts = EnvRecipe("it", env, config), Settings().faults.timeouts
-        plan = EnvGroupSpec(recipe, range(2), 0, 0, timeouts, WatchSpec())
-        return await Trial(plan, Heartbeat(2)).run()
+        spec = EnvGroupSpec(
+            recipe=EnvRecipe("it", env, config),
+            indices=range(2),
+            worker=0,
+            seed=0,
+            timeouts=Settings().faults.timeouts,
+            watch=WatchSpec(),
+        )
+        return await Trial(spec, Heartbeat(2)).run()
 
     return try_env
 
@@ -135,7 +147,8 @@ def try_env(monkeypatch):
 )
 async def test_each_fault_is_found_once(try_env, env, config, is_error, what, remedy):
     [problem] = (await try_env(env, **config)).problems
-    assert (problem.is_error, what in problem.what, remedy in problem.remedy) == (is_error, 1, 1)
+    assert problem.is_error == is_error
+    assert what in problem.what and remedy in problem.remedy
 
 
 @pytest.mark.anyio
@@ -148,12 +161,11 @@ async def test_each_fault_is_found_once(try_env, env, config, is_error, what, re
     ],
 )
 async def test_advice_suits_the_env(try_env, env, config, algorithms, settings):
-    examination = Examination(
-        Component(env, "it"), Settings(), found := await try_env(env, **config)
-    )
-    assert not any(problem.is_error for problem in found.problems)
-    assert list(suggest_algorithms(examination, Spaces.restore(found.spaces))) == algorithms
-    assert suggest_settings(examination)[0].items() >= settings.items()
+    findings = await try_env(env, **config)
+    result = CheckResult(Component(env, "it"), Settings(), findings)
+    assert not any(problem.is_error for problem in findings.problems)
+    assert list(suggest_algorithms(result, Spaces.restore(findings.spaces))) == algorithms
+    assert suggest_settings(result).settings.items() >= settings.items()
 
 
 @pytest.mark.slow
@@ -164,6 +176,13 @@ def test_a_hang_or_a_crash_is_reported_with_its_place(fault, said):
     settings = "--set", f"env_config.fault={fault}", "--set", "faults.step_timeout=0.5"
     out = call("check", f"{__name__}:Sound", *settings, status=1)[0]
     assert said in out and 'test_check.py", line' in out
+
+
+@pytest.mark.slow
+def test_a_coroutine_that_ignores_its_cancellation_is_killed_and_reported():
+    timeouts = "--set", "faults.step_timeout=0.5", "--set", "faults.close_timeout=0.5"
+    out = call("check", f"{__name__}:Uncancellable", *timeouts, status=1)[0]
+    assert "hung in step for over 0.5 s" in out and "raise faults.step_timeout" in out
 
 
 @pytest.mark.slow

@@ -1,3 +1,5 @@
+"""`asyncrl plot`, on folders that hold only settings and metrics."""
+
 import json
 from xml.etree import ElementTree
 
@@ -5,8 +7,7 @@ import pytest
 
 from asyncrl import UsageError
 from asyncrl.config.sources import write_config
-from asyncrl.tools.curves import read_curves
-from asyncrl.tools.plot import draw
+from asyncrl.tools.plot import draw, read_curves
 
 
 def make_run(folder, points, **settings):
