@@ -14,7 +14,9 @@ from asyncrl.replay.buffer import Buffer
 from asyncrl.wire import decode, encode
 
 FORMAT = 1
-_MAX_BYTES, _MAX_ROWS = 1 << 25, 1 << 16  # Of a file, which is copied in one go.
+# The limits of one file, whose rows are copied out of the buffer in one go.
+_MAX_BYTES = 1 << 25
+_MAX_ROWS = 1 << 16
 
 
 class ChunkStore(Protocol):
@@ -34,9 +36,11 @@ class FolderChunkStore:
         self._folder = folder
 
     async def put(self, data: bytes) -> int:
+        """Write `data` to a new file, which appears whole or not at all, and return its number."""
         return await anyio.to_thread.run_sync(self._write, data)
 
     async def get(self, number: int) -> bytes:
+        """Read the file with this number."""
         return await anyio.to_thread.run_sync(_path(self._folder, number).read_bytes)
 
     def _write(self, data: bytes) -> int:
@@ -50,7 +54,10 @@ class FolderChunkStore:
 
 
 class Archive:
-    """Saves one buffer's rows in a chunk store, and loads them. It may change during a save."""
+    """Saves one buffer's rows in a chunk store, and loads them.
+
+    Each row is written only once. Rows may be added to the buffer while it is being saved.
+    """
 
     def __init__(self, chunk_store: ChunkStore, buffer: Buffer) -> None:
         self._chunk_store = chunk_store
@@ -60,10 +67,16 @@ class Archive:
 
     async def save(self) -> dict[str, Any]:
         """Write the rows that are new, and return all else that `load` needs."""
-        storage, state = self._buffer.storage, self._buffer.save()
-        held, size = storage.ids, min(_MAX_BYTES // (storage.row_bytes + 1) + 1, _MAX_ROWS)
-        while (start := max(self._written, storage.ids.start)) < held.stop:
-            ids = range(start, min(start + size, held.stop))
+        storage = self._buffer.storage
+        state = self._buffer.save()
+        held = storage.ids
+        rows_per_file = min(_MAX_BYTES // (storage.row_bytes + 1) + 1, _MAX_ROWS)
+        while True:
+            # The oldest rows may have been evicted while the last file was being written.
+            start = max(self._written, storage.ids.start)
+            if start >= held.stop:
+                break
+            ids = range(start, min(start + rows_per_file, held.stop))
             data, checksum = await anyio.to_thread.run_sync(_pack, self._buffer.export(ids))
             file = {"number": await self._chunk_store.put(data), "sha256": checksum}
             self._files.append(file | {"start": ids.start, "stop": ids.stop})
@@ -90,21 +103,27 @@ class Archive:
 
 
 def _pack(rows: Mapping[str, Any]) -> tuple[bytes, str]:
+    """Return the contents of a file of these rows, and its checksum."""
     data = encode({"format": FORMAT, "rows": rows})
     return data, hashlib.sha256(data).hexdigest()
 
 
 def _unpack(data: bytes, file: Mapping[str, Any]) -> Any:
+    """Return the rows in `data`, once it has matched the checksum in the entry `file`."""
     path = _path(Path("replay"), file["number"])
     if hashlib.sha256(data).hexdigest() != file["sha256"]:
         raise ValueError(f"{path} does not match its checksum")
-    if (contents := decode(data))["format"] > FORMAT:
+    contents = decode(data)
+    if contents["format"] > FORMAT:
         raise UsageError(f"{path} has replay format {contents['format']}. Upgrade asyncrl.")
     return contents["rows"]
 
 
 def prune(folder: Path, needed: Iterable[int]) -> None:
-    """Remove the files that no checkpoint needs, but none newer, which the next one may."""
+    """Remove the files that no checkpoint needs.
+
+    Those that are newer than all the `needed` ones stay, since the next checkpoint may list them.
+    """
     kept = set(needed)
     newest = max(kept, default=0)
     for path in own_files(folder):
@@ -113,15 +132,18 @@ def prune(folder: Path, needed: Iterable[int]) -> None:
 
 
 def own_files(folder: Path) -> list[Path]:
-    """List the files in `folder` that begin as ours do."""
-    start = _pack({})[0][:-1]
-    own = []
+    """List the files of rows in `folder`. They are told from others' by their first bytes."""
+    empty_file, _ = _pack({})
+    header = empty_file[:-1]  # The last byte is the empty mapping of rows.
+    ours = []
     for number in sorted(_numbered(folder)):
+        path = _path(folder, number)
         with suppress(OSError):
-            if not (path := _path(folder, number)).is_symlink() and path.is_file():
+            if not path.is_symlink() and path.is_file():
                 with path.open("rb") as file:
-                    own += [path] if file.read(len(start)) == start else []
-    return own
+                    if file.read(len(header)) == header:
+                        ours.append(path)
+    return ours
 
 
 def _numbered(folder: Path) -> list[int]:

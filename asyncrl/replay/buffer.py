@@ -21,7 +21,7 @@ _REPORT_TRIES = 8  # Starts that are tried for each sequence of a report.
 
 @dataclass(frozen=True)
 class ReplaySpec:
-    """All that a replay is built from. Without a `length`, it gives transitions."""
+    """All that a `Buffer` is built from. It gives sequences of `length`, or else transitions."""
 
     observation_space: Space
     capacity: int
@@ -49,14 +49,17 @@ class Buffer:
         self.spec = spec
         self._frames = Frames(spec.observation_space, spec.frames)
         check_room(spec.capacity, self._frames.row_bytes)
-        self.storage = storage = Storage(spec.capacity)
-        self._rng = rng = np.random.default_rng(spec.seed)
-        self._lead = spec.frames - 1
-        self._span = self._lead + (spec.context + spec.length if spec.length else spec.n_step + 1)
+        self.storage = Storage(spec.capacity)
+        self._rng = np.random.default_rng(spec.seed)
+        self._older_frames = spec.frames - 1  # An item's first rows give only these.
+        sample_rows = spec.context + spec.length if spec.length else spec.n_step + 1
+        self._item_rows = self._older_frames + sample_rows
         if spec.selector == "prioritized":
-            self.selector: Uniform = Prioritized(storage, rng, spec.alpha)
+            self.selector: Uniform = Prioritized(self.storage, self._rng, spec.alpha)
+        elif spec.selector == "fifo":
+            self.selector = Fifo(self.storage, self._rng)
         else:
-            self.selector = (Fifo if spec.selector == "fifo" else Uniform)(storage, rng)
+            self.selector = Uniform(self.storage, self._rng)
 
     @property
     def available(self) -> float:
@@ -64,7 +67,7 @@ class Buffer:
         return self.selector.available
 
     def add(self, unrolls: Unrolls) -> None:
-        """Store all but the last row of each, which comes again as the first of the next."""
+        """Store unrolls, less the last row of each, which comes again as the next one's first."""
         observation, after_zeros = self._frames.strip(unrolls)
         columns = {name: getattr(unrolls, name)[:-1] for name in _FLAGS} | {
             "streams": np.broadcast_to(unrolls.streams, after_zeros.shape),
@@ -80,8 +83,10 @@ class Buffer:
         """Draw `count` samples. Their weights undo the share `beta` of the selector's bias."""
         keys, chances = self.selector.draw(count)
         weight = ((chances.min() / chances) ** beta).astype(np.float32)
-        ids = self.storage.walk(keys, self._span - 1)[self._lead :]
-        return (self._sequences if self.spec.length else self._transitions)(keys, weight, ids)
+        ids = self.storage.walk(keys, self._item_rows - 1)[self._older_frames :]
+        if self.spec.length:
+            return self._sequences(keys, weight, ids)
+        return self._transitions(keys, weight, ids)
 
     def prioritize(self, keys: Array, priorities: Array) -> None:
         """Give the samples with these keys new priorities, if the selector uses any."""
@@ -89,16 +94,19 @@ class Buffer:
 
     def report_batch(self, count: int, length: int) -> Sequences | None:
         """Return sequences for a report, if any that long are found. No selector is disturbed."""
-        held, rng = self.storage.ids, self._rng.spawn(1)[0]
+        held = self.storage.ids
+        [rng] = self._rng.spawn(1)
         if not held:
             return None
         keys = rng.integers(held.start, held.stop, count * _REPORT_TRIES)
-        # One row more shows that even a lone row is not a blank.
-        paths = self.storage.walk(keys, self._lead + self.spec.context + length)
-        if not len(whole := paths[-1].nonzero()[0]):
+        # Walk one row further than is needed. An id that `skip_to` left blank has no next row, so
+        # it can't pass for a sequence of one.
+        paths = self.storage.walk(keys, self._older_frames + self.spec.context + length)
+        whole = np.flatnonzero(paths[-1])
+        if not len(whole):
             return None
         paths = paths[:-1, np.resize(whole, count)]
-        return self._sequences(paths[0], np.ones(count, np.float32), paths[self._lead :])
+        return self._sequences(paths[0], np.ones(count, np.float32), paths[self._older_frames :])
 
     def export(self, ids: range) -> dict[str, Tree]:
         """Return a copy of those rows, as they are stored."""
@@ -116,12 +124,15 @@ class Buffer:
             self.selector.clear(self.storage.skip_to(stop))
 
     def save(self) -> dict[str, Any]:
-        """Return all but the rows."""
+        """Return the buffer's state without its rows, which an `Archive` saves."""
         state = {"selector": self.selector.save(), "rng": self._rng.bit_generator.state}
         return state | {"items": self._describe_items(), "rows": self._describe_rows()}
 
     def load(self, state: Mapping[str, Any]) -> None:
-        """Take up what `save` returned, once the rows are back."""
+        """Restore the state that `save` returned, once the rows are back.
+
+        The selector's state is dropped if the selector or the size of an item has changed.
+        """
         if self.storage.columns and state["rows"] != self._describe_rows():
             raise UsageError(
                 f"replay holds rows stored with {state['rows']}, so it can't go on with "
@@ -132,22 +143,33 @@ class Buffer:
             self.selector.load(state["selector"])
 
     def _describe_rows(self) -> str:
+        """Describe what the stored rows depend on. Checkpoints hold this text, so it must stay."""
         return f"replay.frames={self.spec.frames} and {'a' if self.spec.context else 'no'} context"
 
     def _describe_items(self) -> list[Any]:
-        return [self.spec.selector, self._span, self.spec.length]
+        """List what the selector's saved state depends on. Checkpoints hold this too."""
+        return [self.spec.selector, self._item_rows, self.spec.length]
 
     def _insert(self, rows: dict[str, Tree]) -> None:
+        """Append rows, and tell the selector which items they overwrite and which they complete."""
         storage = self.storage
-        self.selector.clear(ids := storage.append(rows))
-        paths = storage.walk(ids, 1 - self._span)  # Each new row is the last of an item.
+        ids = storage.append(rows)
+        self.selector.clear(ids)
+        paths = storage.walk(ids, 1 - self._item_rows)  # Each new row is the last of an item.
         keys = paths[-1]
-        if not self.spec.length:  # The action must have been carried out.
+        if not self.spec.length:
+            # If the next row opens an episode, the action was never carried out. Key 0 is no item.
             keys = keys * ~storage.take(storage.columns["is_first"], paths[self.spec.n_step - 1])
         self.selector.add(keys[keys > 0])
 
     def _transitions(self, keys: Array, weight: Array, ids: Array) -> Transitions:
-        storage, columns, gamma = self.storage, self.storage.columns, self.spec.gamma
+        """Gather n-step transitions from the rows `ids`, [n_step + 1, N].
+
+        Each stops early at the end of its episode.
+        """
+        storage = self.storage
+        columns = storage.columns
+        gamma = self.spec.gamma
         taken = np.logical_and.accumulate(~storage.take(columns["is_first"], ids[1:]))
         steps = taken.sum(0)
         last = ids[steps, np.arange(len(keys))]
@@ -163,7 +185,9 @@ class Buffer:
         )
 
     def _sequences(self, keys: Array, weight: Array, ids: Array) -> Sequences:
-        storage, columns = self.storage, self.storage.columns
+        """Gather sequences from the rows `ids`, [context + length, N]."""
+        storage = self.storage
+        columns = storage.columns
         extras = dict(columns["extras"])
         return Sequences(
             streams=storage.take(columns["streams"], ids[0]),

@@ -1,4 +1,7 @@
-"""Choose among the items of a ring. An item is named by its key, the id of its first row."""
+"""The selectors, which choose the items of a buffer to sample: uniform, FIFO or prioritized.
+
+An item is the rows that one sample needs. Its key is the id of its first row.
+"""
 
 import math
 from collections.abc import Mapping
@@ -10,11 +13,12 @@ from asyncrl.data.trees import Array
 from asyncrl.replay.storage import Storage
 from asyncrl.replay.sum_tree import SumTree
 
-_LEAST, _MOST = 1e-6, 1e12  # Of priorities: every item keeps a chance, and sums stay finite.
+_MIN_PRIORITY = 1e-6  # So that every item keeps a chance.
+_MAX_PRIORITY = 1e12  # So that sums stay finite.
 
 
 class Uniform:
-    """Every item is as likely as any other."""
+    """A selector for which every item is as likely as any other. It is the others' base class."""
 
     def __init__(self, storage: Storage, rng: np.random.Generator) -> None:
         self._storage = storage
@@ -24,44 +28,48 @@ class Uniform:
 
     @property
     def available(self) -> float:
-        """How many can be drawn now."""
+        """How many items can be drawn now. It is infinite if they may repeat."""
         return math.inf if self._count else 0
 
     def add(self, keys: Array) -> None:
+        """Make new items available to draw."""
         self._is_item[self._slots(keys)] = True
         self._count += len(keys)
 
     def clear(self, ids: Array) -> None:
-        """Forget any items in the places that the rows `ids` have taken."""
-        self._count -= int(np.count_nonzero(self._is_item[slots := self._slots(ids)]))
+        """Forget any items in the slots of the ring that the rows `ids` have taken."""
+        slots = self._slots(ids)
+        self._count -= int(np.count_nonzero(self._is_item[slots]))
         self._is_item[slots] = False
 
     def draw(self, count: int) -> tuple[Array, Array]:
-        """Return keys, and numbers in proportion to their chances."""
-        ids, keys = self._storage.ids, np.zeros(0, np.int64)
-        while len(keys) < count:
+        """Return the keys of `count` items, and numbers in proportion to their chances."""
+        ids = self._storage.ids
+        keys = np.zeros(0, np.int64)
+        while len(keys) < count:  # Draw rows, and reject those that begin no item.
             tries = min((count + 8) * len(ids) // self._count, 1 << 20)
             drawn = self._rng.integers(ids.start, ids.stop, tries)
             keys = np.concatenate([keys, drawn[self._is_item[self._slots(drawn)]]])
         return keys[:count], np.ones(count)
 
     def prioritize(self, keys: Array, priorities: Array) -> None:
-        """Take the learner's word on items that it has trained on."""
+        """Set the priorities of items that the learner has trained on, if they matter here."""
 
     def note_untrained(self, keys: Array) -> None:
-        """Hear which of the items that were drawn the learner has yet to train on."""
+        """Note which of the items that were drawn the learner has yet to train on."""
 
     def save(self) -> dict[str, Any]:
         """Return what adding the items again wouldn't restore."""
         return {}
 
     def load(self, state: Mapping[str, Any]) -> None:
-        """Take up what `save` returned, once the items have been added."""
+        """Restore what `save` returned, once the items have been added."""
 
     def _slots(self, ids: Array) -> Array:
         return ids % self._storage.capacity
 
     def _held(self) -> Array:
+        """Return the ids of all the rows in the storage."""
         return np.arange(self._storage.ids.start, self._storage.ids.stop)
 
     def _are_items(self, keys: Array) -> Array:
@@ -70,7 +78,10 @@ class Uniform:
 
 
 class Fifo(Uniform):
-    """Each item is drawn once, the oldest first."""
+    """A selector that draws each item once, the oldest first.
+
+    Items that were drawn but not yet trained on are saved as undrawn, so a resumed run gets them.
+    """
 
     _oldest = 0  # No item has a lower key.
     _untrained: Array = np.zeros(0, np.int64)
@@ -84,7 +95,9 @@ class Fifo(Uniform):
         self._oldest = int(keys.min(initial=self._oldest))
 
     def draw(self, count: int) -> tuple[Array, Array]:
-        ids, keys, reach = self._storage.ids, np.zeros(0, np.int64), count
+        ids = self._storage.ids
+        keys = np.zeros(0, np.int64)
+        reach = count  # How many rows to look through. Not every row begins an item.
         start = max(self._oldest, ids.start)
         while len(keys) < count:
             reach *= 2
@@ -109,9 +122,10 @@ class Fifo(Uniform):
 
 
 class Prioritized(Uniform):
-    """An item's chance goes with its priority to the power `alpha` (Schaul et al., 2016).
+    """A selector that draws items in proportion to their priority to the power `alpha`.
 
-    A new item has the highest priority yet seen, so that it is soon tried.
+    This is prioritized experience replay (Schaul et al., 2016). A new item has the highest priority
+    yet seen, so that it is soon tried.
     """
 
     def __init__(self, storage: Storage, rng: np.random.Generator, alpha: float) -> None:
@@ -130,13 +144,14 @@ class Prioritized(Uniform):
         self._tree.set(self._slots(ids), 0.0)
 
     def draw(self, count: int) -> tuple[Array, Array]:
-        slots, start = self._tree.find(self._rng.random(count)), self._storage.ids.start
+        slots = self._tree.find(self._rng.random(count))
+        start = self._storage.ids.start
         return start + self._slots(slots - start), self._tree.weights[slots]
 
     def prioritize(self, keys: Array, priorities: Array) -> None:
-        """Ignore items that have since been evicted, and priorities that are not finite."""
+        """Set priorities, ignoring items that have been evicted and values that are not finite."""
         usable = self._are_items(keys) & np.isfinite(priorities)
-        priorities = np.clip(np.abs(priorities[usable]), _LEAST, _MOST)
+        priorities = np.clip(np.abs(priorities[usable]), _MIN_PRIORITY, _MAX_PRIORITY)
         self._highest = float(priorities.max(initial=self._highest))
         self._set(keys[usable], priorities)
 
@@ -150,5 +165,6 @@ class Prioritized(Uniform):
         self.prioritize(state["start"] + np.arange(len(state["priorities"])), state["priorities"])
 
     def _set(self, keys: Array, priorities: Array) -> None:
-        self._priorities[slots := self._slots(keys)] = priorities
+        slots = self._slots(keys)
+        self._priorities[slots] = priorities
         self._tree.set(slots, self._priorities[slots].astype(np.float64) ** self._alpha)

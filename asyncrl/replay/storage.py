@@ -11,21 +11,23 @@ from asyncrl.errors import UsageError
 BOOKKEEPING = 48
 """About how many bytes a row needs for its links, and in a selector."""
 BEGIN_EMPTY = "remove the folder named replay from the run's, to begin with no rows"
+"""The remedy that errors give when saved rows don't fit a resumed run."""
 
 
 class Storage:
-    """Rows have ids from 1 up, in their order of arrival, so 0 is no row. The oldest make room.
+    """Holds the newest `capacity` rows of all streams, and can follow a stream from row to row.
 
-    A stream's later rows have higher ids, so all that follow a row outlast it.
+    Rows have ids from 1 up, in their order of arrival, so 0 is no row. The oldest make room. A
+    stream's later rows have higher ids, so all that follow a row outlast it.
     """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.ids = range(1, 1)
+        self.ids = range(1, 1)  # Those of the rows that are held. Each is in slot id % capacity.
         self.columns: dict[str, Tree] = {}
         self.row_bytes = 0
         self._next, self._previous = np.zeros((2, capacity), np.int64)
-        self._newest = np.zeros(0, np.int64)  # By stream.
+        self._newest = np.zeros(0, np.int64)  # For each stream, the id of its newest row.
 
     def append(self, rows: dict[str, Tree]) -> Array:
         """Take up to `capacity` rows, [N, ...], with a column `streams`. Return their ids."""
@@ -33,9 +35,12 @@ class Storage:
         ids = self._advance(len(rows["streams"]))
         tree_put(self.columns, ids % self.capacity, rows)
 
-        order = np.argsort(rows["streams"], kind="stable")
-        streams, chained = rows["streams"][order], ids[order]
-        if (missing := streams[-1] + 1 - len(self._newest)) > 0:
+        # Link each row to the one before it in its stream, which may be among the new ones.
+        by_stream = np.argsort(rows["streams"], kind="stable")
+        streams = rows["streams"][by_stream]
+        chained = ids[by_stream]
+        missing = streams[-1] + 1 - len(self._newest)
+        if missing > 0:
             self._newest = np.pad(self._newest, (0, missing))
         before = self._newest[streams]
         np.copyto(before[1:], chained[:-1], where=streams[1:] == streams[:-1])
@@ -58,7 +63,10 @@ class Storage:
         return tree_map(lambda values: values.take(slots, axis=0), column)
 
     def walk(self, ids: Array, steps: int) -> Array:
-        """Follow streams, backwards if `steps` is negative. Return [1 + steps, N]; 0 is no row."""
+        """Follow the stream of each of N rows for `steps` rows, backwards if that is negative.
+
+        Return the ids on the way, [1 + abs(steps), N]. They are 0 from where a stream has no row.
+        """
         links = self._next if steps > 0 else self._previous
         path = np.empty((1 + abs(steps), *ids.shape), np.int64)
         path[0] = ids
@@ -68,6 +76,7 @@ class Storage:
         return path
 
     def _advance(self, count: int) -> Array:
+        """Take the next `count` ids, evicting the oldest rows and clearing their links."""
         stop = self.ids.stop + count
         self.ids = range(max(self.ids.start, stop - self.capacity), stop)
         ids = np.arange(stop - count, stop)
@@ -75,6 +84,7 @@ class Storage:
         return ids
 
     def _prepare_for(self, rows: dict[str, Tree]) -> None:
+        """Allocate the columns for the first rows, and refuse later rows of another layout."""
         layout = tree_map(lambda x: f"{x.dtype}{list(x.shape[1:])}", rows)
         if not self.columns:
             self.row_bytes = sum(x[:1].nbytes for _, x in tree_leaves(rows))
@@ -93,8 +103,12 @@ class Storage:
 
 
 def check_room(capacity: int, row_bytes: int) -> None:
-    """Refuse rows that won't fit. The system itself would promise the memory, and later kill us."""
-    needed, free = capacity * (row_bytes + BOOKKEEPING), free_memory()
+    """Raise `UsageError` if a buffer won't fit in memory.
+
+    The operating system itself would promise the memory, and later kill the process.
+    """
+    needed = capacity * (row_bytes + BOOKKEEPING)
+    free = free_memory()
     if needed > free:
         raise UsageError(
             f"a replay of {capacity:,} rows of {row_bytes:,} bytes needs {needed / 1e9:,.1f} GB, "
