@@ -1,6 +1,7 @@
 """Send a run's metrics, reports and faults wherever they go: its folder, sinks, log and caller."""
 
 from collections import deque
+from typing import NamedTuple
 
 import anyio
 
@@ -20,23 +21,34 @@ _LINES_OF_A_KIND = 32  # After these, a kind of fault gets a line only as its co
 _MAX_KINDS_UNWRITTEN = 256
 
 
+class _Repeats(NamedTuple):
+    """The faults of one kind that no line of `faults.jsonl` counts yet."""
+
+    last: Fault
+    times: int
+
+
 class RunLogger:
-    """Writes each row, report and fault to the folder and the sinks, and keeps rows for `Run`."""
+    """Writes rows and reports to the folder and the sinks, and faults to the folder and the log.
+
+    It also keeps the rows for whoever iterates over the `Run`. `sink_timeout` is the seconds that
+    one call of a sink may take, once the run has ended.
+    """
 
     def __init__(
-        self, metrics: Metrics, folder: Folder, sinks: list[Component], patience: float
+        self, metrics: Metrics, folder: Folder, sinks: list[Component], sink_timeout: float
     ) -> None:
-        """`patience` is the seconds that one call of a sink may take, once the run has ended."""
-        # Each row, encoded. As objects they would take five times the memory.
+        # The rows are kept encoded. As objects they would take five times the memory.
         self._unread: deque[bytes] = deque(maxlen=_MAX_UNREAD_ROWS)
-        self.sinks = [Sink(factory, folder.path, self.add_fault, patience) for factory in sinks]
+        self.sinks = [Sink(factory, folder.path, self.add_fault, sink_timeout) for factory in sinks]
         self._metrics = metrics
         self._folder = folder
         self._faults = FaultLog()
-        self._unwritten: dict[str, tuple[Fault, int]] = {}  # By kind: the last, and how many.
+        self._unwritten: dict[str, _Repeats] = {}  # By the kind of fault.
 
     @property
     def has_unread_rows(self) -> bool:
+        """Whether `read_row` has a row to return."""
         return bool(self._unread)
 
     def read_row(self) -> Row:
@@ -60,27 +72,28 @@ class RunLogger:
         env_steps = self._metrics.counts["env_steps"]
         self._folder.write_report(arrays, env_steps)
         for sink in self.sinks:
-            sink.write(
-                {"seconds": self._metrics.seconds, "env_steps": env_steps, **arrays}, is_report=True
-            )
+            report = {"seconds": self._metrics.seconds, "env_steps": env_steps, **arrays}
+            sink.write(report, is_report=True)
 
     def add_fault(self, fault: Fault) -> None:
         """Log a fault. One of a kind that keeps coming is counted, and written now and then."""
         self._faults.add(fault)
         kind = kind_of(fault)
         total = self._faults.count(kind)
-        _, count = self._unwritten.pop(kind, (fault, 0))
-        if total <= _LINES_OF_A_KIND or total.bit_count() == 1:
-            self._folder.add_fault(fault, self._metrics.seconds, count + 1)
+        earlier = self._unwritten.pop(kind, None)
+        times = earlier.times + 1 if earlier else 1
+        is_power_of_two = total.bit_count() == 1
+        if total <= _LINES_OF_A_KIND or is_power_of_two:
+            self._folder.add_fault(fault, self._metrics.seconds, times)
         else:
-            self._unwritten[kind] = fault, count + 1
+            self._unwritten[kind] = _Repeats(fault, times)
             if len(self._unwritten) > _MAX_KINDS_UNWRITTEN:
                 self.flush_faults()
 
     def flush_faults(self) -> None:
         """Write a line for each kind of fault that has repeats which no line counts yet."""
-        for fault, count in self._unwritten.values():
-            self._folder.add_fault(fault, self._metrics.seconds, count)
+        for repeats in self._unwritten.values():
+            self._folder.add_fault(repeats.last, self._metrics.seconds, repeats.times)
         self._unwritten.clear()
 
     async def close_sinks(self, hurry: anyio.Event) -> None:

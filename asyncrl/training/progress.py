@@ -10,53 +10,78 @@ if TYPE_CHECKING:  # `asyncrl status` is to start quickly.
     from asyncrl.training.driver import Result
 
 GAP = "  "
-"""Between the fields of a row."""
+"""What separates the fields in a line of progress."""
 _STATISTICS_SHOWN = 6
 
 
 def describe_row(row: Mapping[str, Any], seconds_left: float | None = None) -> str:
-    restarts = row["env_restarts"] + row["worker_restarts"] + row["role_restarts"]
-    score = row["episode_return"]
+    """Return a line of progress for a row of metrics."""
     fields = [
         _clock(row["seconds"]),
         f"steps {row['env_steps']:,}",
         f"{row['steps_per_second']:,.0f} steps/s",
-        "return -" if score is None else f"return {score:,.{2 if abs(score) < 100 else 1}f}",
-        f"restarts {restarts:,}",
+        f"return {_format_return(row['episode_return'])}",
     ]
-    if (evaluated := row.get("eval/episode_return")) is not None:
-        fields.insert(4, f"evaluated {evaluated:,.{2 if abs(evaluated) < 100 else 1}f}")
+    if row.get("eval/episode_return") is not None:
+        fields.append(f"evaluated {_format_return(row['eval/episode_return'])}")
+    restarts = row["env_restarts"] + row["worker_restarts"] + row["role_restarts"]
+    fields.append(f"restarts {restarts:,}")
     if row.get("envs_down"):
         fields.append(f"envs down {row['envs_down']:,}")
     if "guests" in row:
         fields.append(f"guests {row['guests']:,}")
     if seconds_left:
         fields.append(f"{_clock(seconds_left)} left")
-    return GAP.join(filter(None, [*fields, describe_statistics(row, _STATISTICS_SHOWN)]))
+    statistics = describe_statistics(row, _STATISTICS_SHOWN)
+    if statistics:
+        fields.append(statistics)
+    return GAP.join(fields)
 
 
 def describe_statistics(row: Mapping[str, Any], most: int) -> str:
-    """Show the first statistics of events that are numbers. Their names are an env's own text."""
+    """Return the first `most` of a row's statistics of events, of those that are numbers.
+
+    Their names are an env's own text, so they are escaped.
+    """
     numbers = [
         f"{safe_text(repr(name.removeprefix('stats/'))[1:-1])} {value:,.6g}"
         for name, value in row.items()
         if name.startswith(("stats/", "totals/")) and isinstance(value, int | float)
     ]
-    return GAP.join(numbers[:most] + [f"and {len(numbers) - most} more"] * (len(numbers) > most))
+    shown = numbers[:most]
+    if len(numbers) > most:
+        shown.append(f"and {len(numbers) - most} more")
+    return GAP.join(shown)
 
 
 def describe_reason(reason: str) -> str:
-    named = {"time_limit": "stopped unfinished at its time limit", "interrupted": "was interrupted"}
-    return (named | {"failed": "failed"}).get(reason, f"met its stop rule ({reason})")
+    """Say why a run ended, in words that complete "the run ..."."""
+    unfinished = {
+        "time_limit": "stopped unfinished at its time limit",
+        "interrupted": "was interrupted",
+        "failed": "failed",
+    }
+    return unfinished.get(reason, f"met its stop rule ({reason})")
 
 
 def describe_end(result: "Result") -> str:
-    saved = (
-        "nothing to save yet" if result.checkpoint == result.dir else f"saved {result.checkpoint}"
-    )
-    best = f"; the best is {result.best}" if result.best else ""
-    ending = f"the run {describe_reason(result.reason)}; {saved}{best}"
-    return "\n".join(filter(None, [result.bottleneck, ending]))
+    """Return a run's last lines: any bottleneck, why it ended, and what it saved."""
+    clauses = [f"the run {describe_reason(result.reason)}"]
+    if result.checkpoint == result.dir:
+        clauses.append("nothing to save yet")
+    else:
+        clauses.append(f"saved {result.checkpoint}")
+    if result.best:
+        clauses.append(f"the best is {result.best}")
+    ending = "; ".join(clauses)
+    return f"{result.bottleneck}\n{ending}" if result.bottleneck else ending
+
+
+def _format_return(value: float | None) -> str:
+    if value is None:
+        return "-"
+    decimals = 2 if abs(value) < 100 else 1
+    return f"{value:,.{decimals}f}"
 
 
 def _clock(seconds: float) -> str:

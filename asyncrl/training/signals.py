@@ -1,4 +1,7 @@
-"""Have a script's runs save before SIGTERM or SIGHUP ends it, unless it handles those itself."""
+"""Let a script's runs save before SIGTERM or SIGHUP ends it.
+
+A signal that the script handles itself is left alone.
+"""
 
 import os
 import signal
@@ -9,20 +12,21 @@ from contextlib import contextmanager
 from asyncrl.concurrency import loop_scheduler
 
 _SIGNALS = (signal.SIGTERM, signal.SIGHUP)
-_PATIENCE = 60.0  # Seconds, after which a script whose event loop is stuck ends all the same.
+_EXIT_TIMEOUT = 60.0  # Seconds, after which a script whose event loop is stuck ends all the same.
 
 _stoppers: list[Callable[[int], None]] = []  # One for each run under way.
-_caught: list[int] = []
-_owner = os.getpid()
+_caught: list[int] = []  # The first signal to come, once one has.
+_owner_pid = os.getpid()
 
 
 @contextmanager
 def saving_on_signals(stop: Callable[[int], None]) -> Iterator[None]:
-    """Call `stop` in the event loop if a signal comes. Once all such blocks end, it takes effect.
+    """Hold back a signal that would end the process, and call `stop` with it in the event loop.
 
-    Only the main thread can catch a signal, so in any other this does nothing.
+    The signal takes effect once all such blocks have ended. Only the main thread can catch a
+    signal, so in any other this does nothing.
     """
-    global _owner
+    global _owner_pid
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -31,7 +35,7 @@ def saving_on_signals(stop: Callable[[int], None]) -> Iterator[None]:
     def stopper(number: int) -> None:
         schedule(lambda: stop(number))
 
-    _owner = os.getpid()
+    _owner_pid = os.getpid()
     _stoppers.append(stopper)
     if _caught:
         stopper(_caught[0])
@@ -45,17 +49,20 @@ def saving_on_signals(stop: Callable[[int], None]) -> Iterator[None]:
             _replace_handlers(_on_signal, signal.SIG_DFL)
             if _caught:
                 signal.raise_signal(_caught[0])
-                os._exit(128 + _caught[0])  # A container's first process outlives that.
+                # A container's first process ignores a signal that it has no handler for.
+                os._exit(128 + _caught[0])
 
 
 def _replace_handlers(old: object, new: "signal._HANDLER") -> None:
+    """Install `new` for each of our signals whose handler is `old`."""
     for number in _SIGNALS:
         if signal.getsignal(number) == old:
             signal.signal(number, new)
 
 
 def _on_signal(number: int, _: object) -> None:
-    if os.getpid() != _owner:  # A fork of the script, which has no run to save.
+    """Stop every run, and start a timer that ends the process if they take too long."""
+    if os.getpid() != _owner_pid:  # A fork of the script, which has no run to save.
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
     if _caught:
@@ -63,7 +70,7 @@ def _on_signal(number: int, _: object) -> None:
     _caught.append(number)
     if signal.getsignal(signal.SIGTERM) == _on_signal:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # So a second one ends the script at once.
-    timer = threading.Timer(_PATIENCE, os._exit, [128 + number])
+    timer = threading.Timer(_EXIT_TIMEOUT, os._exit, [128 + number])
     timer.daemon = True
     timer.start()
     for stop in _stoppers:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from operator import methodcaller
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 
@@ -18,41 +18,56 @@ log = logging.getLogger("asyncrl")
 
 MAX_WAITING_ROWS = 1 << 16
 MAX_WAITING_REPORTS = 256
-_HURRY = 5.0  # Seconds for all that is still waiting, when the run is interrupted.
-_WORTH_SAYING = 2.0
+_HURRIED_TIMEOUT = 5.0  # Seconds for all that is still waiting, when the run is interrupted.
+_WARN_AFTER = 2.0  # Seconds of waiting for a sink to close, after which the user is told.
+
+
+class _Waiting(NamedTuple):
+    """A row or a report that has yet to be passed on."""
+
+    number: int
+    """Its position among all rows and reports, which reach the sink in that order."""
+    values: Mapping[str, Any]
 
 
 class Sink:
-    """`factory` makes it from the run's folder. It has `write(values)`, and maybe `close()`.
+    """Queues rows and reports, and passes them to one user's sink in a thread of its own.
 
-    After the run, it has as long as it likes to start, and `patience` seconds for each other call.
+    `factory` makes the user's sink from the run's folder. That has `write(values)`, and maybe
+    `close()`. After the run, it has as long as it likes to start, and `call_timeout` seconds for
+    each other call. What it raises is only reported, to `on_fault`.
     """
 
     def __init__(
-        self, factory: Component, folder: Path, on_fault: Callable[[Fault], None], patience: float
+        self,
+        factory: Component,
+        folder: Path,
+        on_fault: Callable[[Fault], None],
+        call_timeout: float,
     ) -> None:
         self._factory = factory
         self._who = f"the sink {factory.name}"
         self._folder = folder
         self._on_fault = on_fault
-        self._patience = patience
-        # Rows and reports, each with its place among them all.
-        self._rows: deque[tuple[int, Mapping[str, Any]]] = deque(maxlen=MAX_WAITING_ROWS)
-        self._reports: deque[tuple[int, Mapping[str, Any]]] = deque(maxlen=MAX_WAITING_REPORTS)
+        self._call_timeout = call_timeout
+        self._rows: deque[_Waiting] = deque(maxlen=MAX_WAITING_ROWS)
+        self._reports: deque[_Waiting] = deque(maxlen=MAX_WAITING_REPORTS)
         self._count = 0
-        self._has_started = self._is_closing = False
-        self._last_moment = math.inf
+        self._has_started = False
+        self._is_closing = False
+        self._final_deadline = math.inf
         self._scope = anyio.CancelScope()
         self._thread = OwnThread()
         self._bell = Bell()
         self._done = anyio.Event()
 
     def write(self, values: Mapping[str, Any], *, is_report: bool = False) -> None:
+        """Queue a row or a report, without waiting. A full queue drops its oldest."""
         waiting = self._reports if is_report else self._rows
         if len(waiting) == waiting.maxlen:
             self._on_fault(Fault(self._who, "is too slow, so the oldest metrics were dropped"))
         self._count += 1
-        waiting.append((self._count, values))
+        waiting.append(_Waiting(self._count, values))
         self._bell.ring()
 
     async def close(self) -> None:
@@ -60,19 +75,19 @@ class Sink:
         self._is_closing = True
         self._renew_deadline()
         self._bell.ring()
-        with anyio.move_on_after(_WORTH_SAYING):
+        with anyio.move_on_after(_WARN_AFTER):
             await self._done.wait()
         if not self._done.is_set():
             log.warning("the run has ended. Waiting for %s to take its metrics.", self._who)
             await self._done.wait()
 
     def hurry(self) -> None:
-        """Give it only a few seconds more."""
-        self._last_moment = min(self._last_moment, anyio.current_time() + _HURRY)
-        self._scope.deadline = min(self._scope.deadline, self._last_moment)
+        """Give the sink only a few seconds more, for all that is still queued."""
+        self._final_deadline = min(self._final_deadline, anyio.current_time() + _HURRIED_TIMEOUT)
+        self._scope.deadline = min(self._scope.deadline, self._final_deadline)
 
     async def run(self) -> None:
-        """Write until `close`. Nothing is built until there is something to write."""
+        """Pass on what is queued, until `close`. The sink is built only once there is something."""
         with self._scope:
             async with self._thread.running(abandon_on_cancel=True):
                 await self._pass_on()
@@ -87,18 +102,23 @@ class Sink:
         sink = await self._call(self._factory.value, self._folder)
         self._has_started = True
         while await self._has_more():
-            oldest = min(filter(None, (self._rows, self._reports)), key=lambda own: own[0][0])
-            _, values = oldest.popleft()
-            if sink is not None:
+            values = self._take_oldest()
+            if sink is not None:  # It is None if it could not be built.
                 await self._call(methodcaller("write", dict(values)), sink)
         if hasattr(sink, "close"):
             await self._call(sink.close)
 
+    def _take_oldest(self) -> Mapping[str, Any]:
+        queues = [queue for queue in (self._rows, self._reports) if queue]
+        return min(queues, key=lambda queue: queue[0].number).popleft().values
+
     async def _has_more(self) -> bool:
+        """Wait until something is queued or the sink is to close, and say whether anything is."""
         await self._bell.until(lambda: self._rows or self._reports or self._is_closing)
         return bool(self._rows or self._reports)
 
     async def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call the user's code in the sink's thread. If it raises, report that and return None."""
         self._renew_deadline()
         try:
             return await self._thread.call(function, *arguments)
@@ -106,5 +126,8 @@ class Sink:
             self._on_fault(Fault.of(self._who, error))
 
     def _renew_deadline(self) -> None:
+        """Start the timeout of a call anew. There is none until the run has ended."""
         if self._is_closing and self._has_started:
-            self._scope.deadline = min(anyio.current_time() + self._patience, self._last_moment)
+            self._scope.deadline = min(
+                anyio.current_time() + self._call_timeout, self._final_deadline
+            )

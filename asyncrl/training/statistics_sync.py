@@ -1,6 +1,7 @@
 """Keep the statistics of wrappers such as `NormalizeObservation` alike in all of a run's envs."""
 
 from contextlib import suppress
+from typing import Literal
 
 import anyio
 
@@ -11,7 +12,8 @@ from asyncrl.errors import CallFailed
 from asyncrl.roles.env_rpc import EnvRpc
 
 _INTERVAL = 1.0
-_PATIENCE = 2.0  # Seconds that a stopping run waits for envs that are down or in a long call.
+# Seconds that a stopping run waits for envs that are down or in a long call.
+_LAST_GATHER_TIMEOUT = 2.0
 
 
 class StatisticsSync:
@@ -26,8 +28,8 @@ class StatisticsSync:
         self.pooled = saved
         """The newest statistics, of all training envs together."""
         self._env_rpc = env_rpc
-        self._evaluation = settings.constant_eval_indices
-        self._reproducible = settings.deterministic
+        self._eval_indices = settings.constant_eval_indices
+        self._deterministic = settings.deterministic
 
     async def run(self) -> None:
         """Pool and set the statistics every second, until cancelled."""
@@ -38,20 +40,24 @@ class StatisticsSync:
             await anyio.sleep(_INTERVAL)
 
     async def gather_last(self) -> None:
-        """Pool them once more, for the last checkpoint."""
-        with anyio.move_on_after(_PATIENCE), suppress(CallFailed):
+        """Pool the statistics once more, for the last checkpoint."""
+        with anyio.move_on_after(_LAST_GATHER_TIMEOUT), suppress(CallFailed):
             await self._gather()
 
     async def _gather(self) -> None:
+        """Ask each training env for its statistics, and pool them."""
         copies = []
-        for span in await self._env_rpc.spans(self._evaluation):
-            copies += await self._env_rpc.ask(
-                Query("get", ATTRIBUTE, span.start, span.stop, [], {})
-            )
+        for span in await self._env_rpc.spans(self._eval_indices):
+            copies += await self._env_rpc.ask(_query("get", span, []))
         self.pooled = pool([copy for copy in copies if copy]) or self.pooled
 
     async def _scatter(self) -> None:
-        training = [] if self._reproducible else await self._env_rpc.spans(self._evaluation)
-        for span in filter(None, [*training, self._evaluation]):
-            values = [self.pooled] * len(span)
-            await self._env_rpc.ask(Query("set", ATTRIBUTE, span.start, span.stop, values, {}))
+        """Set the pooled statistics in the evaluation envs, and in any others that take them."""
+        training = [] if self._deterministic else await self._env_rpc.spans(self._eval_indices)
+        for span in [*training, self._eval_indices]:
+            if span:
+                await self._env_rpc.ask(_query("set", span, [self.pooled] * len(span)))
+
+
+def _query(verb: Literal["get", "set"], span: range, values: list[Statistics]) -> Query:
+    return Query(verb, ATTRIBUTE, start=span.start, stop=span.stop, arguments=values, keywords={})
