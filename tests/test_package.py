@@ -6,7 +6,7 @@ import pytest
 
 import asyncrl
 from asyncrl.algorithms import BUILT_IN
-from asyncrl.config import names, registry, stored_names
+from asyncrl.config import names, registry
 from asyncrl.runtime.placement import modules_to_preload
 from tests.runs import ROOT
 
@@ -103,10 +103,10 @@ def test_every_preloaded_module_can_be_imported(env):
 
 
 def test_the_registry_has_every_built_in_policy_where_it_says():
-    for name in stored_names.PATHS:
+    for name in names.BUILT_IN_PATHS:
         assert names.name_of(names.load_object(name)) == name
     for algo in BUILT_IN:
         assert (
             registry.policy_of(registry.find_algorithm(algo, stored=False)).name
-            in stored_names.PATHS
+            in names.BUILT_IN_PATHS
         )

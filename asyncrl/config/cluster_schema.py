@@ -1,4 +1,4 @@
-"""The section `cluster`. See docs/clusters.md."""
+"""The settings of the section `cluster`, and the limits on a run's size. See docs/clusters.md."""
 
 from pathlib import Path
 from typing import Self
@@ -14,7 +14,7 @@ GUEST_ROLES = ("replay", "inference", "learner")
 
 
 class TlsSettings(Section):
-    """A server's. Without a `certificate`, it makes its own."""
+    """How a server encrypts its connections. Without a `certificate`, it makes its own."""
 
     tls: bool | None = True
     """If false, guests need `--no-tls`."""
@@ -33,7 +33,7 @@ class TlsSettings(Section):
 
 
 class RaySettings(Section):
-    """Where Ray is, and what each worker needs of it."""
+    """The section `cluster.ray`: where Ray is, and what each worker needs of it."""
 
     address: str = "auto"
     """For `ray.init`."""
@@ -48,6 +48,8 @@ class RaySettings(Section):
 
 
 class ClusterSettings(TlsSettings):
+    """The section `cluster`: how a head is reached by its guests, and how it treats them."""
+
     tls: bool = True
     advertise: str | None = None
     """The host that the `address` file and the printed command name. Unset, it is that of `listen`;

@@ -21,36 +21,43 @@ _USUAL = {
 
 
 def resolve_watch(settings: WatchSettings | Settings, *, stored: bool = False) -> WatchSpec:
-    """`stored` says whether the name in `record.writer` is."""
+    """Return the spec of what is measured and recorded of each env.
+
+    `stored` says whether the name in `record.writer` comes from a stored run.
+    """
     switches = settings.monitor.model_dump()
     declared = {
-        name: Statistic(own.event or name, **own.model_dump(exclude={"event"}))
-        for name, own in settings.statistics.items()
+        name: Statistic(statistic.event or name, **statistic.model_dump(exclude={"event"}))
+        for name, statistic in settings.statistics.items()
     }
     for name, usual in _USUAL.items():
         if switches[name]:
             declared.setdefault(usual.event, usual)
-    has_journal = switches.pop("steps") or declared
+    counts_steps = switches.pop("steps")
+    has_journal = counts_steps or bool(declared)
     record = _resolve_record(settings.record, stored=stored)
-    plan = WatchSpec(declared if has_journal else None, Switches(**switches), record)
     if isinstance(settings, Settings) and settings.is_vector and (has_journal or record):
         raise UsageError(
             "statistics, monitor and record follow each env object, and a native vector env is "
             "one for all. Leave them out, or use vectorize=sync."
         )
-    return plan
+    return WatchSpec(
+        declared=declared if has_journal else None, switches=Switches(**switches), record=record
+    )
 
 
 def _resolve_record(record: RecordSettings, *, stored: bool) -> RecordSpec | None:
+    """Return the spec of the section `record`, or None if nothing is to be recorded."""
     if record.dir and record.writer is not None:
         raise UsageError("record has both a dir and a writer. Give one.")
     if record.dir:
-        writer = partial(EpisodeFolder, EpisodeFolder(record.dir, fresh=False).path, fresh=False)
+        folder = EpisodeFolder(record.dir, fresh=False)  # So a bad folder is refused at once.
+        writer = partial(EpisodeFolder, folder.path, fresh=False)
     elif record.writer is not None:
         writer = registry.find_writer(record.writer, stored=stored).value
     elif record.states or record.frames:
         raise UsageError("there is nowhere to record to. Give record.dir, or record.writer.")
     else:
         return None
-    states = "state" if record.states is True else record.states or None
-    return RecordSpec(writer, states, record.frames)
+    attribute = "state" if record.states is True else record.states
+    return RecordSpec(writer=writer, states=attribute or None, frames=record.frames)

@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ruamel.yaml import YAML
 from ruamel.yaml.composer import MaxDepthExceededError
@@ -16,7 +16,8 @@ from asyncrl.errors import UsageError
 
 MAX_EXPANDED = 1 << 20
 """Characters, with one for each value, that a document may come to with its aliases written out."""
-_LONGEST_WITH_LINES = 1 << 14
+_LONGEST_WITH_LINES = 1 << 14  # Errors in longer JSON don't give their line.
+# What to tell the user, by a phrase in the YAML parser's complaint.
 _REMEDIES = {
     "'\\t'": " Use spaces.",
     "but got '{'": " Within braces or brackets, put ${env:NAME} in quotes.",
@@ -32,9 +33,20 @@ Lines = dict[tuple[str, ...], int]
 
 @dataclass(frozen=True)
 class Document:
+    """What a text of JSON or YAML holds, and where in it."""
+
     value: Any
     lines: Lines
     """The line of each key, by its path."""
+
+
+class _Extent(NamedTuple):
+    """How large a node of YAML is, with its aliases written out."""
+
+    size: int
+    """Its characters, and one more for each value."""
+    height: int
+    """The levels of nesting within it."""
 
 
 class _Constructor(SafeConstructor):
@@ -64,7 +76,10 @@ def parse(text: str | bytes, source: str) -> Document:
 
 
 def _find_json_lines(text: str | bytes, source: str) -> Lines:
-    """Only the YAML parser tells of lines. It is slow, and can't read all JSON."""
+    """Return the line of each key in a text of JSON, if that can be found cheaply.
+
+    Only the YAML parser tells of lines. It is slow, and can't read all JSON.
+    """
     if len(text) <= _LONGEST_WITH_LINES:
         with suppress(YAMLError):
             return _find_lines(YAML(typ="safe", pure=True).compose(text), source)
@@ -72,8 +87,9 @@ def _find_json_lines(text: str | bytes, source: str) -> Lines:
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A key that is there twice is left for YAML to explain, which gives its line."""
-    if len(values := dict(pairs)) < len(pairs):
+    """Make a dict of a JSON object. A repeated key is left to YAML, whose error gives the line."""
+    values = dict(pairs)
+    if len(values) < len(pairs):
         raise ValueError("duplicate key")
     return values
 
@@ -83,7 +99,8 @@ def _parse_yaml(text: str | bytes, source: str) -> Document:
     yaml.Constructor = _Constructor
     yaml.max_depth = MAX_DEPTH + 1
     try:
-        if (root := yaml.compose(text)) is None:
+        root = yaml.compose(text)
+        if root is None:
             return Document(None, {})
         _measure(root, 0, {}, source)
         lines = _find_lines(root, source)
@@ -93,42 +110,54 @@ def _parse_yaml(text: str | bytes, source: str) -> Document:
     except MaxDepthExceededError:
         raise _too_large(source) from None
     except (YAMLError, ValueError, TypeError, LookupError) as error:
-        problem = " ".join(str(getattr(error, "problem", None) or error).split())
-        mark = getattr(error, "problem_mark", None)
-        where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        remedy = next((text for sign, text in _REMEDIES.items() if sign in problem), "")
-        problem = problem.partition(" with value ")[0].replace("character '\\t'", "a tab")
-        problem = problem.removesuffix(" that cannot start any token").removeprefix("but ")
-        raise UsageError(f"{source} is not valid YAML or JSON{where}: {problem}.{remedy}") from None
+        raise _not_valid(source, error) from None
 
 
-def _measure(
-    node: Node, depth: int, known: dict[int, tuple[int, int]], source: str
-) -> tuple[int, int]:
-    """Return the size and the height that a node has when expanded. Each is visited once."""
+def _not_valid(source: str, error: Exception) -> UsageError:
+    """Put the YAML parser's complaint into plain words, with its place and any remedy."""
+    problem = " ".join(str(getattr(error, "problem", None) or error).split())
+    mark = getattr(error, "problem_mark", None)
+    where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+    remedy = next((text for phrase, text in _REMEDIES.items() if phrase in problem), "")
+    problem = problem.partition(" with value ")[0].replace("character '\\t'", "a tab")
+    problem = problem.removesuffix(" that cannot start any token").removeprefix("but ")
+    return UsageError(f"{source} is not valid YAML or JSON{where}: {problem}.{remedy}")
+
+
+def _measure(node: Node, depth: int, known: dict[int, _Extent], source: str) -> _Extent:
+    """Return a node's extent, or raise `UsageError` if it is over the limits.
+
+    `known` has the nodes that were measured already, by their `id`, so each is visited only once.
+    """
     if isinstance(node, ScalarNode):
-        return len(node.value) + 1, 0
-    if depth > MAX_DEPTH:  # As is one that holds itself.
+        return _Extent(size=len(node.value) + 1, height=0)
+    if depth > MAX_DEPTH:  # This also catches a node that holds itself.
         raise _too_large(source)
     if id(node) not in known:
-        is_mapping = isinstance(node, MappingNode)
-        children = [part for pair in node.value for part in pair] if is_mapping else node.value
-        measures = [_measure(child, depth + 1, known, source) for child in children]
-        size = 1 + sum(size for size, _ in measures)
-        known[id(node)] = size, 1 + max((height for _, height in measures), default=0)
-    size, height = known[id(node)]
-    if size > MAX_EXPANDED or depth + height > MAX_DEPTH:
+        children = node.value
+        if isinstance(node, MappingNode):
+            children = [key_or_value for pair in node.value for key_or_value in pair]
+        extents = [_measure(child, depth + 1, known, source) for child in children]
+        known[id(node)] = _Extent(
+            size=1 + sum(each.size for each in extents),
+            height=1 + max((each.height for each in extents), default=0),
+        )
+    extent = known[id(node)]
+    if extent.size > MAX_EXPANDED or depth + extent.height > MAX_DEPTH:
         raise _too_large(source)
-    return size, height
+    return extent
 
 
 def _check_depth(value: Any, source: str) -> None:
+    """Raise `UsageError` if a value that was read as JSON is nested too deep."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
-        level = [part for part in level if isinstance(part, dict | list)]
-        if not level:
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
             return
-        level = [x for part in level for x in (part.values() if isinstance(part, dict) else part)]
+        level = []
+        for container in containers:
+            level += container.values() if isinstance(container, dict) else container
     raise _too_large(source)
 
 
@@ -140,11 +169,16 @@ def _too_large(source: str) -> UsageError:
 
 
 def _find_lines(root: Node, source: str) -> Lines:
-    """Also refuse a setting that is given both with dots and within its section."""
+    """Return the line of each key, by its path.
+
+    Refuse a setting that is given twice, even if once with dots and once within its section.
+    """
     lines: Lines = {}
 
-    def session(node: Node, parent: tuple[str, ...]) -> None:
-        for key, value in node.value if isinstance(node, MappingNode) else ():
+    def visit(node: Node, parent: tuple[str, ...]) -> None:
+        if not isinstance(node, MappingNode):
+            return
+        for key, value in node.value:
             if isinstance(key, ScalarNode) and key.value != "<<":
                 path = (*parent, key.value) if parent else tuple(key.value.split("."))
                 line = key.start_mark.line + 1
@@ -154,7 +188,7 @@ def _find_lines(root: Node, source: str) -> Lines:
                         f"{lines[path]} and line {line}. Keep one of the two."
                     )
                 lines[path] = line
-                session(value, path)
+                visit(value, path)
 
-    session(root, ())
+    visit(root, ())
     return lines

@@ -14,7 +14,10 @@ from asyncrl.errors import UsageError, how_to_install
 
 
 def find_id(name: str) -> tuple[Callable[..., Any], str] | None:
-    """Return what makes the env, in its parallel form if it has one, and its full id."""
+    """Look up an id in PettingZoo's registries. Return the env's factory and its full id, or None.
+
+    The env's parallel form is preferred, if it has one.
+    """
     if not find_spec("pettingzoo"):
         return None
     pettingzoo = import_module("pettingzoo")
@@ -25,8 +28,8 @@ def find_id(name: str) -> tuple[Callable[..., Any], str] | None:
             spec = pettingzoo.spec(kind, name)
             cycles = {} if spec.max_cycles is None else {"max_cycles": spec.max_cycles}
             entry = spec.entry_point
-            maker = names.load_object(entry) if isinstance(entry, str) else entry
-            return partial(maker, **cycles | spec.kwargs), spec.id
+            factory = names.load_object(entry) if isinstance(entry, str) else entry
+            return partial(factory, **(cycles | spec.kwargs)), spec.id
     return None
 
 
@@ -34,11 +37,13 @@ def remedy(name: str) -> str:
     """Say what to install, if `name` looks like an id from a registry that is missing."""
     if "/" in name and not find_spec("pettingzoo"):
         return f" It may be one of PettingZoo's. {how_to_install('pettingzoo')}"
-    lacks_mpe = name.startswith("mpe/") and not find_spec("mpe2")
-    return " It needs mpe2. Install it with: pip install mpe2" * lacks_mpe
+    if name.startswith("mpe/") and not find_spec("mpe2"):
+        return " It needs mpe2. Install it with: pip install mpe2"
+    return ""
 
 
 def ids() -> list[str]:
+    """List the ids in PettingZoo's registry, or none if it is not installed."""
     return list(import_module("pettingzoo").aec_registry) if find_spec("pettingzoo") else []
 
 
@@ -46,7 +51,7 @@ def find_module(name: str) -> ModuleType | None:
     """Import `name`, if it is a module or a file and not just a misspelt id."""
     if name.endswith(".py") or (name.isidentifier() and Path(f"{name}.py").is_file()):
         return names.load_module(name)
-    if "." not in name or not all(part.isidentifier() for part in name.split(".")):
+    if "." not in name or not all(word.isidentifier() for word in name.split(".")):
         return None
     try:
         return names.load_module(name)

@@ -22,52 +22,73 @@ _NAME = re.compile(r"[\w.-]+")
 
 
 def add_policy_map(spec: TrainingSpec, spaces: Spaces) -> Spaces:
-    """Return `spaces` with the spec's roster. If they have one already, it is a checkpoint's."""
-    settings, policy_map = spec.settings, None
+    """Return `spaces` with the policy map that the settings give, or with none for a single agent.
+
+    If they have a map already, that is a checkpoint's, and the new one must agree with it.
+    """
+    settings = spec.settings
+    policy_map = None
     if is_joint(spaces.observation):
         if not spec.traits.keeps_order:
             raise UsageError(
                 f"{spec.recipe.name} has many agents, whose rows only an on-policy batch can sort "
                 f"out, and {spec.algorithm.name} takes none. Use ppo, appo or impala."
             )
-        _check_model(settings, split_spaces(spaces))
-        policy_map = _draw_up(settings, split_spaces(spaces))
+        agents = split_spaces(spaces)
+        _check_model(settings, agents)
+        policy_map = _make_policy_map(settings, agents)
+        if spaces.policy_map:
+            _check_unchanged(spaces.policy_map, policy_map)
     elif settings.policies or settings.policy_map:
         raise UsageError(
             f"policies and policy_map are for PettingZoo envs, and {spec.recipe.name} is a "
             "Gymnasium env. Leave them out."
         )
-    if (
-        policy_map
-        and (old := spaces.policy_map)
-        and (old.table, old.random) != (policy_map.table, policy_map.random)
-    ):
+    _check_stop_rule(settings, policy_map.policies if policy_map else [])
+    return replace(spaces, policy_map=policy_map)
+
+
+def _check_unchanged(old: PolicyMap, new: PolicyMap) -> None:
+    """Refuse a map that a checkpoint's weights don't fit. Only what is frozen may change."""
+    if old.table != new.table or old.random != new.random:
         raise UsageError(
             f"this run began with the policies {old.table}, and {old.random or 'none'} random. "
             "Leave policy_map and policies as they were, or choose another --dir."
         )
-    known = policy_map.policies if policy_map else []
-    for metric in (name.removeprefix(EVAL) for name in settings.limits):
-        if metric.startswith(POLICY) and (name := metric.split("/")[1]) not in known:
-            raise UsageError(f"no agent has the policy '{name}' in stop. {suggest(name, known)}")
-    return replace(spaces, policy_map=policy_map)
+
+
+def _check_stop_rule(settings: Settings, policies: list[str]) -> None:
+    """Refuse a limit on a metric of a policy that no agent has."""
+    for limit in settings.limits:
+        metric = limit.removeprefix(EVAL)
+        if not metric.startswith(POLICY):
+            continue
+        name = metric.split("/")[1]
+        if name not in policies:
+            raise UsageError(f"no agent has the policy '{name}' in stop. {suggest(name, policies)}")
 
 
 def _check_model(settings: Settings, agents: Mapping[Any, Spaces]) -> None:
-    """Each policy is given only the names that it has, so one that none has is caught here."""
-    entries = {name for own in agents.values() for name in entry_names(own.observation)}
-    heads = {name for own in agents.values() for name in entry_names(own.action)}
+    """Refuse a name in `model.ignore` or `model.distributions` that no agent's spaces have.
+
+    Each policy is given only the names that it has, so none of them would notice.
+    """
+    entries = {name for spaces in agents.values() for name in entry_names(spaces.observation)}
+    heads = {name for spaces in agents.values() for name in entry_names(spaces.action)}
     heads |= {kind.__name__ for kind in NUMERIC}
     for key, known in (("ignore", entries), ("distributions", heads)):
-        for name in set(getattr(settings.model, key)) - known:
-            raise UsageError(f"no agent has the '{name}' in model.{key}. {suggest(name, known)}")
+        for name in getattr(settings.model, key):
+            if name not in known:
+                hint = suggest(name, known)
+                raise UsageError(f"no agent has the '{name}' in model.{key}. {hint}")
 
 
-def _draw_up(settings: Settings, agents: Mapping[Any, Spaces]) -> PolicyMap:
+def _make_policy_map(settings: Settings, agents: Mapping[Any, Spaces]) -> PolicyMap:
+    """Assign a policy to each agent, and check the result against the setting `policies`."""
     names = [agent_name(agent) for agent in agents]
-    table = dict(zip(names, _map(settings, agents), strict=True))
-    firsts: dict[str, tuple[str, Spaces]] = {}
-    for (agent, policy), own in zip(table.items(), agents.values(), strict=True):
+    table = dict(zip(names, _assign_policies(settings, agents), strict=True))
+    first_agents: dict[str, tuple[str, Spaces]] = {}  # By policy, the agent's name and spaces.
+    for (agent, policy), spaces in zip(table.items(), agents.values(), strict=True):
         if not (isinstance(policy, str) and _NAME.fullmatch(policy)):
             raise UsageError(
                 f"policy_map gave {policy!r:.40} for {agent}. Name a policy, in letters, digits, "
@@ -76,27 +97,35 @@ def _draw_up(settings: Settings, agents: Mapping[Any, Spaces]) -> PolicyMap:
         if settings.policies and policy not in settings.policies and settings.policy_map:
             hint = suggest(policy, settings.policies)
             raise UsageError(f"policy_map gave '{policy}', which is not in policies. {hint}")
-        other, spaces = firsts.setdefault(policy, (agent, own))
-        if own != spaces:
+        first, first_spaces = first_agents.setdefault(policy, (agent, spaces))
+        if spaces != first_spaces:
             raise UsageError(
-                f"{other} and {agent} can't share the policy '{policy}': one has {spaces}, and "
-                f"the other {own}. Give them different ones in policy_map."
+                f"{first} and {agent} can't share the policy '{policy}': one has {first_spaces}, "
+                f"and the other {spaces}. Give them different ones in policy_map."
             )
-    for name in () if settings.policy_map else settings.policies.keys() - firsts.keys():
+
+    in_use = list(first_agents)
+    unused = [name for name in settings.policies if name not in in_use]
+    if unused and not settings.policy_map:
         raise UsageError(
-            f"policies has '{name}', but with no policy_map the agents have {', '.join(firsts)}. "
-            "Add a policy_map."
+            f"policies has '{unused[0]}', but with no policy_map the agents have "
+            f"{', '.join(in_use)}. Add a policy_map."
         )
-    used = {name: settings.policies[name] for name in firsts if name in settings.policies}
-    frozen = [name for name, policy in used.items() if policy.frozen]
-    policy_map = PolicyMap(table, frozen, [name for name, policy in used.items() if policy.random])
-    if not any(map(policy_map.learns, firsts)):
+    declared = {name: settings.policies[name] for name in in_use if name in settings.policies}
+    policy_map = PolicyMap(
+        table=table,
+        frozen=[name for name, policy in declared.items() if policy.frozen],
+        random=[name for name, policy in declared.items() if policy.random],
+    )
+    if not any(map(policy_map.learns, in_use)):
         raise UsageError("every policy in use is frozen or random. Let one of them learn.")
     return policy_map
 
 
-def _map(settings: Settings, agents: Mapping[Any, Spaces]) -> list[Any]:
-    given, names = settings.policy_map, [agent_name(agent) for agent in agents]
+def _assign_policies(settings: Settings, agents: Mapping[Any, Spaces]) -> list[Any]:
+    """Return what the setting `policy_map` gives each agent, which is yet to be checked."""
+    given = settings.policy_map
+    names = [agent_name(agent) for agent in agents]
     if not given:
         return _share_by_spaces(names, list(agents.values()))
     if callable(given):
@@ -117,20 +146,31 @@ def _map(settings: Settings, agents: Mapping[Any, Spaces]) -> list[Any]:
     for key in table:
         if key not in names and not any(fnmatchcase(name, key) for name in names):
             log.warning("'%s' in policy_map matches none of the agents %.200s", key, names)
-    keys = [n if n in table else next((k for k in table if fnmatchcase(n, k)), None) for n in names]
-    if None in keys:
-        raise UsageError(f"policy_map has no policy for {names[keys.index(None)]}. Add it, or '*'.")
-    return [table[str(key)] for key in keys]
+    return [_look_up(name, table) for name in names]
+
+
+def _look_up(agent: str, table: Mapping[str, Any]) -> Any:
+    """Return the entry under an agent's own name, or else under the first pattern that matches."""
+    if agent in table:
+        return table[agent]
+    for pattern, policy in table.items():
+        if fnmatchcase(agent, pattern):
+            return policy
+    raise UsageError(f"policy_map has no policy for {agent}. Add it, or '*'.")
 
 
 def _share_by_spaces(names: list[str], spaces: list[Spaces]) -> list[str]:
-    """A policy is named for its first agent, less any number; or `shared`, if it is alone."""
-    firsts: list[int] = []
-    for place, own in enumerate(spaces):
-        firsts.append(next((i for i in set(firsts) if own == spaces[i]), place))
-    if not any(firsts):
+    """Return a policy's name for each agent, such that agents with equal spaces share one.
+
+    A policy is named for its first agent, less any number; or `shared`, if it is the only one.
+    """
+    firsts: list[int] = []  # For each agent, the index of the first that has the same spaces.
+    for index, own in enumerate(spaces):
+        firsts.append(next((i for i in set(firsts) if own == spaces[i]), index))
+    if set(firsts) <= {0}:
         return ["shared"] * len(names)
     full = {i: re.sub(r"[^\w.-]", "_", names[i]) for i in firsts}
     stems = {i: name.rstrip("0123456789").rstrip("_-.") or name for i, name in full.items()}
-    chosen = stems if len(set(stems.values())) == len(stems) else full
+    are_distinct = len(set(stems.values())) == len(stems)
+    chosen = stems if are_distinct else full
     return [chosen[i] for i in firsts]

@@ -1,4 +1,7 @@
-"""List every setting, with its default and its meaning, from the classes that check them."""
+"""The settings reference: every setting, with its default and its meaning.
+
+It is read from the classes that check the settings, for `asyncrl settings` and docs/reference.md.
+"""
 
 import ast
 import inspect
@@ -20,14 +23,19 @@ from asyncrl.config.schema import Settings
 
 @dataclass(frozen=True)
 class Entry:
+    """One setting in the reference, under its dotted name."""
+
     name: str
     default: str
-    """As `--set` takes it."""
+    """The default as text, in the form that `--set` takes."""
     meaning: str
 
 
 def list_settings(algorithm: Component | None = None, env: Component | None = None) -> list[Entry]:
-    """The defaults are those of the algorithm's preset. With no algorithm, `learn` is left out."""
+    """List every setting, with the defaults that the presets of `algorithm` and `env` give.
+
+    With no algorithm, the section `learn` is left out.
+    """
     if algorithm is None:
         return [entry for entry in _entries(Settings, {}) if entry.name != "learn"]
     values = merge([algorithm_preset(algorithm, env), env_preset(env)])
@@ -40,9 +48,13 @@ def list_settings(algorithm: Component | None = None, env: Component | None = No
 def _entries(
     schema: type[BaseModel], values: Mapping[str, Any], prefix: str = ""
 ) -> Iterator[Entry]:
-    meanings = {name: text for kind in schema.__mro__[::-1] for name, text in _docstrings(kind)}
+    """Yield the settings of a schema and its sections, with `values` in place of their defaults."""
+    meanings: dict[str, str] = {}
+    for kind in reversed(schema.__mro__):  # A subclass's docstring wins.
+        meanings.update(_docstrings(kind))
     for name, field in schema.model_fields.items():
-        if isinstance(default := field.get_default(call_default_factory=True), BaseModel):
+        default = field.get_default(call_default_factory=True)
+        if isinstance(default, BaseModel):
             yield from _entries(type(default), values.get(name, {}), f"{prefix}{name}.")
         else:
             value = "required" if field.is_required() else storable(values.get(name, default))
@@ -51,7 +63,10 @@ def _entries(
 
 
 def _docstrings(kind: type) -> Iterator[tuple[str, str]]:
-    """Pydantic can read these too, but only as each class is made, which would slow every start."""
+    """Yield the name and the docstring of each of a class's own fields, from its source.
+
+    Pydantic can read these too, but only as each class is made, which would slow every start.
+    """
     if kind in BaseModel.__mro__:
         return
     try:

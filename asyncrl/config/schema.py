@@ -1,4 +1,9 @@
-"""Every setting of a run, with its default and its limits. See docs/settings.md."""
+"""Every setting of a run, with its default and its limits. See docs/settings.md.
+
+The docstring under a field is its text in docs/reference.md, so run docs/make_reference.py after
+changing one. The sections `model` and `learn` are in `algorithms/settings.py`, and `cluster` is in
+`cluster_schema.py`.
+"""
 
 import math
 from pathlib import Path
@@ -32,10 +37,13 @@ Reducer = Literal["count", "sum", "mean", "min", "max"]
 
 
 def _listed(value: Any) -> Any:
+    """Take a lone name as a list of one."""
     return [value] if isinstance(value, str) else value
 
 
 class InferenceSettings(Section):
+    """The section `inference`: where the policy acts, and how rows are batched for it."""
+
     place: Literal["auto", "worker", "main", "process", "guest"] = "auto"
     """`worker`, `main`, `process` or `guest`. `auto` is `worker` for a policy that allows it and
     has no `model.encoder` (or has a `digest`), and otherwise `main`."""
@@ -49,6 +57,8 @@ class InferenceSettings(Section):
 
 
 class ReplaySettings(Section):
+    """The section `replay`: where experience is held, and how a buffer stores and samples it."""
+
     place: Literal["main", "process", "guest"] = "main"
     """`main`, `process` or `guest`. On-policy, the rest of this section doesn't apply."""
     capacity: int = Field(1_000_000, ge=1, le=1 << 40)
@@ -73,6 +83,8 @@ class ReplaySettings(Section):
 
 
 class EvalSettings(Section):
+    """The section `eval`: how a policy is evaluated, and how the best checkpoint is chosen."""
+
     env: Any = None
     """Another env to evaluate on in training, with the same spaces. It gets the same `wrappers`.
     `asyncrl evaluate` still plays `env`."""
@@ -104,6 +116,11 @@ class EvalSettings(Section):
 
 
 class StatisticSettings(Section):
+    """One entry of `statistics`: an event, and how it is reduced over a step, episode and epoch.
+
+    The fields become those of `stats.rollup.Statistic`. See docs/data.md.
+    """
+
     event: str | None = None
     step: Reducer | None = None
     episode: Reducer | None = None
@@ -114,6 +131,7 @@ class StatisticSettings(Section):
     @model_validator(mode="before")
     @classmethod
     def _read_short_form(cls, value: Any) -> Any:
+        """Take `NAME: sum` as `NAME: {epoch: sum}`, and a name alone as the defaults."""
         return {"epoch": value} if isinstance(value, str) else value or {}
 
 
@@ -121,6 +139,8 @@ Statistics = Annotated[dict[str, StatisticSettings], Field(max_length=1 << 10)]
 
 
 class MonitorSettings(Section):
+    """The section `monitor`: switches for statistics that need no change to the env."""
+
     steps: bool = False
     """Count the innermost env's steps, as `base_steps`."""
     observations: bool = False
@@ -134,6 +154,8 @@ class MonitorSettings(Section):
 
 
 class RecordSettings(Section):
+    """The section `record`: where whole episodes are written, and what is kept of them."""
+
     dir: Path | None = None
     """A folder to write episodes to. It may hold some already."""
     writer: Any = None
@@ -147,7 +169,10 @@ class RecordSettings(Section):
 
 
 class WatchSettings(Section):
-    """What is learned of an env as it plays, wherever that is."""
+    """The settings for measuring and recording an env outside a run, as in a deployment.
+
+    `Settings` has the same three.
+    """
 
     statistics: Statistics = Field(default_factory=dict)
     monitor: MonitorSettings = MonitorSettings()
@@ -155,6 +180,8 @@ class WatchSettings(Section):
 
 
 class PolicySettings(Section):
+    """One entry of `policies`. A policy learns, unless its weights are frozen or it is random."""
+
     frozen: bool = False
     random: bool = False
 
@@ -163,10 +190,14 @@ def _read_policies(policies: Any) -> Any:
     """Take a list of names, or a name with nothing under it, as policies that just learn."""
     if isinstance(policies, list | tuple | set) and all(isinstance(n, str) for n in policies):
         return {name: {} for name in policies}
-    return {k: v or {} for k, v in policies.items()} if isinstance(policies, dict) else policies
+    if isinstance(policies, dict):
+        return {name: options or {} for name, options in policies.items()}
+    return policies
 
 
 class ReportSettings(Section):
+    """The section `report`: the batches that the agent's `report` method is given."""
+
     batches: int = Field(1, ge=1, le=1 << 10)
     """How many batches from each replay the agent's `report` is called on."""
     length: int | None = Field(None, ge=1, le=1 << 14)
@@ -174,6 +205,8 @@ class ReportSettings(Section):
 
 
 class InitSettings(Section):
+    """The section `init`: a warm start from another run's weights."""
+
     run: Path | None = None
     """A run or a checkpoint to take weights from, until the folder has a checkpoint of its own."""
     only: str = "*"
@@ -181,6 +214,8 @@ class InitSettings(Section):
 
 
 class LearnerSettings(Section):
+    """The section `learner`: where the learner runs, and with how many threads."""
+
     place: Literal["main", "process", "guest"] = "main"
     """`main`, `process` or `guest`."""
     threads: int | None = Field(None, ge=1, le=1 << 10)
@@ -189,6 +224,8 @@ class LearnerSettings(Section):
 
 
 class FaultSettings(Section):
+    """The section `faults`: when an env counts as hung, and how what fails is restarted."""
+
     restart: bool = True
     """If false, the first fault fails the run, with its traceback. `RestartEnv` still works."""
     budget: int | None = Field(None, ge=0)
@@ -217,7 +254,7 @@ class FaultSettings(Section):
 
     @property
     def restarts(self) -> int:
-        """`budget`, where there must be a limit."""
+        """The restarts in a row that are allowed where there must be a limit, as in a sampler."""
         return USUAL_RESTARTS if self.budget is None else self.budget
 
     @property
@@ -227,11 +264,13 @@ class FaultSettings(Section):
 
     @property
     def timeouts(self) -> dict[str, float]:
-        """Seconds, by the kind of call into an env."""
+        """The timeout in seconds for each kind of call into an env, or infinity if it has none."""
         return {call: getattr(self, f"{call}_timeout") or math.inf for call in CALLS[1:]}
 
 
 class Intervals(Section):
+    """The section `every`: how often a run logs, saves and reports."""
+
     log: float = Field(2.0, ge=0.001)
     """Seconds between rows of metrics."""
     save: float = Field(60.0, ge=0.001)
@@ -244,7 +283,7 @@ class Intervals(Section):
 
 
 class Settings(Section):
-    """None stands for a value that is worked out when the run starts."""
+    """All the settings of a run. None stands for a value that is worked out when the run starts."""
 
     version: Literal[1, 2] = 2
     """Of this format of settings."""
@@ -345,7 +384,7 @@ class Settings(Section):
 
     @property
     def constant_eval_indices(self) -> range:
-        """The indices of those envs, which follow the training envs'."""
+        """The indices of the envs that play beside training, which follow the training envs'."""
         return range(self.envs, self.envs + self.constant_eval_envs)
 
     @property

@@ -1,4 +1,7 @@
-"""Settings as text: JSON or YAML 1.2, in files and on the command line."""
+"""Read layers of settings from files and from the command line, and write them to a file.
+
+The text is JSON or YAML 1.2, which `parsing.py` reads.
+"""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -17,14 +20,14 @@ _JSON_WORDS = ("NaN", "Infinity", "-Infinity")  # Standing alone, these are text
 
 
 class _Representer(SafeRepresenter):
-    """Marks tuples, since an env may not take a list in the place of one."""
+    """Writes tuples with the tag `!tuple`, since an env may not take a list in the place of one."""
 
 
 _Representer.add_representer(tuple, lambda to, value: to.represent_sequence("!tuple", value, True))
 
 
 def read_config(file_or_json: str | Path, flag: str = "--config") -> Layer:
-    """Read `--config`: the name of a file, or a JSON object."""
+    """Read the settings in a file, or in a JSON object that is given in place of a file's name."""
     if isinstance(file_or_json, str) and file_or_json.lstrip().startswith("{"):
         return _as_layer(file_or_json, flag)
     source = str(file_or_json)
@@ -39,10 +42,10 @@ def read_config(file_or_json: str | Path, flag: str = "--config") -> Layer:
 
 
 def read_assignments(flag: str, assignments: Sequence[str], prefix: str = "") -> list[Layer]:
-    """Read the `KEY=VALUE` arguments of `flag`."""
+    """Return a layer for each `KEY=VALUE` argument of `flag`, within any section `prefix`."""
     layers = []
     for assignment in assignments:
-        key, equals, text = (part.strip() for part in assignment.partition("="))
+        key, equals, text = (piece.strip() for piece in assignment.partition("="))
         if not (key and equals):
             raise UsageError(f"{flag} takes KEY=VALUE, not '{assignment}'.")
         value = _read_value(text, f"{flag} {key}")
@@ -52,10 +55,11 @@ def read_assignments(flag: str, assignments: Sequence[str], prefix: str = "") ->
 
 def write_config(values: Mapping[str, Any]) -> bytes:
     """Return the text of a file that `read_config` reads as `values`."""
-    yaml, text = YAML(typ="safe", pure=True), io.BytesIO()
+    yaml = YAML(typ="safe", pure=True)
     yaml.Representer = _Representer
     yaml.default_flow_style = False
     yaml.representer.sort_base_mapping_type_on_output = False
+    text = io.BytesIO()
     yaml.dump(dict(values), text)
     return text.getvalue()
 
@@ -79,5 +83,5 @@ def _as_layer(text: str | bytes, source: str) -> Layer:
     if not isinstance(document.value, dict | None):
         raise UsageError(f"{source} should map settings to values, as in 'env: CartPole-v1'.")
     layer = Layer(source, document.value or {}, document.lines)
-    layer.nested()  # Which refuses keys with too many dots.
+    layer.nested()  # This refuses keys with too many dots.
     return layer

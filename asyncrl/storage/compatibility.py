@@ -1,4 +1,4 @@
-"""What may and may not change between a checkpoint and the run that goes on from it."""
+"""Decide what may change between a checkpoint and the run that resumes from it."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,13 +15,15 @@ from asyncrl.storage import checkpoints
 from asyncrl.storage.checkpoints import Checkpoint
 
 _FIXED = ("env", "wrappers", "algo", "seed", "model")
+"""The settings that a resumed run can't change."""
+_NAMING_CODE = ("env", "algo", "wrappers", "model.encoder")
 
 
 def refuse_another_run(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
     """Raise `UsageError` if `new`, which may be partial, describes a different experiment."""
     fixed = [key for key in _FIXED if key in new]
     for name, before, after in differences({k: old[k] for k in fixed}, {k: new[k] for k in fixed}):
-        if name in ("env", "algo", "wrappers", "model.encoder") and _is_same_code(before, after):
+        if name in _NAMING_CODE and _is_same_code(before, after):
             continue
         raise UsageError(
             f"{folder} holds a run with {name}={before}, so it can't go on with {name}={after}. "
@@ -32,29 +34,28 @@ def refuse_another_run(folder: Path, old: Mapping[str, Any], new: Mapping[str, A
 def is_same_env(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
     """Say whether two sets of settings describe envs that give the same rewards."""
     is_same_code = old["env"] == new["env"] or _is_same_code(old["env"], new["env"])
-    return is_same_code and are_equal(_rewards_terms(old), _rewards_terms(new))
+    return is_same_code and are_equal(_reward_settings(old), _reward_settings(new))
 
 
 def carry_over(
     path: Path, checkpoint: Checkpoint, settings: Mapping[str, Any], replay: ReplaySettings
 ) -> Checkpoint:
-    """Return what of the checkpoint at `path` still holds under `settings`.
+    """Return the checkpoint at `path`, less whatever no longer holds under `settings`.
 
     Another `env_config` may be just another port, or may pay other rewards. Old returns are
-    dropped, as new ones soon come. Old replay rows are costly, so the user must say.
+    dropped, as new ones soon come. Old replay rows are costly, so the user must say in
+    `replay.keep`.
     """
     old = checkpoint.settings
     is_same = is_same_env(old, settings)
     if is_same and old["raw_returns"] == settings["raw_returns"]:
-        if all(
-            are_equal(old["eval"].get(key), settings["eval"][key]) for key in ("env", "env_config")
-        ):
+        if _is_same_eval_env(old["eval"], settings["eval"]):
             return checkpoint
         recent = {k: v for k, v in checkpoint.metrics["recent"].items() if not k.startswith(EVAL)}
         return replace(checkpoint, metrics=checkpoint.metrics | {"recent": recent})
-    has_rows = checkpoint.replay and archive.own_files(
-        checkpoints.run_of(path) / checkpoints.REPLAY
-    )
+
+    replay_folder = checkpoints.run_of(path) / checkpoints.REPLAY
+    has_rows = checkpoint.replay and archive.own_files(replay_folder)
     if not is_same and has_rows and replay.save and replay.keep is None:
         raise UsageError(
             "env_config or faults.crash_reward has changed, and the saved replay has the old "
@@ -69,13 +70,23 @@ def carry_over(
     )
 
 
-def _rewards_terms(settings: Mapping[str, Any]) -> tuple[Any, Any]:
-    crash_reward = (settings.get("faults") or {}).get("crash_reward")
-    return settings.get("env_config") or {}, crash_reward
+def _is_same_eval_env(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    return all(are_equal(old.get(key), new[key]) for key in ("env", "env_config"))
+
+
+def _reward_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings, besides `env`, that may change what an env pays."""
+    return {
+        "env_config": settings.get("env_config") or {},
+        "crash_reward": (settings.get("faults") or {}).get("crash_reward"),
+    }
 
 
 def _is_same_code(before: Any, after: Any) -> bool:
-    """Code may move between files, and a function be given again under any name."""
+    """Say whether two stored names, or lists of them, may stand for the same code.
+
+    Code may move between files, and a function may be given again under any name.
+    """
     if isinstance(before, dict) and isinstance(after, dict):  # A wrapper with its arguments.
         return list(before.values()) == list(after.values()) and _is_same_code(*before, *after)
     if isinstance(before, list) and isinstance(after, list):
@@ -84,8 +95,9 @@ def _is_same_code(before: Any, after: Any) -> bool:
         return False
     if is_unnamed(before) and is_unnamed(after):
         return True
-    return _last_word(before) == _last_word(after)
+    return _bare_name(before) == _bare_name(after)
 
 
-def _last_word(name: str) -> str:
+def _bare_name(name: str) -> str:
+    """Return the name of a class or a function, without its module or its mark as unnamed."""
     return name.removeprefix("<unnamed ").removesuffix(">").rpartition(":")[2]

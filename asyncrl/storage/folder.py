@@ -1,4 +1,7 @@
-"""A run's folder, locked, and the files in it. Checkpoints have their own module."""
+"""Lock a run's folder, and write its settings, metrics, faults, status and report.
+
+`layout.py` names those files, and `checkpoints.py` writes the checkpoints.
+"""
 
 import fcntl
 import json
@@ -50,32 +53,40 @@ from asyncrl.storage.layout import (
 
 log = logging.getLogger("asyncrl")
 
-STATUS_FORMAT = REPORT_FORMAT = 1
-_PATIENCE = 5.0  # A killed run's fork server takes a little over two seconds to end its workers.
+STATUS_FORMAT = 1
+REPORT_FORMAT = 1
+# In seconds. A killed run's fork server takes a little over two to end its workers.
+_OLD_WORKERS_TIMEOUT = 5.0
 
 
 class Folder:
-    """A locked folder. Once the run is under way, a failure to write its logs is only warned of."""
+    """A run's folder, which `open_folder` has locked, and the writer of the files in it.
+
+    Once the run is under way, a failure to write one of them is only warned of.
+    """
 
     def __init__(self, path: Path, files: ExitStack) -> None:
         self.path = path
-        self._metrics, self._faults = metric_lines(path), fault_lines(path)
+        self._metrics = metric_lines(path)
+        self._faults = fault_lines(path)
         files.callback(self._metrics.close)
         files.callback(self._faults.close)
         self._workers_lock = files.enter_context(open_to_append(path / WORKERS_LOCK))
         keep_from_forks(self._workers_lock)
-        self._failing: set[str] = set()
-        self._moves: list[tuple[Path, Path]] = []
+        self._failing: set[str] = set()  # The files whose last write failed, and was warned of.
+        self._moves: list[tuple[Path, Path]] = []  # From where and to where files were set aside.
         self._found_status: bytes | None = None
 
     async def outlast_old_workers(self) -> int:
         """Wait for the simulators of a run that was just killed here to free their ports.
 
-        Return the descriptor whose lock our own fork server is to hold, for our successor.
+        Return the descriptor whose lock our own fork server is to hold, so that the next run here
+        can wait for ours in the same way.
         """
-        with anyio.move_on_after(_PATIENCE):
+        with anyio.move_on_after(_OLD_WORKERS_TIMEOUT):
             while try_flock(self._workers_lock, fcntl.LOCK_EX) is False:
-                await anyio.sleep(_PATIENCE / 100)  # A blocking `flock` can't be cancelled.
+                # We poll because a blocking `flock` can't be cancelled.
+                await anyio.sleep(_OLD_WORKERS_TIMEOUT / 100)
         return self._workers_lock.fileno()
 
     def has_history(self) -> bool:
@@ -84,7 +95,8 @@ class Folder:
 
     def last_row(self) -> Row:
         """Return the last row of metrics, or an empty one."""
-        return next(iter(deque(self._metrics.rows(), maxlen=1)), {})
+        last = deque(self._metrics.rows(), maxlen=1)
+        return last[0] if last else {}
 
     def set_aside_unsaved_run(self) -> None:
         """Move what a run with no checkpoint left into a subfolder, so that a new one can begin."""
@@ -100,10 +112,11 @@ class Folder:
         )
         is_linked = (self.path / TENSORBOARD).is_symlink()
         events = () if is_linked else self.path.glob(f"{TENSORBOARD}/events.out.tfevents.*")
+        # The settings are moved last, since they mark the folder as a run's.
         files = [self.path / name for name in (REPORT, STATUS, FAULTS, METRICS, CONFIG)]
         paths = [*checkpoints.numbered(self.path / BEST), *replay, *events, *files]
         try:
-            for path in filter(Path.exists, paths):  # The last marks the folder as a run's.
+            for path in filter(Path.exists, paths):
                 moved = aside / path.relative_to(self.path)
                 moved.parent.mkdir(parents=True, exist_ok=True)
                 self._moves.append((path, path.rename(moved)))
@@ -122,7 +135,11 @@ class Folder:
             log.warning("the run that was in %s is back in its place", self.path)
 
     def begin(self) -> None:
-        """Make the folder ready to be written to."""
+        """Make the folder ready to be written to.
+
+        Another's file in the place of the status or the report is renamed, unfinished drafts are
+        removed, and the logs are opened.
+        """
         for name in foreign_files(self.path, (STATUS, REPORT)):
             aside = unused_name(self.path / name)
             log.warning("%s is not one that asyncrl wrote, and is now %s", name, aside.name)
@@ -136,10 +153,14 @@ class Folder:
                 lines.open()
 
     def read_config(self) -> Layer | None:
+        """Return the settings in the folder's `config.yaml`, if it has one."""
         return read_config(self.path / CONFIG) if (self.path / CONFIG).exists() else None
 
     def write_config(self, settings: Mapping[str, Any]) -> None:
-        """One that holds more than its values, such as a user's comments, is kept beside it."""
+        """Write `config.yaml`.
+
+        If the old one holds more than its values, such as a user's comments, a copy is kept.
+        """
         with self._warning_of_errors(CONFIG):
             if (self.path / CONFIG).exists() and not is_unedited_config(self.path / CONFIG):
                 kept = unused_name(self.path / CONFIG)
@@ -148,33 +169,38 @@ class Folder:
             replace_file(self.path / CONFIG, write_config(settings))
 
     def drop_rows_after(self, totals: Mapping[str, float]) -> None:
-        """The clock alone won't do: a row may follow a checkpoint within one of its ticks."""
+        """Drop the rows of metrics that were logged after a checkpoint with these `totals`.
+
+        The clock alone won't do: a row may follow a checkpoint within one of its ticks.
+        """
         with self._warning_of_errors(METRICS):
             self._metrics.drop_from(
                 lambda row: any((row.get(key) or 0) > totals[key] for key in totals)
             )
 
     def add_row(self, row: Row) -> None:
+        """Append a row to `metrics.jsonl`."""
         with self._warning_of_errors(METRICS):
             self._metrics.append(row)
 
     def add_fault(self, fault: Fault, seconds: float, count: int) -> None:
-        """`count` is how many faults of its kind the line stands for."""
+        """Append a line to `faults.jsonl`, which stands for `count` faults of its kind."""
         when = {"time": round(time.time(), 3), "seconds": seconds}
         with self._warning_of_errors(FAULTS):
             self._faults.append({**when, **vars(fault), "count": count})
 
     def write_status(self, status: Mapping[str, Any]) -> None:
+        """Replace `status.json`, which `asyncrl status` reads."""
         # With `indent`, each call would leave cycles of garbage, which pin the heap for long.
         text = json.dumps({"format": STATUS_FORMAT, **status})
         with self._warning_of_errors(STATUS):
             replace_file(self.path / STATUS, text.encode() + b"\n", durably=False)
 
     def write_report(self, arrays: Mapping[str, Array], env_steps: int) -> None:
-        about = {"format": str(REPORT_FORMAT), "env_steps": str(env_steps)}
-        data = safetensors.numpy.save(
-            {k: np.asarray(a, order="C") for k, a in arrays.items()}, about
-        )
+        """Replace `report.safetensors` with the arrays of the agent's newest report."""
+        metadata = {"format": str(REPORT_FORMAT), "env_steps": str(env_steps)}
+        contiguous = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+        data = safetensors.numpy.save(contiguous, metadata)
         with self._warning_of_errors(REPORT):
             replace_file(self.path / REPORT, data, durably=False)
 
@@ -186,6 +212,7 @@ class Folder:
 
     @contextmanager
     def _warning_of_errors(self, name: str) -> Iterator[None]:
+        """Turn a failure to write the file `name` into a warning, once until a write succeeds."""
         try:
             yield
         except OSError as error:
@@ -200,7 +227,11 @@ class Folder:
 
 @contextmanager
 def open_folder(path: Path | None, label: str) -> Iterator[Folder]:
-    """Lock `path`, or a new folder under `runs/`. If no run comes of it, leave things as found."""
+    """Lock `path` for a run, or without one a new folder under `runs/` that is named for `label`.
+
+    A folder that is in use, or holds another tool's files, is refused. If no run comes of the
+    block, things are left as they were found.
+    """
     with ExitStack() as files:
         try:
             path, made = _make(path, label)
@@ -209,7 +240,8 @@ def open_folder(path: Path | None, label: str) -> Iterator[Folder]:
                 refuse_if_foreign(path)
             names = CONFIG, METRICS, FAULTS, STATUS, *ENDPOINT_FILES, WORKERS_LOCK, LOCK
             new = [path / name for name in names if not os.path.lexists(path / name)]
-            keep_from_forks(lock := files.enter_context(hold_lock(path / LOCK)))
+            lock = files.enter_context(hold_lock(path / LOCK))
+            keep_from_forks(lock)
             with suppress(PermissionError):
                 os.utime(lock.fileno())  # A status older than this is an earlier invocation's.
             folder = Folder(path, files)
@@ -222,16 +254,16 @@ def open_folder(path: Path | None, label: str) -> Iterator[Folder]:
                 f"can't use {path or 'runs'} as the run's folder: {error.strerror}. "
                 "Choose another with --dir."
             ) from None
-        is_misused = False
+        was_refused = False
         try:
             yield folder
         except UsageError:
-            is_misused = True
+            was_refused = True
             raise
         finally:
             has_saved = checkpoints.numbered(path) or checkpoints.numbered(path / BEST)
             has_work = has_saved or folder.last_row().get("env_steps")
-            if (is_misused or not (path / CONFIG).exists()) and not has_work:
+            if (was_refused or not (path / CONFIG).exists()) and not has_work:
                 for file in new:
                     with suppress(OSError):
                         file.unlink()
@@ -243,13 +275,12 @@ def is_live(path: Path) -> bool:
 
 
 def _make(path: Path | None, label: str) -> tuple[Path, list[Path]]:
-    """Return the folder, and the folders that were made for it, innermost first."""
+    """Make the run's folder. Return it, and the folders that are new, innermost first."""
     stem = re.sub(r"[^A-Za-z0-9_.-]+", "-", label)[-60:].strip("-.")
     stem += time.strftime("-%Y%m%d-%H%M%S")
     for attempt in count(1):
-        chosen = (
-            (path or Path("runs", stem + f"-{attempt}" * (attempt > 1))).expanduser().absolute()
-        )
+        name = stem if attempt == 1 else f"{stem}-{attempt}"
+        chosen = (path or Path("runs", name)).expanduser().absolute()
         made = [folder for folder in (chosen, *chosen.parents) if not os.path.lexists(folder)]
         try:
             chosen.mkdir(parents=True, exist_ok=path is not None)

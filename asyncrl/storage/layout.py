@@ -1,4 +1,4 @@
-"""The names in a run's folder, and how a file of ours is told from somebody else's.
+"""Name the files in a run's folder, and tell a file of ours from somebody else's.
 
 A name proves nothing, so each file is known by what it holds.
 """
@@ -25,21 +25,23 @@ ADDRESS = "address"
 TOKEN = "token"
 CERTIFICATE = "certificate.pem"
 ENDPOINT_FILES = (ADDRESS, TOKEN, CERTIFICATE)
-"""By which guests find a run that listens, and prove that they may join it."""
+"""The files by which guests find a run that listens, and prove that they may join it."""
 LOCK = ".lock"
 WORKERS_LOCK = ".workers.lock"
 TENSORBOARD = "tensorboard"
 BEST = "best"
 PREVIOUS = "previous"
-"""With a number, the subfolder of a run that left no checkpoint, and was begun anew."""
+"""With a number added, the subfolder that takes the files of a run that left no checkpoint."""
 SUBFOLDERS = (checkpoints.FOLDER, checkpoints.REPLAY, BEST, f"{BEST}/{checkpoints.FOLDER}")
 
 
 def metric_lines(run: Path) -> JsonLines:
+    """Return a reader and writer of the run's `metrics.jsonl`."""
     return JsonLines(run / METRICS, "seconds", "trained_steps")
 
 
 def fault_lines(run: Path) -> JsonLines:
+    """Return a reader and writer of the run's `faults.jsonl`."""
     return JsonLines(run / FAULTS, "time", "who")
 
 
@@ -63,6 +65,7 @@ def refuse_if_foreign(run: Path) -> None:
 
 
 def refuse_link(path: Path) -> None:
+    """Raise `UsageError` if `path` is a symbolic link, which a run must not write through."""
     if path.is_symlink():
         raise UsageError(
             f"{path} is a symbolic link, and a run writes nothing outside its folder. Put what it "
@@ -81,9 +84,12 @@ def foreign_files(run: Path, names: Iterable[str]) -> list[str]:
     """Return those of `names` that are there, and are not known to be ours."""
     foreign = []
     for name in names:
-        is_ours = not os.path.lexists(path := run / name)
+        path = run / name
+        if not os.path.lexists(path):
+            continue
+        is_ours = False
         with suppress(OSError, ValueError, TypeError, safetensors.SafetensorError):
-            is_ours = is_ours or (path.is_file() and _IS_OURS[name](path))
+            is_ours = path.is_file() and _IS_OURS[name](path)
         if not is_ours:
             foreign.append(name)
     return foreign
@@ -94,7 +100,7 @@ def _is_config(path: Path) -> bool:
 
 
 def _is_status(path: Path) -> bool:
-    """It isn't synced, so a power cut can leave it empty."""
+    """Say whether a `status.json` is ours. It isn't synced, so a power cut can leave it empty."""
     data = path.read_bytes()
     return not data.strip(b"\0") or set(json.loads(data)) >= {"format", "pid", "rule"}
 
@@ -111,3 +117,4 @@ _IS_OURS: dict[str, Callable[[Path], bool]] = {
     STATUS: _is_status,
     REPORT: _is_report,
 }
+"""For each file that a run writes, the test of whether a file of that name is one of ours."""

@@ -1,4 +1,4 @@
-"""`load_policy`: a trained policy, with no env, learner or event loop."""
+"""Load a trained policy from a checkpoint, with no env, learner or event loop."""
 
 import inspect
 import os
@@ -35,7 +35,10 @@ from asyncrl.storage.trust import POLICY, TO_ACT, check_trust
 
 
 class TrainedPolicy:
-    """Follows the `Policy` protocol, and adds `predict` for one observation at a time."""
+    """A policy with a checkpoint's weights, as `load_policy` returns it.
+
+    It follows the `Policy` protocol, and adds `predict` for one observation at a time.
+    """
 
     def __init__(
         self,
@@ -46,22 +49,20 @@ class TrainedPolicy:
         wrapper_statistics: Statistics,
         source: Path,
     ) -> None:
-        """`settings` are the run's, as they were stored in the checkpoint at `source`."""
+        """Build the policy by calling `kind`. It has no trained weights until `set_weights`.
+
+        `settings` are the run's, as they were stored in the checkpoint at `source`.
+        """
         self.source = source
         self.observation_space = spaces.observation
         self.action_space = spaces.action
-        self.kind, self.agent, self.spaces = kind, agent, spaces
+        self.kind = kind
+        self.agent = agent
+        self.spaces = spaces
         self.settings = settings
         self.wrapper_statistics = wrapper_statistics
-        self.inner = policy = build_policy(kind, agent, spaces)
-        self._predictors = (
-            {
-                name: _Predictor(policy.members[name], s.spaces)
-                for name, s in policy.agent_groups.items()
-            }
-            if isinstance(policy, JointPolicy)
-            else {"": _Predictor(policy, spaces)}
-        )
+        self.inner = build_policy(kind, agent, spaces)
+        self._predictors = _make_predictors(self.inner, spaces)
 
     def predict(
         self,
@@ -86,52 +87,77 @@ class TrainedPolicy:
         return bool(self.settings["eval"].get("explore_deployed"))
 
     def restore_wrappers(self, env: Any) -> None:
-        """Give wrappers such as `NormalizeObservation` in `env` training's statistics, frozen."""
+        """Load training's statistics, frozen, into `env`'s wrappers, such as
+        `NormalizeObservation`.
+        """
         loaded = load_statistics(env, self.wrapper_statistics | {FROZEN: True})
-        if missing := of_observations(self.wrapper_statistics) - loaded:
+        missing = of_observations(self.wrapper_statistics) - loaded
+        if missing:
             raise UsageError(
                 f"this env has no {', '.join(sorted(missing))}. Wrap it as it was in training."
             )
 
     def initial_state(self, count: int) -> Tree:
+        """Return the policy's memory for `count` streams that have yet to act."""
         return self.inner.initial_state(count)
 
     def act(self, rows: Rows, state: Tree, explore: bool) -> Decision | Awaitable[Decision]:
+        """Choose an action for each of a batch of rows."""
         return self.inner.act(rows, state, explore)
 
     def set_weights(self, weights: Mapping[str, Array]) -> None:
+        """Act with these weights from here on, and keep them as the attribute `weights`."""
         self.inner.set_weights(weights)
         self.weights = weights
 
     def reseeded(self, seed: int) -> "TrainedPolicy":
-        """Return a copy that explores in its own way."""
-        agent = replace(self.agent, seed=seed)
-        copy = TrainedPolicy(
-            self.kind, agent, self.spaces, self.settings, self.wrapper_statistics, self.source
-        )
-        copy.set_weights(self.weights)
-        return copy
+        """Return a copy that explores with another seed."""
+        return self._rebuilt(self.kind, replace(self.agent, seed=seed), self.spaces, self.weights)
 
     def of_actor(self, actor: Any) -> "TrainedPolicy":
-        """Return the policy of one of many agents, as that of a lone one."""
-        name, policy_map, bare = self._policy_of(actor), self.spaces.policy_map, self.spaces.bare
+        """Return the policy of one of many agents, in the form of a single agent's."""
+        name = self._policy_of(actor)
+        policy_map = self.spaces.policy_map
         if policy_map is None:
             return self
         if name in policy_map.random:
             raise UsageError(f"the policy {name} is random, and so has nothing to put to use.")
         agents = split_spaces(self.spaces)
         agent = next(a for a in agents if actor is None or agent_name(a) == agent_name(actor))
-        own = agents[agent]
-        if bare and agent in (within := split_spaces(bare)):  # Masks from `info` came later.
-            own = replace(own, bare=Spaces(own.observation, within[agent].action))
-        spec = member_spec(self.agent, own, name)
-        plan = replace(self.agent, model=spec.model, seed=spec.seed)
-        kind = partial(_build_named, self.kind, name)
-        member = TrainedPolicy(kind, plan, own, self.settings, self.wrapper_statistics, self.source)
-        member.set_weights(weights_of(name, self.weights))
-        return member
+        spaces = agents[agent]
+        bare = split_spaces(self.spaces.bare) if self.spaces.bare else {}
+        if agent in bare:
+            # The bare observation space lacks masks from `info`, which are added outside it.
+            spaces = replace(spaces, bare=Spaces(spaces.observation, bare[agent].action))
+        spec = member_spec(self.agent, spaces, name)
+        return self._rebuilt(
+            kind=partial(_build_named, self.kind, name),
+            agent=replace(self.agent, model=spec.model, seed=spec.seed),
+            spaces=spaces,
+            weights=weights_of(name, self.weights),
+        )
+
+    def _rebuilt(
+        self,
+        kind: Callable[[AgentSpec], Policy],
+        agent: AgentTemplate,
+        spaces: Spaces,
+        weights: Mapping[str, Array],
+    ) -> "TrainedPolicy":
+        """Return another policy of the same checkpoint."""
+        policy = TrainedPolicy(
+            kind=kind,
+            agent=agent,
+            spaces=spaces,
+            settings=self.settings,
+            wrapper_statistics=self.wrapper_statistics,
+            source=self.source,
+        )
+        policy.set_weights(weights)
+        return policy
 
     def _policy_of(self, actor: Any) -> str:
+        """Return the name of the policy that acts for `actor`, who may be None if there is one."""
         policy_map = self.spaces.policy_map
         if policy_map is None or (actor is None and len(self._predictors) == 1):
             return next(iter(self._predictors))
@@ -140,7 +166,8 @@ class TrainedPolicy:
                 f"this run has the policies {', '.join(policy_map.policies)}, so it must be known "
                 f"who acts. Give actor=, as one of {', '.join(policy_map.table)}."
             )
-        if (name := agent_name(actor)) not in policy_map.table:
+        name = agent_name(actor)
+        if name not in policy_map.table:
             raise UsageError(f"unknown actor '{name}'. {suggest(name, policy_map.table)}")
         return policy_map.table[name]
 
@@ -150,6 +177,8 @@ def _build_named(kind: Callable[[AgentSpec], Policy], name: str, spec: AgentSpec
 
 
 class _Predictor:
+    """Has one policy act on a single observation, by making a batch of one row of it."""
+
     def __init__(self, policy: Policy, spaces: Spaces) -> None:
         self._policy = policy
         self._copy = Copier(spaces.observation)
@@ -158,14 +187,22 @@ class _Predictor:
 
     def __call__(self, observation: Any, state: Tree, explore: bool, mask: Any) -> tuple[Any, Tree]:
         observation = self._masked(observation, mask)
-        only, no, policy = np.zeros(1, np.int64), np.zeros(1, bool), self._policy
         try:
             observation = self._copy(observation)
         except BadValue as error:
             raise UsageError(f"predict was given {str(error).removeprefix('returned ')}") from None
-        is_first = np.array([state is None])
-        rows = Rows(only, observation, np.zeros(1), is_first, no, no)
-        decision = policy.act(rows, policy.initial_state(1) if state is None else state, explore)
+        false = np.zeros(1, bool)
+        rows = Rows(
+            streams=np.zeros(1, np.int64),
+            observation=observation,
+            reward=np.zeros(1),
+            is_first=np.array([state is None]),
+            is_last=false,
+            is_terminal=false,
+        )
+        if state is None:
+            state = self._policy.initial_state(1)
+        decision = self._policy.act(rows, state, explore)
         if inspect.iscoroutine(decision):
             decision.close()
         if not isinstance(decision, Decision):
@@ -173,6 +210,7 @@ class _Predictor:
         return self._actions.split(decision.action)[0], decision.state
 
     def _masked(self, observation: Any, mask: Any) -> Any:
+        """Return the observation with any action mask put where the policy expects it."""
         key = self._spaces.mask_key
         if mask is None and key and not (isinstance(observation, Mapping) and MASK in observation):
             try:
@@ -186,6 +224,16 @@ class _Predictor:
         if not has_mask(self._spaces.observation):
             raise UsageError("this policy was trained with no action mask. Leave out mask=.")
         return with_mask(observation, flatten_mask(mask, self._spaces.action))
+
+
+def _make_predictors(policy: Policy, spaces: Spaces) -> dict[str, _Predictor]:
+    """Return a predictor for each policy, by its name. A single agent's has the name ""."""
+    if not isinstance(policy, JointPolicy):
+        return {"": _Predictor(policy, spaces)}
+    return {
+        name: _Predictor(policy.members[name], group.spaces)
+        for name, group in policy.agent_groups.items()
+    }
 
 
 def load_policy(
@@ -213,17 +261,26 @@ def open_policy(
     seed: int | None = None,
     trust: bool,
 ) -> TrainedPolicy:
-    """`load_policy`, for a caller that will use the `needed` settings, or else those `given`."""
-    path, found = checkpoints.locate(source)
-    check_checkpoint(path, found, needed, given, trust=trust)
-    algo, encoder = given.get("algo"), given.get("model", {}).get("encoder")
-    agent = stored_agent(found, seed_or_random(seed), encoder, algo)
-    kind = policy_class(found, algo).value
+    """Load a policy as `load_policy` does, for a caller that will use more of the run's settings.
+
+    The `needed` settings must be trusted, except those that the user has `given` again.
+    """
+    path, checkpoint = checkpoints.locate(source)
+    check_checkpoint(path, checkpoint, needed, given, trust=trust)
+    algo = given.get("algo")
+    encoder = given.get("model", {}).get("encoder")
+    agent = stored_agent(checkpoint, seed_or_random(seed), encoder=encoder, algo=algo)
+    kind = policy_class(checkpoint, algo).value
     with guard_output():  # The agent may be given secrets.
         policy = TrainedPolicy(
-            kind, agent, found.spaces, found.settings, found.wrapper_statistics, path
+            kind=kind,
+            agent=agent,
+            spaces=checkpoint.spaces,
+            settings=checkpoint.settings,
+            wrapper_statistics=checkpoint.wrapper_statistics,
+            source=path,
         )
-        policy.set_weights(found.snapshot.weights)
+        policy.set_weights(checkpoint.snapshot.weights)
     return policy
 
 
@@ -235,7 +292,7 @@ def check_checkpoint(
     *,
     trust: bool,
 ) -> None:
-    """`check_trust`, for a checkpoint whose policy is to act."""
+    """Raise `UsageError` unless a checkpoint's policy may be built and run. See `check_trust`."""
     keys = [key for key in needed if not (key == POLICY and given.get("algo"))]
     if any(OWN_NETWORK in name for name in checkpoint.snapshot.weights):
         keys.append("algo")  # Only a network of a subclass's own acts through the learner's class.
@@ -248,8 +305,8 @@ def stored_agent(
 ) -> AgentTemplate:
     """Return what a checkpoint's policy is built from, to act on the CPU."""
     stored = {key: checkpoint.settings[key] for key in ("model", "learn", "algo")}
-    own = {"algo": algo, "model.encoder": encoder}
-    given = Layer("the arguments", {key: value for key, value in own.items() if value is not None})
+    code = {"algo": algo, "model.encoder": encoder}
+    given = Layer("the arguments", {key: value for key, value in code.items() if value is not None})
     layers = SettingLayers(given=[given], stored=Layer("the checkpoint", stored))
     return replace(resolve(layers, Settings, env=None).agent(seed), threads=1)
 

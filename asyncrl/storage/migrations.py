@@ -14,6 +14,7 @@ from asyncrl.algorithms.settings import ModelSettings
 from asyncrl.config.schema import USUAL_ENVS, EvalSettings, FaultSettings
 from asyncrl.stats.stop import return_target
 
+# The settings that version 1 lacked, each with the value that stands for what it did.
 _VERSION_1 = {"raw_returns": False, "check_env": False}
 _MODEL_1 = {
     "normalize_images": False,
@@ -31,7 +32,7 @@ _LEARN_1 = {
     "huber": 1.0,
     "ranks": True,
 }
-_BUDGET_1 = 10
+_BUDGET_1 = 10  # The default of `faults.budget` in version 1.
 _EPSILON_1 = 1e-8  # What format 1 added to every variance as it used it.
 _MODULES_1 = {
     "asyncrl.nets.policy": ("DensePolicy",),
@@ -47,9 +48,10 @@ _MODULES_1 = {
 
 
 def upgrade_name(name: Any) -> Any:
-    """Return the registry's name for a stored path of a built-in class, and any other as it is.
+    """Return the stable name of a built-in class that was stored by its path.
 
-    A list of names, or a name with its arguments, has the same done within it.
+    Any other name is returned as it is. In a list of names, or a name with its arguments, each name
+    is upgraded.
     """
     if isinstance(name, list):
         return [upgrade_name(each) for each in name]
@@ -62,11 +64,12 @@ def upgrade_name(name: Any) -> Any:
 
 
 def upgrade_names(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a run's settings with `upgrade_name` done to each that may name a built-in class."""
+    """Return a run's settings with `upgrade_name` applied to each that may name a built-in."""
     upgraded = dict(settings)
     for key in upgraded.keys() & {"wrappers", "sinks"}:
         upgraded[key] = upgrade_name(upgraded[key])
-    if isinstance(replay := upgraded.get("replay"), Mapping) and "factory" in replay:
+    replay = upgraded.get("replay")
+    if isinstance(replay, Mapping) and "factory" in replay:
         upgraded["replay"] = {**replay, "factory": upgrade_name(replay["factory"])}
     return upgraded
 
@@ -74,9 +77,10 @@ def upgrade_names(settings: Mapping[str, Any]) -> dict[str, Any]:
 def upgrade_settings(
     settings: Mapping[str, Any], learn: type[BaseModel] | None = None
 ) -> dict[str, Any]:
-    """Return a run's settings with those that it lacks. `learn` is its algorithm's `Settings`.
+    """Return a run's settings, with those that its version lacked filled in.
 
-    They become version 2 only with `learn`, since that says which of its keys there are.
+    `learn` is its algorithm's `Settings`. The result is of version 2 only if that is given, since
+    it says which keys the section `learn` has.
     """
     if settings.get("version", 1) != 1:
         return dict(settings)
@@ -84,8 +88,9 @@ def upgrade_settings(
     upgraded["model"] = ModelSettings(**_MODEL_1).model_dump() | (settings.get("model") or {})
     upgraded["eval"] = _EVAL_1 | (settings.get("eval") or {})
     faults = {"outage_timeout": FaultSettings().outage_timeout} | (settings.get("faults") or {})
-    # That release stored its default as if it had been given.
-    upgraded["faults"] = faults | ({"budget": None} if faults.get("budget") == _BUDGET_1 else {})
+    if faults.get("budget") == _BUDGET_1:  # Version 1 stored its default as if it had been given.
+        faults["budget"] = None
+    upgraded["faults"] = faults
     if upgraded["eval"].get("every_steps") and not settings.get("eval_envs"):
         episodes = upgraded["eval"].get("episodes", EvalSettings().episodes)
         upgraded["eval_envs"] = min(settings.get("envs") or USUAL_ENVS, episodes)
@@ -97,7 +102,8 @@ def upgrade_settings(
 
 def upgrade_run(run: dict[str, Any]) -> dict[str, Any]:
     """Return a `run.msgpack` of format 1 as one of format 2."""
-    # The mean of the last returns was all that a `return` stop needed.
+    # In format 1, a `return` stop needed only the mean of the last returns. "ledger" is the key
+    # under which every format stores the metrics.
     returns = run["ledger"]["recent"].get("episode_return")
     mean = sum(returns) / len(returns) if returns else -math.inf
     target = return_target(run["settings"]["stop"])
@@ -114,6 +120,7 @@ def upgrade_learner(state: dict[str, Any], policy: str) -> dict[str, Any]:
 
 
 def _with_epsilon(moments: dict[str, Any]) -> dict[str, Any]:
+    """Return running moments with format 1's epsilon added to their variance."""
     if isinstance(next(iter(moments.values())), dict):  # By policy.
-        return {name: _with_epsilon(own) for name, own in moments.items()}
+        return {name: _with_epsilon(of_policy) for name, of_policy in moments.items()}
     return moments | {"variance": moments["variance"] + _EPSILON_1}

@@ -18,9 +18,8 @@ from importlib.metadata import packages_distributions, requires
 from pathlib import Path
 from typing import Any
 
-from asyncrl.config import stored_names
 from asyncrl.config.layers import flatten
-from asyncrl.config.names import is_in_current_folder, is_unnamed
+from asyncrl.config.names import BUILT_IN_PATHS, is_in_current_folder, is_unnamed
 from asyncrl.errors import UsageError, one_line
 from asyncrl.files import state_folder
 from asyncrl.secret_values import variables_in
@@ -28,7 +27,9 @@ from asyncrl.secret_values import variables_in
 log = logging.getLogger("asyncrl")
 
 POLICY = "policy"
-"""Beside the names of settings, the class that a checkpoint says is to act."""
+"""The key that stands, among the names of settings, for the policy class in a checkpoint."""
+
+# The stored settings that are used to run a policy, to play it in its env, and to resume training.
 TO_ACT = (POLICY, "model.encoder", "learn")
 TO_PLAY = (*TO_ACT, "env", "wrappers")
 TO_TRAIN = (
@@ -36,11 +37,13 @@ TO_TRAIN = (
     *("replay.factory", "record.writer", "record.dir", "listen", "launcher"),
 )
 
+# For a setting that names code, the setting that holds its arguments.
 _ARGUMENTS = {
     "env": "env_config",
     "eval.env": "eval.env_config",
     "model.encoder": "model.encoder_config",
 }
+# The settings that reach outside the run without naming code, and what each does, in words.
 _ACTIONS = {"record.dir": "write episodes in", "listen": "listen on", "launcher": "launch on"}
 _OWN_ENVS = ("asyncrl.envs.cartpoles:CartPoles",)
 _GYMNASIUMS_CLASS = re.compile(r"gymnasium\.(envs|wrappers)(\.[a-z]\w*)*:\w+")
@@ -48,16 +51,17 @@ _GYMNASIUMS_CLASS = re.compile(r"gymnasium\.(envs|wrappers)(\.[a-z]\w*)*:\w+")
 _ENV_ID = re.compile(r"[A-Za-z]\w*(:[\w/.-]+-v\d+|(\.[A-Za-z]\w*)+_v\d+)")
 _ENV_LIBRARY = re.compile(r"(gymnasium|pettingzoo|ale.py)\b(?!.*extra ==)", re.IGNORECASE)
 
-_accepted: set[str] = set()  # By this process, in case the record can't be written.
+# The entries that this process has accepted, in case the record can't be written.
+_accepted: set[str] = set()
 
 
 @dataclass(frozen=True)
 class _Use:
-    """Something that a stored setting would have done."""
+    """One thing that a stored setting would do, such as import a module or expand a variable."""
 
     setting: str
     what: str
-    """In words, such as `import sim:Robot`."""
+    """What it is in words, such as `import sim:Robot`. The record's entries hash this text."""
     context: Any
     """What it would be done with. Accepting one use accepts no other with another context."""
     module: str | None = None
@@ -82,7 +86,7 @@ def check_trust(
     uses = [use for use in _list_uses(stored, needed) if use.setting not in replaced]
     if "env_config" in given and given["env_config"] is None:
         uses = [use for use in uses if not use.setting.startswith("env_config.")]
-    unknown = [use for use in uses if not _is_recorded(use, run) and not _is_free(use)]
+    unknown = [use for use in uses if not _is_recorded(use, run) and not _needs_no_trust(use)]
     if trust:
         _record(unknown, run)
     elif unknown:
@@ -102,6 +106,7 @@ def record_own_run(run: Path, stored: Mapping[str, Any], policy: str) -> None:
 
 
 def _list_uses(stored: Mapping[str, Any], needed: Collection[str]) -> Iterator[_Use]:
+    """Yield all that the `needed` settings of `stored` would import, expand or reach."""
     for key in needed:
         value = _look_up(stored, key)
         if key in _ACTIONS:
@@ -111,9 +116,9 @@ def _list_uses(stored: Mapping[str, Any], needed: Collection[str]) -> Iterator[_
         arguments_key = _ARGUMENTS.get(key, key)
         arguments = _look_up(stored, arguments_key)
         if key != "learn":
-            for name, own in _list_names(value):
+            for name, inline in _list_names(value):
                 if _imports(key, name):
-                    yield _import_use(key, name, arguments if key in _ARGUMENTS else own)
+                    yield _import_use(key, name, arguments if key in _ARGUMENTS else inline)
         if key == "eval.env" and value is None and isinstance(arguments, Mapping) and arguments:
             yield from _list_inherited_variables(stored, arguments)
         context = [stored.get("algo") if key == "learn" else value, arguments]
@@ -122,18 +127,21 @@ def _list_uses(stored: Mapping[str, Any], needed: Collection[str]) -> Iterator[_
                 yield _Use(setting, f"expand ${{env:{name}}}", context, is_variable=True)
 
 
-def _list_inherited_variables(stored: Mapping[str, Any], own: Mapping[str, Any]) -> Iterator[_Use]:
-    """The evaluation envs get those of `env_config` too, beside their `own` settings."""
+def _list_inherited_variables(
+    stored: Mapping[str, Any], eval_config: Mapping[str, Any]
+) -> Iterator[_Use]:
+    """Yield the variables of `env_config`, which the evaluation envs get beside `eval_config`."""
     config = stored.get("env_config")
     for setting, leaf in flatten({"env_config": config}):
         for name in variables_in(leaf):
             what = f"expand ${{env:{name}}} beside eval.env_config"
-            yield _Use(setting, what, [stored.get("env"), config, own], is_variable=True)
+            yield _Use(setting, what, [stored.get("env"), config, eval_config], is_variable=True)
 
 
 def _look_up(settings: Any, key: str) -> Any:
-    for part in key.split("."):
-        settings = settings.get(part) if isinstance(settings, Mapping) else None
+    """Return a setting by its dotted name, or None."""
+    for name in key.split("."):
+        settings = settings.get(name) if isinstance(settings, Mapping) else None
     return settings
 
 
@@ -143,8 +151,8 @@ def _list_names(value: Any) -> Iterator[tuple[str, Any]]:
         for name, arguments in value.items():
             yield from ((each, arguments) for each, _ in _list_names(name))
     elif isinstance(value, list | tuple | set):
-        for part in value:
-            yield from _list_names(part)
+        for item in value:
+            yield from _list_names(item)
     elif isinstance(value, str) and not is_unnamed(value):
         yield value.strip(), None
 
@@ -153,20 +161,20 @@ def _imports(key: str, name: str) -> bool:
     """Say whether following a name would import a module that it chooses."""
     if ":" in name:
         return True
-    # An env may also be a module or a file. See `zoo.find_module`.
-    is_module = all(part.isidentifier() for part in name.split("."))
+    # An env may also be a module or a file. See `pettingzoo_lookup.find_module`.
+    is_module = all(word.isidentifier() for word in name.split("."))
     is_importable = "." in name or Path(f"{name}.py").is_file()
     return key.endswith("env") and (name.endswith(".py") or (is_module and is_importable))
 
 
 def _import_use(key: str, name: str, arguments: Any) -> _Use:
-    home = name.rpartition(":")[0] or name
-    module = None if home.endswith(".py") else home.partition(".")[0]
+    module_or_file = name.rpartition(":")[0] or name
+    module = None if module_or_file.endswith(".py") else module_or_file.partition(".")[0]
     return _Use(key, f"import {name}", arguments, module)
 
 
-def _is_free(use: _Use) -> bool:
-    """Say whether it is one of our classes or Gymnasium's, or an installed package's env."""
+def _needs_no_trust(use: _Use) -> bool:
+    """Say whether a use imports one of our classes or Gymnasium's, or an installed env."""
     name = use.what.removeprefix("import ")
     if use.module is None or _shadowing_folder(use.module):
         return False
@@ -175,7 +183,7 @@ def _is_free(use: _Use) -> bool:
 
 
 def _is_built_in(name: str) -> bool:
-    is_ours = name in stored_names.PATHS or name in _OWN_ENVS
+    is_ours = name in BUILT_IN_PATHS or name in _OWN_ENVS
     return is_ours or _GYMNASIUMS_CLASS.fullmatch(name) is not None
 
 
@@ -196,7 +204,8 @@ def _shadowing_folder(module: str | None) -> str:
 def _imported_folders(module: str | None) -> set[str]:
     """Return each value that `_shadowing_folder` may have later, for the same code."""
     folders = {"", _shadowing_folder(module)}
-    if imported := sys.modules.get(module or ""):
+    imported = sys.modules.get(module or "")
+    if imported:
         places = getattr(imported, "__path__", None) or [getattr(imported, "__file__", None)]
         folders |= {str(Path(place).parent.resolve()) for place in places if place}
     return folders
@@ -217,11 +226,13 @@ def _keys(use: _Use, run: Path, folder: str) -> list[str]:
 
 
 def _is_recorded(use: _Use, run: Path) -> bool:
+    """Say whether the user has trained with this use, or accepted it."""
     keys = _keys(use, run, _shadowing_folder(use.module))
     return any(str(path) in _accepted or os.path.lexists(path) for path in map(_entry, keys))
 
 
 def _record(uses: list[_Use], run: Path) -> None:
+    """Add `uses` to the user's record. If it can't be written, they hold for this process only."""
     entries = [
         _entry(key)
         for use in uses
@@ -239,4 +250,5 @@ def _record(uses: list[_Use], run: Path) -> None:
 
 
 def _entry(key: str) -> Path:
+    """Return the path of the empty file whose presence records `key`."""
     return state_folder() / "trusted" / key

@@ -1,4 +1,4 @@
-"""Settings as people give them: their forms, their sizes and their secrets."""
+"""Settings as people give them: their forms, their memory limits and their secrets."""
 
 import json
 from urllib.parse import quote, quote_plus
@@ -20,7 +20,8 @@ from tests.simulators import Counting
 SECRET = "s3cret-of-the-simulator"
 
 
-def plan(tmp_path, text):
+def stored_settings(tmp_path, text):
+    """Resolve a file of settings for CartPole, and return them as a run would store them."""
     (tmp_path / "mes réglages.yaml").write_text(f"seed: 0\n{text}", "utf-8")
     layers = SettingLayers(given=[read_config(tmp_path / "mes réglages.yaml")])
     algorithm = find_algorithm(layers.value("algo") or "ppo", stored=False)
@@ -42,7 +43,7 @@ def plan(tmp_path, text):
     ],
 )
 def test_a_setting_as_typed_gives_the_same_run(tmp_path, typed, clean):
-    assert plan(tmp_path, typed) == plan(tmp_path, clean)
+    assert stored_settings(tmp_path, typed) == stored_settings(tmp_path, clean)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +73,7 @@ def test_a_setting_as_typed_gives_the_same_run(tmp_path, typed, clean):
 def test_a_mistake_is_named_with_its_place(tmp_path, monkeypatch, text, complaint):
     monkeypatch.setattr("asyncrl.config.limits.free_memory", lambda: 8 << 30)
     with pytest.raises(asyncrl.UsageError, match=complaint):
-        plan(tmp_path, text)
+        stored_settings(tmp_path, text)
 
 
 @pytest.mark.anyio
@@ -84,6 +85,8 @@ async def test_a_batch_that_cannot_fit_is_refused(tmp_path, monkeypatch):
 
 
 class Guarded(Counting):
+    """An env that needs the secret, and at its first start quotes it in an error."""
+
     def __init__(self, login):
         assert login == {"url": f"sim://{SECRET}@host"}
         if not asyncrl.env_context().restarts:
@@ -92,6 +95,8 @@ class Guarded(Counting):
 
 
 class Licensed(Checker):
+    """An agent that needs the secret, as a setting of its entries."""
+
     class Settings(Checker.Settings):
         key: str = ""
         """What the licence server wants."""
@@ -117,9 +122,9 @@ async def test_a_secret_reaches_the_env_and_the_agent_but_no_file(tmp_path, monk
     assert all(b"${env:KEY}" in files[name] for name in ("config.yaml", "faults.jsonl"))
 
 
-def test_the_listing_has_an_agents_own_settings_and_an_envs_preset():
-    own = {entry.name: entry for entry in list_settings(Component(Licensed, "mine"))}
-    assert own["learn.key"].meaning == "What the licence server wants."
+def test_the_reference_has_an_agents_own_settings_and_an_envs_preset():
+    entries = {entry.name: entry for entry in list_settings(Component(Licensed, "mine"))}
+    assert entries["learn.key"].meaning == "What the licence server wants."
     ppo = list_settings(find_algorithm("ppo", stored=False), find_env("CartPole-v1", stored=False))
     assert {entry.name: entry.default for entry in ppo}["learn.unroll"] == "32"
 

@@ -1,3 +1,5 @@
+"""Settings are read from files and flags as they were meant, and a bad file is explained."""
+
 import json
 
 import pytest
@@ -70,7 +72,7 @@ def test_what_is_written_is_read_back(tmp_path_factory, value):
         ("@home", "@home"),
     ],
 )
-def test_an_assignments_value(text, value):
+def test_an_assignments_value_is_read_as_yaml_or_else_as_text(text, value):
     assert merge(read_assignments("--set", [f"a.b={text}"])) == {"a": {"b": value}}
 
 

@@ -1,5 +1,6 @@
 """A run deletes and overwrites only what it wrote, and no longer needs."""
 
+import copy
 import os
 import shutil
 
@@ -20,10 +21,12 @@ REPLAYED = CHECKED | {"algo": "tests.agents:Replaying", "workers": 0, "env_confi
 
 
 def contents(folder):
+    """Return the bytes of every file within a folder, by its path."""
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def plant(folder, *names):
+def add_users_files(folder, *names):
+    """Write files that are not a run's, and return their contents by path."""
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text('{"seconds": 3, "mine": 1}\n')
@@ -38,25 +41,25 @@ def plant(folder, *names):
     ],
 )
 async def test_another_tools_folder_is_refused_even_with_a_lock_in_it(tmp_path, name):
-    before = plant(tmp_path, name, ".lock")
+    before = add_users_files(tmp_path, name, ".lock")
     with pytest.raises(asyncrl.UsageError, match="is not a run's folder"):
         await asyncrl.train(**SHOP, dir=tmp_path)
     assert contents(tmp_path) == before
 
 
 async def test_a_refused_run_leaves_what_it_found(tmp_path):
-    before = plant(tmp_path, ".lock", "notes.txt", "best/model.zip")
+    before = add_users_files(tmp_path, ".lock", "notes.txt", "best/model.zip")
     with pytest.raises(asyncrl.UsageError, match="unknown argument"):
         await asyncrl.train(**SHOP, env_config={"lenght": 1}, dir=tmp_path)
     assert contents(tmp_path) == before
 
 
 async def test_what_a_user_adds_to_a_run_outlives_its_pruning(tmp_path):
-    own = {"dir": tmp_path, "keep_checkpoints": 1, "replay.capacity": 300}
-    first = await asyncrl.train(**REPLAYED, **own, stop={"steps": 300})
+    settings = {"dir": tmp_path, "keep_checkpoints": 1, "replay.capacity": 300}
+    first = await asyncrl.train(**REPLAYED, **settings, stop={"steps": 300})
     inside = first.checkpoint.relative_to(tmp_path) / "policy.onnx"
     names = "checkpoints/999/model.pt", "checkpoints/.draft/x", "replay/000000.msgpack", inside
-    before = plant(tmp_path, *names, ".config.yaml.draft", "address")
+    before = add_users_files(tmp_path, *names, ".config.yaml.draft", "address")
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write("a note with no newline")
     for _ in range(2):
@@ -100,16 +103,27 @@ async def test_a_run_with_no_checkpoints_is_set_aside_whole(tmp_path):
     assert result.best is None and read_lines(tmp_path / "metrics.jsonl") == [result.metrics]
 
 
-async def test_a_slip_after_a_restore_costs_no_training_and_a_refusal_leaves_no_copy(tmp_path):
-    own = {"restore": tmp_path / "a", "dir": tmp_path / "b", "stop": {"iterations": 5}}
+async def test_a_mistake_after_a_restore_costs_no_training_and_a_refusal_leaves_no_copy(tmp_path):
+    settings = {"restore": tmp_path / "a", "dir": tmp_path / "b", "stop": {"iterations": 5}}
     await asyncrl.train(**SHOP, dir=tmp_path / "a", stop={"iterations": 1}, keep_checkpoints=1)
     with pytest.raises(asyncrl.UsageError, match=r"with the checkpoint from .*lenght"):
-        await asyncrl.train(**own, env_config={"lenght": 1})
+        await asyncrl.train(**settings, env_config={"lenght": 1})
     assert not (tmp_path / "b").exists()
     with pytest.raises(asyncrl.UsageError, match="episodes can't be 0"):
-        async with asyncrl.open_run(**own) as run:
+        async with asyncrl.open_run(**settings) as run:
             await asyncrl.evaluate((await run.wait()).checkpoint, episodes=0)
     assert checkpoints.find(tmp_path / "b").metrics["counts"]["iterations"] >= 5
+
+
+async def test_a_damaged_checkpoint_says_its_remedy_only_if_no_older_one_is_taken(tmp_path, caplog):
+    older = await asyncrl.train(**SHOP, dir=tmp_path, stop={"iterations": 1})
+    newer = await asyncrl.train(dir=tmp_path, stop={"iterations": 30})
+    (newer.checkpoint / "weights.safetensors").write_bytes(b"")
+    with pytest.raises(checkpoints.Damaged, match=r"checksum\. Use an older one\.$") as raised:
+        checkpoints.load(newer.checkpoint)
+    assert str(copy.copy(raised.value)) == str(raised.value)
+    assert checkpoints.locate(tmp_path)[0] == older.checkpoint
+    assert caplog.messages[-1].endswith("weights.safetensors does not match its checksum.")
 
 
 async def test_a_failed_prune_is_no_failed_save(tmp_path, monkeypatch):
@@ -126,15 +140,16 @@ async def test_a_failed_prune_is_no_failed_save(tmp_path, monkeypatch):
 @pytest.mark.parametrize("change", ["env_config", "no more evaluations", "damage", "bit"])
 async def test_a_best_that_no_longer_stands_is_set_aside(tmp_path, change):
     first = await asyncrl.train(**SHOP, **BEST, dir=tmp_path, stop={"iterations": 1})
-    own = {} if change in ("damage", "bit") else {"env_config.length": 2}
-    own |= {"eval.every_steps": None} if change == "no more evaluations" else {}
+    settings = {} if change in ("damage", "bit") else {"env_config.length": 2}
+    if change == "no more evaluations":
+        settings["eval.every_steps"] = None
     if change == "damage":
         (first.best / "weights.safetensors").write_bytes(b"")
     if change == "bit":
         manifest = first.best / "manifest.json"
         manifest.write_text(manifest.read_text().replace('"metrics"', '"metricr"'))
     before = contents(first.best)
-    second = await asyncrl.train(dir=tmp_path, stop={"iterations": 9}, **own)
+    second = await asyncrl.train(dir=tmp_path, stop={"iterations": 9}, **settings)
     [aside] = checkpoints.numbered(tmp_path / "best-1")
     assert sorted(contents(aside).values()) == sorted(before.values())
     score = second.best and checkpoints.metrics_of(second.best)["eval/episode_return"]
@@ -142,9 +157,9 @@ async def test_a_best_that_no_longer_stands_is_set_aside(tmp_path, change):
 
 
 async def test_old_returns_meet_no_stop_rule_and_their_best_checkpoint_is_kept(tmp_path):
-    own = {"dir": tmp_path, "keep_checkpoints": 1, "stop": {"return": 6, "iterations": 200}}
-    first = await asyncrl.train(**SHOP, **own)
-    second = await asyncrl.train(**own, env_config={"length": 2})
+    settings = {"dir": tmp_path, "keep_checkpoints": 1, "stop": {"return": 6, "iterations": 200}}
+    first = await asyncrl.train(**SHOP, **settings)
+    second = await asyncrl.train(**settings, env_config={"length": 2})
     assert (first.reason, second.reason) == ("return", "iterations")
     assert checkpoints.numbered(tmp_path) == [first.checkpoint, second.checkpoint]
     assert checkpoints.best(tmp_path) == second.checkpoint
@@ -164,7 +179,8 @@ async def test_replay_of_another_env_config_is_asked_about(tmp_path, keep):
         return checkpoints.find(tmp_path).replay["buffers"]["training"]["files"]
 
     first = await asyncrl.train(**REPLAYED, dir=tmp_path, stop={"steps": 300})
-    before, old_rows = contents(tmp_path), rows()
+    before = contents(tmp_path)
+    old_rows = rows()
     change = {"env_config.length": 5, "stop": {"steps": first.metrics["env_steps"] + 300}}
     with pytest.raises(asyncrl.UsageError, match=r"replay\.keep=true.*replay\.keep=false"):
         await asyncrl.train(dir=tmp_path, **change)
@@ -176,7 +192,8 @@ async def test_replay_of_another_env_config_is_asked_about(tmp_path, keep):
 
 async def test_a_hand_written_config_is_kept_and_does_not_change_what_is_evaluated(tmp_path):
     await asyncrl.train(**SHOP, dir=tmp_path, stop={"iterations": 1})
-    (tmp_path / "config.yaml").write_text(mine := "# my notes\nseed: 1\n")
+    mine = "# my notes\nseed: 1\n"
+    (tmp_path / "config.yaml").write_text(mine)
     assert (await asyncrl.evaluate(tmp_path, episodes=1)).lengths == [3]
     for iterations in (5, 9):
         await asyncrl.train(**SHOP, dir=tmp_path, stop={"iterations": iterations})
@@ -184,9 +201,9 @@ async def test_a_hand_written_config_is_kept_and_does_not_change_what_is_evaluat
 
 
 async def test_nan_in_env_config_is_no_change(tmp_path):
-    own = SHOP | BEST | {"env_config.breaks_at": float("nan"), "dir": tmp_path}
+    settings = SHOP | BEST | {"env_config.breaks_at": float("nan"), "dir": tmp_path}
     for iterations in (1, 9):
-        await asyncrl.train(**own, stop={"iterations": iterations})
+        await asyncrl.train(**settings, stop={"iterations": iterations})
     assert checkpoints.find(tmp_path).env_changes == 0 and not (tmp_path / "best-1").exists()
 
 

@@ -1,4 +1,4 @@
-"""Drive one folder through a seeded, random life, and hold it to a model of what must survive."""
+"""Put one folder through a seeded, random series of events, and check what must survive them."""
 
 import json
 import random
@@ -28,8 +28,8 @@ USERS_NAMES = (
 )
 
 
-class Market(Shop):
-    """Pays the action, times `odds`. Its port changes nothing."""
+class PaysTheAction(Shop):
+    """An env whose reward is the action times `odds`. Its port changes nothing."""
 
     def __init__(self, odds=1, port=0):
         super().__init__(length=2, actions=spaces.Discrete(1000))
@@ -40,8 +40,8 @@ class Market(Shop):
         return observation, float(self.odds * action), *rest
 
 
-class Moody(Clerk):
-    """Gets better and worse as it learns."""
+class Erratic(Clerk):
+    """An agent that gets better and worse as it learns."""
 
     def act(self, rows, state, explore):
         return Decision(np.full(len(rows.streams), self.action))
@@ -50,14 +50,19 @@ class Moody(Clerk):
         self.action = weights["lessons"] * 7919 % 1000
 
 
-class Life:
-    """Each public method is one event. The attributes are the model."""
+class FolderModel:
+    """A run's folder, and a model of what must survive in it.
+
+    Each public method but `check` is one event. The attributes are the model.
+    """
 
     def __init__(self, root, seed):
-        self.rng, self.run, self.donor = random.Random(seed), root / "run", root / "donor"
+        self.rng = random.Random(seed)
+        self.run = root / "run"
+        self.other_run = root / "other_run"
         self.settings = {
-            "env": f"{__file__}:Market",
-            "algo": f"{__file__}:Moody",
+            "env": f"{__file__}:PaysTheAction",
+            "algo": f"{__file__}:Erratic",
             "env_config": {"odds": 1, "port": 0},
             "seed": 1,
             "stop": {"iterations": 1e9},
@@ -69,10 +74,10 @@ class Life:
         }
         self.users_files = {}
         self.notes = []
-        self.records = {}  # By env_config: the best score that was ever in best/.
+        self.best_ever = {}  # By env_config: the best score that was ever in best/.
         self.outcomes = Counter()
-        donor = self.settings | {"dir": self.donor, "stop": {"iterations": 9}}
-        anyio.run(partial(asyncrl.train, **donor))
+        to_restore = self.settings | {"dir": self.other_run, "stop": {"iterations": 9}}
+        anyio.run(partial(asyncrl.train, **to_restore))
 
     def train(self, **more):
         try:
@@ -85,21 +90,23 @@ class Life:
         shown = read_config(self.run / "config.yaml").values["env_config"]
         for path in checkpoints.numbered(self.run / "best"):
             assert checkpoints.load(path).settings["env_config"] == shown
-        last, saved = self._rows()[-1], checkpoints.find(self.run).metrics["counts"]
+        last = self._rows()[-1]
+        saved = checkpoints.find(self.run).metrics["counts"]
         assert last["iterations"] == saved["iterations"] and shown == self.settings["env_config"]
 
     def restore(self):
-        self.train(restore=self.donor)
+        self.train(restore=self.other_run)
 
     def kill(self):
         settings = self.settings | {"every": {"log": 0.005, "save": self.rng.choice([0.001, 99])}}
         status = self.run / "status.json"
+        goal = self.rng.choice([0, 1, 200])
         with launch("train", *flags(settings), "--dir", self.run) as process:
 
-            def has_gone_far_enough(goal=self.rng.choice([0, 1, 200])):  # noqa: B008
+            def has_gone_far_enough():
                 with suppress(FileNotFoundError):
-                    own = json.loads(status.read_text())
-                    return own["pid"] == process.pid and own["metrics"]["iterations"] >= goal
+                    shown = json.loads(status.read_text())
+                    return shown["pid"] == process.pid and shown["metrics"]["iterations"] >= goal
 
             wait_until(lambda: process.poll() is not None or has_gone_far_enough())
             self.outcomes["killed" if process.poll() is None else "refused"] += 1
@@ -113,7 +120,7 @@ class Life:
         paths = checkpoints.numbered(self.run / self.rng.choice([".", "best"]))
         for path in paths[-1:]:
             (path / self.rng.choice(["manifest.json", "weights.safetensors"])).write_bytes(b"{")
-            self.records = self._best_scores()
+            self.best_ever = self._best_scores()
 
     def remove_checkpoints(self):
         for path in checkpoints.numbered(self.run):
@@ -127,7 +134,7 @@ class Life:
             path.write_bytes(self.users_files.setdefault(path, self.rng.randbytes(9)))
 
     def add_users_note(self):
-        """In a checkpoint, and in the metrics. These may move along with what they are in."""
+        """Add a note to a checkpoint and to the metrics. It may move along with what it is in."""
         note = f"note {self.rng.random()}\n"
         for path in checkpoints.numbered(self.run)[-1:]:
             for file in (path / "notes.md", self.run / "metrics.jsonl"):
@@ -136,13 +143,14 @@ class Life:
                 self.notes.append((file.name, note))
 
     def check(self):
+        """Assert that the user's files, each env's best score and a single history are intact."""
         for path, data in self.users_files.items():
             assert path.read_bytes() == data
         for name, note in self.notes:
             assert any(note in path.read_text() for path in self.run.rglob(name))
         scores = self._best_scores()
-        assert all(scores.get(env, -1) >= record for env, record in self.records.items())
-        self.records = scores
+        assert all(scores.get(env, -1) >= record for env, record in self.best_ever.items())
+        self.best_ever = scores
         for before, after in pairwise(self._rows()):
             assert all(before[key] <= after[key] for key in ("seconds", "env_steps", "iterations"))
 
@@ -168,26 +176,26 @@ class Life:
 
 
 WEIGHTS = {
-    Life.train: 6,
-    Life.kill: 3,
-    Life.change_settings: 3,
-    Life.restore: 2,
-    Life.damage: 2,
-    Life.remove_checkpoints: 2,
-    Life.add_users_file: 3,
-    Life.add_users_note: 1,
+    FolderModel.train: 6,
+    FolderModel.kill: 3,
+    FolderModel.change_settings: 3,
+    FolderModel.restore: 2,
+    FolderModel.damage: 2,
+    FolderModel.remove_checkpoints: 2,
+    FolderModel.add_users_file: 3,
+    FolderModel.add_users_note: 1,
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
-def test_no_life_of_a_folder_costs_a_users_file_a_best_policy_or_its_one_history(tmp_path, seed):
-    life = Life(tmp_path, seed)
+def test_no_series_of_events_costs_a_users_file_a_best_policy_or_its_one_history(tmp_path, seed):
+    model = FolderModel(tmp_path, seed)
     events = [event for event, count in WEIGHTS.items() for _ in range(2 * count)]
-    life.rng.shuffle(events)
+    model.rng.shuffle(events)
     for event in events:
         print(event.__name__)
-        event(life)
-        life.check()
-    assert life.outcomes["trained"] and life.outcomes["killed"]
-    assert life.records and life.users_files
+        event(model)
+        model.check()
+    assert model.outcomes["trained"] and model.outcomes["killed"]
+    assert model.best_ever and model.users_files

@@ -1,4 +1,7 @@
-"""Folders that earlier releases wrote. Never change one: add another when a format changes."""
+"""Folders that earlier releases wrote can still be shown, played and resumed.
+
+Never change one of those fixtures: add another when a format changes.
+"""
 
 import json
 import shutil
@@ -26,7 +29,8 @@ def folder(request, tmp_path):
 def test_an_old_run_is_shown_played_and_resumed(folder):
     assert "met its stop rule" in call("status", folder)[0]
     assert anyio.run(asyncrl.evaluate, folder).mean_return >= 450
-    rows, before = read_lines(folder / "metrics.jsonl"), checkpoints.find(folder).snapshot.state
+    rows = read_lines(folder / "metrics.jsonl")
+    before = checkpoints.find(folder).snapshot.state
     stop = {"iterations": rows[-1]["iterations"] + 1}
     result = anyio.run(lambda: asyncrl.train(dir=folder, stop=stop))
     after = checkpoints.find(folder).snapshot.state
@@ -66,7 +70,8 @@ def test_it_resumes_with_the_old_values_written_in(tmp_path, fixture, learn, cap
 
 def test_an_old_replay_comes_back_whole(tmp_path):
     folder = shutil.copytree(ROOT / "tests/fixtures/replay-format-1", tmp_path / "run")
-    before, restored = checkpoints.find(folder), []
+    before = checkpoints.find(folder)
+    restored = []
     old = before.replay["buffers"]["training"]
 
     class Watched(Buffer):
@@ -90,10 +95,10 @@ def test_a_newer_format_asks_for_an_upgrade(folder):
         asyncrl.load_policy(folder)
 
 
-def test_an_old_runs_weights_are_lent_with_its_treatment_of_inputs(tmp_path):
-    own = {"env": Everything, "model.hidden": [2], "workers": 0, "stop.iterations": 1}
-    own |= {"init.run": ROOT / "tests/fixtures/defaults-format-1", "learn.unroll": 4}
-    anyio.run(partial(asyncrl.train, dir=tmp_path, **own))
+def test_a_warm_start_from_an_old_run_takes_its_treatment_of_inputs(tmp_path):
+    settings = {"env": Everything, "model.hidden": [2], "workers": 0, "stop.iterations": 1}
+    settings |= {"init.run": ROOT / "tests/fixtures/defaults-format-1", "learn.unroll": 4}
+    anyio.run(partial(asyncrl.train, dir=tmp_path, **settings))
     assert read_config(tmp_path / "config.yaml").values["model"]["max_bound"] == 1e6
 
 
@@ -103,7 +108,7 @@ def test_an_old_run_keeps_a_budget_that_it_was_given_and_the_copies_that_it_eval
     assert (upgraded["faults"]["budget"], upgraded["eval_envs"]) == (1000, 8)
 
 
-def test_built_in_classes_that_were_stored_by_path_get_their_registry_names(tmp_path):
+def test_built_in_classes_that_were_stored_by_path_get_their_stable_names(tmp_path):
     folder = shutil.copytree(ROOT / "tests/fixtures/run-format-1", tmp_path / "run")
     assert checkpoints.find(folder).policy == "asyncrl:DensePolicy"
     old = {
@@ -120,9 +125,9 @@ def test_built_in_classes_that_were_stored_by_path_get_their_registry_names(tmp_
 
 
 def test_a_run_stores_no_path_into_this_package(tmp_path):
-    own = {"env": "CartPole-v1", "algo": "dqn", "workers": 0, "replay.factory": Buffer}
-    own |= {"wrappers": [asyncrl.TimeLimit], "stop.steps": 10, "dir": tmp_path}
-    result = anyio.run(partial(asyncrl.train, **own))
+    settings = {"env": "CartPole-v1", "algo": "dqn", "workers": 0, "replay.factory": Buffer}
+    settings |= {"wrappers": [asyncrl.TimeLimit], "stop.steps": 10, "dir": tmp_path}
+    result = anyio.run(partial(asyncrl.train, **settings))
     for path in (tmp_path / "config.yaml", result.checkpoint / "run.msgpack"):
         assert b"asyncrl." not in path.read_bytes() and b"asyncrl:Buffer" in path.read_bytes()
     anyio.run(partial(asyncrl.train, dir=tmp_path, stop={"steps": result.metrics["env_steps"] + 1}))

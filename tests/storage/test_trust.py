@@ -20,6 +20,7 @@ MINE = {"env": Shop, "env_config.length": 3, "algo": Clerk, "workers": 0}
 
 @pytest.fixture
 def as_another_user(tmp_path_factory, monkeypatch):
+    """Return a function that switches to an empty record of trusted runs."""
     return lambda: monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
 
 
@@ -31,7 +32,8 @@ def theirs(tmp_path):
     sys.modules.pop("bait", None)
 
 
-def doctor(run, policy=None, **changes):
+def tamper_with(run, policy=None, **changes):
+    """Change the settings and the policy's name that a run has stored."""
     checkpoint = checkpoints.find(run)
     settings = dict(checkpoint.settings)
     for key, value in changes.items():
@@ -43,6 +45,8 @@ def doctor(run, policy=None, **changes):
 
 
 def enter(opening):
+    """Enter an async context manager, and leave it at once."""
+
     async def run():
         async with opening:
             pass
@@ -61,6 +65,7 @@ OPENERS = {
     "resume": lambda run: enter(asyncrl.open_run(dir=run)),
     "restore": lambda run: enter(asyncrl.open_run(restore=run, dir=run.parent / "new")),
 }
+# The openers that resume training, that build the env, that apply wrappers, and that only act.
 TRAIN = ["resume", "restore"]
 PLAY = ["evaluate", "evaluator", *TRAIN]
 WRAP = ["deployment", "loaded deployment", "server", *PLAY]
@@ -93,7 +98,7 @@ def test_each_way_in_lists_what_would_run_and_runs_none_of_it(
     theirs, monkeypatch, changes, openers
 ):
     monkeypatch.chdir(theirs.parent)
-    doctor(theirs, **changes | {"trust": True})
+    tamper_with(theirs, **changes | {"trust": True})
     for name in openers:
         with pytest.raises(asyncrl.UsageError, match=r"would:\n  \w[^\n]*bait[^\n]*\nIf you trust"):
             OPENERS[name](theirs)
@@ -102,9 +107,14 @@ def test_each_way_in_lists_what_would_run_and_runs_none_of_it(
 
 @pytest.mark.anyio
 async def test_an_opponent_is_checked_too(theirs, tmp_path):
-    own = {"env": "pettingzoo.classic.tictactoe_v3", "envs": 1, "workers": 0, "learn.unroll": 8}
-    await asyncrl.train(**own, dir=tmp_path / "mine", stop={"iterations": 1})
-    doctor(theirs, policy=f"{tmp_path}/bait.py:P")
+    settings = {
+        "env": "pettingzoo.classic.tictactoe_v3",
+        "envs": 1,
+        "workers": 0,
+        "learn.unroll": 8,
+    }
+    await asyncrl.train(**settings, dir=tmp_path / "mine", stop={"iterations": 1})
+    tamper_with(theirs, policy=f"{tmp_path}/bait.py:P")
     with pytest.raises(asyncrl.UsageError, match=r"import .*bait\.py:P"):
         await asyncrl.evaluate(tmp_path / "mine", against=theirs)
     assert not (tmp_path / "ran").exists()
@@ -181,8 +191,8 @@ def test_a_module_in_the_current_folder_does_not_pass_for_an_accepted_one(tmp_pa
 @pytest.mark.anyio
 async def test_a_guest_expands_only_the_variables_that_it_names(tmp_path, monkeypatch):
     monkeypatch.setenv("HOW", "raise")
-    own = {"env": "tests.simulators:Flaky", "env_config": {"how": "${env:HOW}", "lives": 0}}
-    async with open_guests() as guests, asyncrl.open_run(**HEAD | own, dir=tmp_path) as run:
+    settings = {"env": "tests.simulators:Flaky", "env_config": {"how": "${env:HOW}", "lives": 0}}
+    async with open_guests() as guests, asyncrl.open_run(**HEAD | settings, dir=tmp_path) as run:
         with pytest.raises(asyncrl.UsageError, match="--allow-env HOW"):
             await asyncrl.join(run.address, token=run.token, workers=0, allow_env="OTHER")
         guests.start(run, allow_env=["HOW"])
