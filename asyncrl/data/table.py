@@ -81,8 +81,8 @@ class UnrollTable:
         """Complete the newest row of each slot with what the policy chose."""
         cursor = self._cursor[slots]
         if self._has_memory:
-            self._state = tree_map(_able_to_hold, self._state, decision.state)
-            self._opening_state = tree_map(_able_to_hold, self._opening_state, decision.state)
+            self._state = tree_map(widen_dtype, self._state, decision.state)
+            self._opening_state = tree_map(widen_dtype, self._opening_state, decision.state)
         values: dict[str, Tree] = {
             "action": decision.action,
             "extras": decision.extras,
@@ -125,7 +125,7 @@ def _cells(cursor: Array, slots: Array) -> tuple[int, slice] | tuple[Array, Arra
     return cursor, slots
 
 
-def _able_to_hold(column: Array, values: Array) -> Array:
+def widen_dtype(column: Array, values: Array) -> Array:
     """Return `column`, converted if its dtype is of a kind that can't hold `values`.
 
     A memory may begin as whole numbers, and go on in fractions.

@@ -10,6 +10,7 @@ from asyncrl.actors import Actor
 from asyncrl.concurrency import Bell
 from asyncrl.data import Decision, Policy, Rows
 from asyncrl.data.spaces import Space
+from asyncrl.data.table import widen_dtype
 from asyncrl.data.trees import Array, Tree, as_array, tree_get, tree_map, tree_put
 from asyncrl.deploy.messages import Observation
 from asyncrl.envs.validation import Actions
@@ -95,17 +96,10 @@ class ServedPolicy:
 
     def _answer(self, streams: Array, decision: Decision) -> None:
         if self._has_memory:
-            self._memory = tree_map(_widen_dtype, self._memory, decision.state)
+            self._memory = tree_map(widen_dtype, self._memory, decision.state)
             tree_put(self._memory, streams, decision.state)
         actions = self._actions.split(decision.action)
         for row, (stream, action) in enumerate(zip(streams.tolist(), actions, strict=True)):
             del self._observations[stream]
             on_action = self._callbacks.pop(stream)
             on_action(action, decision.events, row)
-
-
-def _widen_dtype(column: Array, values: Array) -> Array:
-    """Return `column` in a dtype that holds `values`. A memory may begin as whole numbers."""
-    if np.can_cast(values.dtype, column.dtype, "same_kind"):
-        return column
-    return column.astype(values.dtype)

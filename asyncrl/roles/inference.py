@@ -48,10 +48,8 @@ from asyncrl.roles.utilisation import report_utilisation
 from asyncrl.stats.utilisation import INFERENCE_BATCH, INFERENCE_BUSY, Utilisation
 from asyncrl.wire import Link, LinkBroken, Outbox, Service, Switchboard
 
-__all__ = ["Batching", "InferenceSpec", "run_inference"]
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class InferenceSpec:
     """All that an inference server is built from."""
 

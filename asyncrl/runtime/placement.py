@@ -17,7 +17,8 @@ from asyncrl.envs.spec import EnvGroupSpec
 from asyncrl.errors import UsageError
 from asyncrl.replay.source import SourceTraits
 from asyncrl.roles import RoleFunction
-from asyncrl.roles.inference import Batching, InferenceSpec, run_inference
+from asyncrl.roles.batching import Batching
+from asyncrl.roles.inference import InferenceSpec, run_inference
 from asyncrl.roles.messages import ACTIONS, EVAL_ACTIONS, EVAL_UNROLLS, UNROLLS
 from asyncrl.roles.worker import ColocatedActor, WorkerSpec
 from asyncrl.runtime.system import Role, env_budget
