@@ -4,7 +4,7 @@ import shutil
 import textwrap
 from collections.abc import Sequence
 
-from asyncrl.config.layers import _FROM_STABLE_BASELINES
+from asyncrl.config.layers import suggest_synonym
 from asyncrl.config.reference import list_settings
 from asyncrl.config.registry import find_algorithm, find_env
 from asyncrl.errors import UsageError, suggest
@@ -22,7 +22,8 @@ def describe_settings(algo: str, env: str | None, wanted: Sequence[str]) -> str:
         matching = [entry for entry in entries if f".{name}." in f".{entry.name}."]
         if not matching:
             known = {part for entry in entries for part in (entry.name, *entry.name.split("."))}
-            raise UsageError(f"{algo} has no setting or section '{name}'. {_hint(name, known)}")
+            hint = suggest_synonym(name, known) or suggest(name, known)
+            raise UsageError(f"{algo} has no setting or section '{name}'. {hint}")
         chosen += matching
     width = min(shutil.get_terminal_size().columns, 100)
     indent = " " * 4
@@ -33,12 +34,3 @@ def describe_settings(algo: str, env: str | None, wanted: Sequence[str]) -> str:
             entry.meaning, width, initial_indent=indent, subsequent_indent=indent
         )
     return "\n".join(lines)
-
-
-def _hint(name: str, known: set[str]) -> str:
-    """Suggest our name for a setting of Stable-Baselines3, or else a similar name."""
-    synonyms = _FROM_STABLE_BASELINES.get(name.rpartition(".")[2])
-    if not synonyms:
-        return suggest(name, known)
-    ours = next((synonym for synonym in synonyms if synonym in known), synonyms[0])
-    return f"Did you mean '{ours}'?"

@@ -85,9 +85,7 @@ class Session:
                 observation = _add_mask(observation, info[MASK])
             batch = self._copy_bare(observation)
         except BadValue as error:
-            raise UsageError(
-                f"the policy was given {str(error).removeprefix('returned ')}"
-            ) from None
+            raise UsageError(f"the policy was given {error.value}") from None
         if not self._loop:
             observation = batch
         elif self._is_numeric:  # Wrappers take one value, and an env's own objects as they are.

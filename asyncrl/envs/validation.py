@@ -24,6 +24,23 @@ class BadValue(Exception):
     ended_episode = False
     """Whether it came from a step that said that its episode was over."""
 
+    @property
+    def value(self) -> str:
+        """What was wrong, without the verb, for when the value came from a caller and no env."""
+        return str(self).removeprefix("returned ")
+
+
+class WrongShape(BadValue):
+    """An env returned an array of another shape than it should."""
+
+
+class NotOneReward(BadValue):
+    """An env returned a reward that is not one number."""
+
+
+class OldInterface(BadValue):
+    """An env's `reset` or `step` returned what those of Gym did, before Gymnasium."""
+
 
 class NotFinite(BadValue):
     """An env returned NaN or an infinity. That may be bad luck, and no mistake in its code."""
@@ -154,7 +171,7 @@ class _Column:
             raise BadValue(f"returned {self._description} that is not numeric: {value!r:.80}")
         if array.shape != self._shape:
             if array.squeeze().shape != tuple(size for size in self._shape if size != 1):
-                raise BadValue(
+                raise WrongShape(
                     f"returned {self._description} of shape {array.shape}, "
                     f"but its space says {self._shape}"
                 )
@@ -283,7 +300,7 @@ def as_batch(value: Any, count: int, what: str) -> Array:
     """Return a vector env's value as an array with an entry for each of its `count` envs."""
     values = as_array(value)
     if values.shape[:1] != (count,):
-        raise BadValue(f"returned {what} of shape {values.shape}, but it holds {count} envs")
+        raise WrongShape(f"returned {what} of shape {values.shape}, but it holds {count} envs")
     return values
 
 
@@ -295,20 +312,20 @@ def as_reward(value: Any) -> float:
         text = f"returned a reward that is not one number: {value!r:.80}"
         if isinstance(value, list | tuple | np.ndarray):
             text += ". To add them up, use --set 'wrappers=[SumRewards]'"
-        raise BadValue(text) from None
+        raise NotOneReward(text) from None
 
 
 def reset_values(result: Any) -> Any:
     """Return the result of an env's `reset`, or raise `BadValue` if it is not a pair."""
     if not (isinstance(result, tuple | list) and len(result) == 2):
-        raise BadValue("must return (observation, info) from reset, as Gymnasium envs do")
+        raise OldInterface("must return (observation, info) from reset, as Gymnasium envs do")
     return result
 
 
 def step_values(result: Any) -> Any:
     """Return the result of an env's `step`, or raise `BadValue` if it is not five values."""
     if len(result) != 5:
-        raise BadValue(
+        raise OldInterface(
             f"returned {len(result)} values from step, where Gymnasium envs return "
             "(observation, reward, terminated, truncated, info)"
         )

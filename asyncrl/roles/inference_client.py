@@ -40,7 +40,7 @@ class InferenceClient:
         self._outbox: Outbox[FromWorker] = Outbox()
         self._link_scope = anyio.CancelScope()
 
-    async def trade(self, link: Link[FromWorker, ToWorker]) -> None:
+    async def run(self, link: Link[FromWorker, ToWorker]) -> None:
         """Send rows over `link` and carry out the answers, until it breaks or must be replaced."""
         group = self._group
         self._begin_link()

@@ -104,7 +104,7 @@ async def run_worker(spec: WorkerSpec, heartbeat: Heartbeat, board: Switchboard)
         async with open_tasks() as tasks:
             tasks.start_soon(board.stay_linked, REPORTS, worker.stats.run)
             tasks.start_soon(board.stay_linked, ENVS, answer)
-            tasks.start_soon(board.stay_linked, spec.actions, worker.inference_client.trade)
+            tasks.start_soon(board.stay_linked, spec.actions, worker.inference_client.run)
             await worker.supervise()
     finally:
         await worker.stats.send_last(board)

@@ -190,7 +190,7 @@ class _Predictor:
         try:
             observation = self._copy(observation)
         except BadValue as error:
-            raise UsageError(f"predict was given {str(error).removeprefix('returned ')}") from None
+            raise UsageError(f"predict was given {error.value}") from None
         false = np.zeros(1, bool)
         rows = Rows(
             streams=np.zeros(1, np.int64),

@@ -25,7 +25,14 @@ from asyncrl.data.spaces import MASK, Spaces, has_mask, leaves
 from asyncrl.data.trees import Tree, follow, path_name
 from asyncrl.envs.masks import METHOD, count_options
 from asyncrl.envs.proxy_wrappers import takes_turns
-from asyncrl.envs.validation import BadValue, LossyCast, NotFinite
+from asyncrl.envs.validation import (
+    BadValue,
+    LossyCast,
+    NotFinite,
+    NotOneReward,
+    OldInterface,
+    WrongShape,
+)
 from asyncrl.stats.faults import Fault
 from asyncrl.wire import message
 
@@ -56,11 +63,10 @@ _OLD_INTERFACE = (
     "That is Gym's old interface. Define reset(self, *, seed=None, options=None) to return "
     "(observation, info), and have step return (observation, reward, terminated, truncated, info)."
 )
-# A plain `BadValue` has only its text, so its remedy is chosen by a phrase in that.
-_REMEDIES_BY_PHRASE = {
-    "Gymnasium envs": _OLD_INTERFACE,
-    "reward that is not": "A learner needs one number. SumRewards can also take weights.",
-    "shape": "Make observation_space's shape that of what is returned.",
+_REMEDIES: dict[type[BadValue], str] = {
+    OldInterface: _OLD_INTERFACE,
+    NotOneReward: "A learner needs one number. SumRewards can also take weights.",
+    WrongShape: "Make observation_space's shape that of what is returned.",
 }
 
 
@@ -102,10 +108,7 @@ def _remedy_for_bad_value(error: BadValue) -> str:
         return (
             "Look for a division by zero. If the state can blow up, end the episode before it does."
         )
-    for phrase, remedy in _REMEDIES_BY_PHRASE.items():
-        if phrase in str(error):
-            return remedy
-    return "Make it agree with its spaces."
+    return _REMEDIES.get(type(error), "Make it agree with its spaces.")
 
 
 def _telling_frame(error: Exception) -> traceback.FrameSummary | None:

@@ -14,7 +14,7 @@ import asyncrl
 from asyncrl.data.episode_files import EpisodeFolder
 from asyncrl.data.spaces import Spaces
 from asyncrl.envs import recorder
-from tests.deploy.worlds import Weather
+from tests.deploy.envs import Weather
 from tests.runs import ROOT, in_turn, on_asyncio, on_trio, read_lines
 from tests.shops import HEADS, Clerk, Errand, FullDisk, Shop, SlowShop
 

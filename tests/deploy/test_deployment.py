@@ -13,7 +13,7 @@ from gymnasium import spaces
 import asyncrl
 from asyncrl.data import Decision, Rows
 from asyncrl.data.trees import tree_map
-from tests.deploy.worlds import Smoothed, Weather, env_loop, train
+from tests.deploy.envs import Smoothed, Weather, env_loop, train
 from tests.runs import ROOT
 from tests.shops import Clerk, Doubled, HiddenSteps, Shop
 

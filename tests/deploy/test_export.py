@@ -6,7 +6,7 @@ import pytest
 
 import asyncrl
 from asyncrl.data.trees import path_name, tree_leaves
-from tests.deploy.worlds import Weather, train
+from tests.deploy.envs import Weather, train
 from tests.runs import ROOT, call
 from tests.shops import Clerk, Errand, Shop
 from tests.tasks import Spot

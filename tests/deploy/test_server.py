@@ -25,7 +25,7 @@ from asyncrl.storage import checkpoints
 from asyncrl.wire import handshake
 from asyncrl.wire.addresses import Address
 from asyncrl.wire.credentials import client_credentials
-from tests.deploy.worlds import Smoothed, Weather, env_loop, train
+from tests.deploy.envs import Smoothed, Weather, env_loop, train
 from tests.runs import ROOT, call, launch
 from tests.shops import Clerk, Shop
 from tests.waiting import until
