@@ -67,7 +67,9 @@ __all__ = [
 ]
 
 # Each name is imported at its first use, so that `asyncrl --help` and workers start quickly.
-_HOMES = {
+_NAMES_BY_MODULE = {
+    "cluster.guest": ("join",),
+    "cluster.pool": ("open_pool",),
     "data.dataset": ("EpisodeDataset",),
     "data.episode_files": ("read_episodes",),
     "data.episodes": ("Episode", "Recording", "to_columns"),
@@ -78,26 +80,25 @@ _HOMES = {
     "envs.context": ("RestartEnv", "env_context"),
     "envs.wrappers": ("DiscretizeHeads", "SplitHead", "SumRewards", "TimeLimit"),
     "errors": ("CallFailed", "RunFailed", "UsageError"),
-    "cluster.guest": ("join",),
     "nets.uniform": ("RandomPolicy",),
     "rollouts.evaluate": ("evaluate", "open_evaluator"),
     "rollouts.evaluator": ("Scores",),
-    "storage.load_policy": ("load_policy",),
-    "training.train": ("Result", "Run", "open_run", "train"),
-    "tools.watch": ("watch",),
     "rollouts.opening": ("open_sampler",),
-    "cluster.pool": ("open_pool",),
     "rollouts.pool": ("Pool",),
     "rollouts.sampler": ("Sampler",),
     "stats.journal": ("emit",),
+    "storage.load_policy": ("load_policy",),
+    "tools.watch": ("watch",),
+    "training.train": ("Result", "Run", "open_run", "train"),
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        for home, names in _HOMES.items():
+        for module, names in _NAMES_BY_MODULE.items():
             if name in names:
-                value = globals()[name] = getattr(import_module(f"asyncrl.{home}"), name)
+                value = getattr(import_module(f"asyncrl.{module}"), name)
+                globals()[name] = value  # The next use then finds it directly.
                 return value
         raise AttributeError(f"module 'asyncrl' has no attribute '{name}'")
 

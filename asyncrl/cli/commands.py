@@ -4,7 +4,7 @@ import json
 import math
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -19,16 +19,19 @@ from asyncrl.cluster.guest import start_guest
 from asyncrl.config.layers import Layer
 from asyncrl.data.scores import Score
 from asyncrl.deploy.server import start_server
-from asyncrl.rollouts.evaluate import Request, play
+from asyncrl.rollouts.evaluate import Request, run_evaluation
+from asyncrl.rollouts.evaluator import Scores
 from asyncrl.training.progress import describe_end, describe_statistics
 from asyncrl.training.train import Run, keeping_copies_apart, start_run
 from asyncrl.wire.addresses import Address
 
 UNFINISHED = 75
+"""The exit status of a run that met its time limit, and is to be resumed."""
 
 
 def run_train(layers: Sequence[Layer]) -> int:
-    runs: list[Run] = []
+    """Train, showing progress, and print how the run ended, even if it was interrupted."""
+    runs: list[Run] = []  # The newest run, once one has started.
 
     async def train(given: Sequence[Layer]) -> int:
         async with start_run(given) as run:
@@ -48,6 +51,8 @@ def run_train(layers: Sequence[Layer]) -> int:
 
 
 def run_join(address: str, layers: Sequence[Layer]) -> int:
+    """Work as a guest of the head at `address`, until the head is done."""
+
     async def join() -> int:
         await start_guest(address, None, layers)
         return 0
@@ -57,6 +62,7 @@ def run_join(address: str, layers: Sequence[Layer]) -> int:
 
 
 def run_evaluate(source: Path, layers: Sequence[Layer], request: Request, *, as_json: bool) -> int:
+    """Evaluate a checkpoint, and print each score and then a summary; or one JSON object alone."""
     numbers = count(1)
 
     def on_score(score: Score) -> None:
@@ -69,32 +75,10 @@ def run_evaluate(source: Path, layers: Sequence[Layer], request: Request, *, as_
         print(text, file=sys.stderr, flush=True)
 
     async def evaluate() -> int:
-        scores = await play(source, layers, request, on_score, on_progress)
-        returns, mean = scores.returns, scores.mean_return
-        if as_json:
-            summary = {
-                name: value for name, value in vars(scores).items() if value not in (None, {})
-            }
-            summary["mean_return"] = mean if math.isfinite(mean) else None
-            console.print_figures(json.dumps(summary))
-        elif returns:
-            console.print_figures(
-                f"Mean return: {_decimal(mean)} (episodes {len(returns)}, "
-                f"std {_decimal(pstdev(returns))}, min {_decimal(min(returns))}, "
-                f"max {_decimal(max(returns))})"
-            )
-            if scores.crashed:
-                console.print_figures(
-                    f"Crashed: {scores.crashed} of those {len(returns)}. Each counts what it had "
-                    "earned, or the worst finished return if that is lower."
-                )
-            if request.against:
-                console.print_figures(
-                    f"Wins {scores.wins}, draws {scores.draws}, losses {scores.losses}"
-                )
-        else:
-            console.print_figures(f"No episode finished within {request.steps} steps.")
-        if not as_json and (line := describe_statistics(scores.statistics, len(scores.statistics))):
+        scores = await run_evaluation(
+            source, layers, request, on_score=on_score, on_progress=on_progress
+        )
+        for line in [_as_json(scores)] if as_json else _summarize(scores, request):
             console.print_figures(line)
         return 0
 
@@ -103,6 +87,8 @@ def run_evaluate(source: Path, layers: Sequence[Layer], request: Request, *, as_
 
 
 def run_serve(source: Path, layers: Sequence[Layer]) -> int:
+    """Serve a checkpoint's policy until interrupted."""
+
     async def serve() -> int:
         async with start_server(source, layers) as server:
             console.print_figures(f"serving {server.checkpoint} on {Address(*server.address)}")
@@ -111,6 +97,36 @@ def run_serve(source: Path, layers: Sequence[Layer]) -> int:
 
     with open_console() as console:
         return run_interruptibly(serve)
+
+
+def _as_json(scores: Scores) -> str:
+    """Return the scores and their mean as JSON, without the fields that don't apply."""
+    fields = {name: value for name, value in vars(scores).items() if value not in (None, {})}
+    fields["mean_return"] = scores.mean_return if math.isfinite(scores.mean_return) else None
+    return json.dumps(fields)
+
+
+def _summarize(scores: Scores, request: Request) -> Iterator[str]:
+    """Yield the lines that are printed at the end of an evaluation."""
+    returns = scores.returns
+    if not returns:
+        yield f"No episode finished within {request.steps} steps."
+    else:
+        yield (
+            f"Mean return: {_decimal(scores.mean_return)} (episodes {len(returns)}, "
+            f"std {_decimal(pstdev(returns))}, min {_decimal(min(returns))}, "
+            f"max {_decimal(max(returns))})"
+        )
+        if scores.crashed:
+            yield (
+                f"Crashed: {scores.crashed} of those {len(returns)}. Each counts what it had "
+                "earned, or the worst finished return if that is lower."
+            )
+        if request.against:
+            yield f"Wins {scores.wins}, draws {scores.draws}, losses {scores.losses}"
+    statistics = describe_statistics(scores.statistics, len(scores.statistics))
+    if statistics:
+        yield statistics
 
 
 def _decimal(value: float) -> str:

@@ -27,12 +27,15 @@ class ChunkTable:
     nothing. Random actions have their own columns, as they lack extras.
     """
 
-    def __init__(self, streams: range, initial_state: Tree) -> None:
+    def __init__(self, streams: range, initial_state: Tree, *, keeps_steps: bool = True) -> None:
         """Make an empty slot for each of `streams`.
 
-        `initial_state` is the memory of one stream at the start of an episode, [1, ...].
+        `initial_state` is the memory of one stream at the start of an episode, [1, ...]. Without
+        `keeps_steps`, the rows of a full slot are dropped, so a long episode takes no more memory
+        than a short one, and comes out as only its last steps.
         """
         size = len(streams)
+        self._keeps_steps = keeps_steps
         self._cursor = np.zeros(size, np.int64)  # The index of each slot's newest row.
         self._start = np.zeros(size, np.int64)  # Its episode's steps before those in the columns.
         self._steps_aside = np.zeros(size, np.int64)  # How many of those are still in `_aside`.
@@ -77,14 +80,11 @@ class ChunkTable:
             self._infos[slot] = []
         if self._has_memory:
             tree_put(self._state, opening, self._initial)
-        assert rows.infos is not None
-        for slot, info in zip(slots.tolist(), rows.infos, strict=True):
+        infos = rows.infos or [{} for _ in range(len(slots))]  # Only a sampler's rows have any.
+        for slot, info in zip(slots.tolist(), infos, strict=True):
             self._infos[slot].append(info)
         if self._capacity - 1 in cursor.tolist():
-            full = slots[(cursor == self._capacity - 1) & ~rows.is_last]
-            self._steps_aside[full] += self._cursor[full]
-            for slot, chunk in zip(full.tolist(), self._drain(full), strict=True):
-                self._aside.setdefault(slot, []).append(chunk)
+            self._make_room(slots[(cursor == self._capacity - 1) & ~rows.is_last])
         return self.cut(slots[rows.is_last])
 
     def pending(self, slots: Array) -> tuple[Rows, Tree]:
@@ -120,6 +120,7 @@ class ChunkTable:
         make_room_for(decision.extras, self._decisions[is_random]["extras"])
         tree_put(self._decisions[is_random], (slots, self._cursor[slots]), values)
         if self._has_memory and not is_random:
+            self._widen_memory(decision.state)
             tree_put(self._state, slots, decision.state)
         return others
 
@@ -141,6 +142,20 @@ class ChunkTable:
         self._cursor[begun] = 0
         self._start[begun] = 0
         return self._prepend_set_aside(begun, chunks)
+
+    def _make_room(self, full: Array) -> None:
+        """Empty the slots that are full, and set their steps aside if those are to be kept."""
+        chunks = self._drain(full)
+        if self._keeps_steps:
+            for slot, chunk in zip(full.tolist(), chunks, strict=True):
+                self._steps_aside[slot] += len(chunk)
+                self._aside.setdefault(slot, []).append(chunk)
+
+    def _widen_memory(self, state: Tree) -> None:
+        """Let the memory's columns hold `state`: it may begin as whole numbers, and not stay so."""
+        self._state = tree_map(_able_to_hold, self._state, state)
+        for columns in self._decisions.values():
+            columns["state"] = tree_map(_able_to_hold, columns["state"], state)
 
     def _drain(self, slots: Array) -> list[Episode]:
         """Return the steps in the columns as chunks, and move each newest row to the front."""
@@ -195,6 +210,13 @@ class ChunkTable:
         """Return empty columns for values like these, which are [N, ...]."""
         shape = len(self._streams), self._capacity
         return tree_map(lambda leaf: np.zeros(shape + leaf.shape[1:], leaf.dtype), values)
+
+
+def _able_to_hold(column: Array, values: Array) -> Array:
+    """Return `column`, converted if its dtype is of a kind that can't hold `values`."""
+    if values.dtype is column.dtype or np.can_cast(values.dtype, column.dtype, "same_kind"):
+        return column
+    return column.astype(values.dtype)
 
 
 def _copy(columns: Tree, index: Any) -> Any:

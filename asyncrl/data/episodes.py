@@ -50,7 +50,9 @@ class Episode:
         steps = f"steps {self.start}-{self.start + len(self)}, reward {self.rewards.sum():g}"
         return f"<Episode of env {self.env}: {steps}, {ends[0] if ends else 'unfinished'}>"
 
-    __eq__, __hash__ = object.__eq__, object.__hash__
+    # Episodes compare by identity, since a dataclass's own `==` fails on arrays.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -76,6 +78,7 @@ def to_columns(episodes: Episode | Iterable[Episode]) -> dict[str, Tree]:
 
 
 def _steps(chunk: Episode) -> dict[str, Tree]:
+    """Return the columns of one chunk."""
     count = len(chunk)
     is_last = np.arange(count) == count - 1
     return {

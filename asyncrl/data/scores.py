@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asyncrl.data.rows import Unrolls
+from asyncrl.data.joint import ROW, agent_returns
+from asyncrl.data.rows import Rows, Unrolls
+from asyncrl.data.trees import Array
 
 _LONGER_THAN_IN_TRAINING = 10  # Times the longest recent episode, for one to count as endless.
 
@@ -85,3 +87,71 @@ class Scorekeeper:
         self._returns[streams] = returns
         self.lengths[streams] = lengths
         return scores
+
+
+class RowScorekeeper:
+    """Adds up the return and length of each stream's episode, a row at a time.
+
+    It is for whoever acts, and so makes no unrolls. Streams are numbered from 0 to `streams` - 1.
+    """
+
+    def __init__(self, streams: int) -> None:
+        self.steps = 0
+        """The steps of all streams, in all episodes."""
+        self.lengths = np.zeros(streams, np.int64)
+        """The steps so far of each stream's episode."""
+        self._returns = np.zeros(streams)
+        self._agent_returns: dict[int, Array] = {}  # By stream, if the env has many agents.
+        self._is_last = np.zeros(streams, bool)
+        self._has_begun = np.zeros(streams, bool)  # The episode has had an action, and not ended.
+
+    def add(self, streams: Array, rows: Rows) -> list[Score]:
+        """Take the next row of each of `streams`, and return the episodes that this ends.
+
+        A first row ends an episode that had begun, as `crashed`.
+        """
+        scores = []
+        rewards = rows.raw_reward if isinstance(rows.raw_reward, np.ndarray) else rows.reward
+        opening = streams[rows.is_first]
+        for stream in opening.tolist():
+            if self._has_begun[stream]:
+                scores.append(self.abandon(stream))
+        self.steps += len(streams) - len(opening)
+        self._returns[streams] += rewards
+        self.lengths[streams] += 1
+        if len(opening):
+            self._returns[opening] = 0.0
+            self.lengths[opening] = 0
+        if isinstance(rows.observation, dict) and ROW in rows.observation:
+            each = zip(streams.tolist(), agent_returns(rows.observation), strict=True)
+            self._agent_returns.update(each)
+        self._is_last[streams] = rows.is_last
+        for stream in streams[rows.is_last].tolist():
+            if self._has_begun[stream]:
+                scores.append(self._end(stream, crashed=False))
+        return scores
+
+    def note_actions(self, streams: Array) -> None:
+        """Hear that the newest rows of `streams` have been answered.
+
+        An episode begins with its first action, so an env that fails before that has lost none.
+        """
+        self._has_begun[streams] = ~self._is_last[streams]
+
+    def is_mid_episode(self, stream: int) -> bool:
+        """Say whether a stream's episode has completed a step, and has not ended."""
+        return bool(self._has_begun[stream] and self.lengths[stream])
+
+    def abandon(self, stream: int) -> Score:
+        """End a stream's episode as crashed, and return its score so far."""
+        return self._end(stream, crashed=True)
+
+    def _end(self, stream: int, *, crashed: bool) -> Score:
+        self._has_begun[stream] = False
+        return Score(
+            stream,
+            episode_return=float(self._returns[stream]),
+            length=int(self.lengths[stream]),
+            agent_returns=tuple(map(float, self._agent_returns.get(stream, ()))),
+            crashed=crashed,
+        )

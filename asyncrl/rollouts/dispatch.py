@@ -2,22 +2,24 @@
 
 from collections import deque
 from collections.abc import Generator, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from asyncrl.concurrency import Bell, open_tasks
 from asyncrl.roles.answers import Answer
 from asyncrl.roles.messages import Weights
-from asyncrl.rollouts.pool_member import Begun, Joined, Order
+from asyncrl.rollouts.pool_member import Begun, FromMember, Joined, PoolCall, ToMember
 from asyncrl.wire import Link, Outbox
 
 
-class Pending:
-    """A call under way in `worker`. Awaiting it gives the result, or raises the failure."""
+class PendingCall:
+    """The handle of a call sent to `worker`. Awaiting it gives the result, or raises the error."""
 
-    def __init__(self, worker: int, order: Order, retries: int, bell: Bell) -> None:
+    def __init__(self, worker: int, request: PoolCall, retries: int, bell: Bell) -> None:
         self.worker = worker
-        self.order = order
+        self.request = request
         self.retries = retries
+        """How many more times it may be run again, should its worker die during it."""
         self.answer: Answer | None = None
         self._bell = bell
 
@@ -27,89 +29,115 @@ class Pending:
         return self.answer.unwrap()
 
 
-class _Seat:
-    def __init__(self) -> None:
-        self.calls: deque[Pending] = deque()
-        self.outbox: Outbox | None = None
-        self.weights: Weights | None = None  # As last posted.
-        self.has_begun = False  # Of the first call.
+@dataclass(eq=False)
+class _Member:
+    """What the pool knows of one member."""
+
+    calls: deque[PendingCall] = field(default_factory=deque)
+    """The calls that it has yet to answer, in order."""
+    has_begun: bool = False
+    """Whether it has begun the first of those."""
+    outbox: Outbox[ToMember] | None = None
+    """None while it is not linked."""
+    weights_sent: Weights | None = None
 
 
 class Dispatcher:
-    """Weights go out just ahead of a member's next call, so a version that none uses never does."""
+    """Sends each member its calls, and again to its replacement if it dies.
+
+    Weights go out just ahead of a member's next call, so a version that none uses never does.
+    """
 
     def __init__(self, members: Iterable[int]) -> None:
         self.weights: Weights | None = None
+        """The weights for all calls that are sent from now on."""
         self.is_closed = False
         self.bell = Bell()
-        self._seats = {index: _Seat() for index in members}
-
-    @property
-    def all_joined(self) -> bool:
-        return all(seat.outbox for seat in self._seats.values())
-
-    def backlog(self, member: int) -> int:
-        return len(self._seats[member].calls)
-
-    def send(self, member: int, order: Order, retries: int) -> Pending:
-        seat = self._seats[member]
-        seat.calls.append(call := Pending(member, order, retries, self.bell))
-        self._post(seat, call)
-        return call
+        """Rings when a call is answered, and when a member is added, joins or leaves."""
+        self._members = {index: _Member() for index in members}
 
     @property
     def members(self) -> tuple[int, ...]:
-        return tuple(sorted(self._seats))
+        """The members' indices, in order."""
+        return tuple(sorted(self._members))
 
-    def add(self, member: int) -> None:
-        self._seats[member] = _Seat()
+    @property
+    def all_joined(self) -> bool:
+        """Whether every member is linked."""
+        return all(member.outbox for member in self._members.values())
+
+    def backlog(self, index: int) -> int:
+        """Return how many calls a member has yet to answer."""
+        return len(self._members[index].calls)
+
+    def send(self, index: int, request: PoolCall, retries: int) -> PendingCall:
+        """Queue a call for a member, and return its handle."""
+        member = self._members[index]
+        call = PendingCall(index, request, retries, self.bell)
+        member.calls.append(call)
+        self._send_if_linked(member, call)
+        return call
+
+    def add(self, index: int) -> None:
+        """Take in a member that a guest has brought."""
+        self._members[index] = _Member()
         self.bell.ring()
 
-    def remove(self, member: int) -> None:
-        self._fail(self._seats.pop(member), f"the host of worker {member} left during this call.")
+    def remove(self, index: int) -> None:
+        """Forget a member whose guest has left, and fail its calls."""
+        member = self._members.pop(index)
+        self._fail_all(member, f"the host of worker {index} left during this call.")
 
     def close(self) -> None:
+        """Fail every call that has no answer."""
         self.is_closed = True
-        for seat in self._seats.values():
-            self._fail(seat, "the pool was closed before this call ended.")
+        for member in self._members.values():
+            self._fail_all(member, "the pool was closed before this call ended.")
 
-    async def attend(self, link: Link) -> None:
-        joined: Joined = await link.receive()
-        if (seat := self._seats.get(joined.index)) is None:  # Its host has left meanwhile.
+    async def attend(self, link: Link[ToMember, FromMember]) -> None:
+        """Serve one incarnation of a member: send it its calls, and take its answers."""
+        index = (await link.expect(Joined)).index
+        member = self._members.get(index)
+        if member is None:  # Its host has left meanwhile.
             return
-        await self.bell.until(lambda: seat.outbox is None)  # All that the last one said is heard.
-        seat.outbox, seat.weights = Outbox(), None
-        for call in seat.calls:
-            self._post(seat, call)
+        await self.bell.until(lambda: member.outbox is None)  # The last one has been heard out.
+        member.outbox = Outbox()
+        member.weights_sent = None
+        for call in member.calls:
+            self._send_if_linked(member, call)
         self.bell.ring()
         try:
             async with open_tasks() as tasks:
-                tasks.start_soon(seat.outbox.deliver, link)
+                tasks.start_soon(member.outbox.deliver, link)
                 while True:
-                    if isinstance(news := await link.receive(), Begun):
-                        seat.has_begun = True
-                    elif seat.calls:
-                        self._settle(seat, news)
+                    message = await link.receive()
+                    if isinstance(message, Begun):
+                        member.has_begun = True
+                    elif isinstance(message, Answer) and member.calls:
+                        self._answer_first(member, message)
         finally:
-            if seat.has_begun and seat.calls:
-                seat.calls[0].retries -= 1
-                if seat.calls[0].retries < 0:
-                    death = f"worker {joined.index} died during this call. Its fault is logged."
-                    self._settle(seat, Answer(None, death))
-            seat.outbox, seat.has_begun = None, False
+            if member.has_begun and member.calls:
+                member.calls[0].retries -= 1
+                if member.calls[0].retries < 0:
+                    death = f"worker {index} died during this call. Its fault is logged."
+                    self._answer_first(member, Answer(None, death))
+            member.outbox = None
+            member.has_begun = False
             self.bell.ring()
 
-    def _post(self, seat: _Seat, call: Pending) -> None:
-        if seat.outbox is not None:
-            if seat.weights is not self.weights:
-                seat.weights = self.weights
-                seat.outbox.post(self.weights)
-            seat.outbox.post(call.order)
+    def _send_if_linked(self, member: _Member, call: PendingCall) -> None:
+        if member.outbox is None:
+            return
+        if self.weights is not None and member.weights_sent is not self.weights:
+            member.weights_sent = self.weights
+            member.outbox.post(self.weights)
+        member.outbox.post(call.request)
 
-    def _fail(self, seat: _Seat, why: str) -> None:
-        while seat.calls:
-            self._settle(seat, Answer(None, why))
+    def _fail_all(self, member: _Member, why: str) -> None:
+        while member.calls:
+            self._answer_first(member, Answer(None, why))
 
-    def _settle(self, seat: _Seat, answer: Answer) -> None:
-        seat.calls.popleft().answer, seat.has_begun = answer, False
+    def _answer_first(self, member: _Member, answer: Answer) -> None:
+        member.calls.popleft().answer = answer
+        member.has_begun = False
         self.bell.ring()

@@ -1,15 +1,21 @@
-"""`evaluate` and `open_evaluator`: play a policy on the supervised workers that training uses."""
+"""`evaluate` and `open_evaluator`: turn a checkpoint or a policy, and settings, into an evaluation.
 
+The playing itself is in `evaluator.py`.
+"""
+
+import inspect
 import logging
 import math
 import numbers
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import anyio
 
 from asyncrl.actors import open_fork_server
 from asyncrl.config import registry
@@ -20,12 +26,14 @@ from asyncrl.config.sources import read_config
 from asyncrl.config.specs import RunSpec
 from asyncrl.data.episode_files import EpisodeFolder
 from asyncrl.data.scores import Score, step_limit
+from asyncrl.data.trees import Array
 from asyncrl.errors import UsageError, import_extra
-from asyncrl.rollouts.evaluator import Arena, Audience, Evaluator, Scores
-from asyncrl.rollouts.matches import PolicyAssignment, contest
+from asyncrl.rollouts.evaluator import Callbacks, Evaluator, Scores
+from asyncrl.rollouts.matches import PolicyAssignment, arrange_match
 from asyncrl.rollouts.user_policy import UserPolicy, assignments_for, check_policy, settings_for
 from asyncrl.runtime.placement import modules_to_preload, sharing_cores
 from asyncrl.storage import checkpoints
+from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.layout import CONFIG
 from asyncrl.storage.load_policy import check_checkpoint, policy_class
 from asyncrl.storage.trust import TO_PLAY
@@ -33,6 +41,8 @@ from asyncrl.storage.trust import TO_PLAY
 log = logging.getLogger("asyncrl")
 
 DEFAULT_EPISODES = 10
+
+_OnScores = Callable[[Scores], Awaitable[None] | None]
 
 
 @dataclass(frozen=True)
@@ -48,9 +58,10 @@ class Request:
 
     def __post_init__(self) -> None:
         for name, count in (("episodes", self.episodes), ("steps", self.steps)):
-            if count is not None and not (
-                isinstance(count, numbers.Real) and count % 1 == 0 and not count < 1
-            ):
+            if count is None:
+                continue
+            is_whole = isinstance(count, numbers.Real) and count % 1 == 0
+            if not is_whole or count < 1:
                 raise UsageError(f"{name} can't be {count!r}: give a whole number of at least 1.")
 
 
@@ -68,44 +79,44 @@ async def evaluate(
     """Play `episodes` episodes (by default 10), or `steps` steps of one env if those end sooner.
 
     Actions are greedy unless `explore`, or the run stored that. `against` is "random" or another
-    checkpoint, `out` a folder for the episodes, and `video` a file for a film of them. `settings`
+    checkpoint, `out` a folder for the episodes, and `video` a file for a video of them. `settings`
     override the run's.
     """
-    request = Request(episodes, steps, explore, against, out, video)
-    return await play(checkpoint, [Layer("the arguments", settings)], request)
+    request = Request(
+        episodes=episodes, steps=steps, explore=explore, against=against, out=out, video=video
+    )
+    return await run_evaluation(checkpoint, [Layer("the arguments", settings)], request)
 
 
-async def play(
+async def run_evaluation(
     source: str | os.PathLike[str],
     given: Sequence[Layer],
     request: Request,
+    *,
     on_score: Callable[[Score], None] = lambda score: None,
     on_progress: Callable[[str], None] = log.info,
 ) -> Scores:
-    """`evaluate`, for settings in layers. `on_score` hears of each episode, in order."""
+    """Do what `evaluate` does, for settings in layers. `on_score` gets each score, in order."""
     steps = request.steps or math.inf
     episodes = request.episodes or (math.inf if request.steps else DEFAULT_EPISODES)
     checkpoint = _open_checkpoint(source, given)
-    audience = Audience(on_score, on_progress=on_progress)
-    if request.out is not None:
-        audience = replace(audience, folder=EpisodeFolder(request.out))
+    folder = None if request.out is None else EpisodeFolder(request.out)
+    callbacks = Callbacks(on_score=on_score, folder=folder, on_progress=on_progress)
     with ExitStack() as stack:
         if request.video is not None:
             open_video = import_extra("asyncrl.rollouts.video", "video").open_video
-            video_file = stack.enter_context(open_video(Path(request.video).expanduser()))
-            audience = replace(audience, on_frame=video_file.add)
+            video = stack.enter_context(open_video(Path(request.video).expanduser()))
+            callbacks = replace(callbacks, on_frame=video.add)
             given = [Layer("--video", {"env_config.render_mode": "rgb_array"}), *given]
-        is_alone = request.steps or request.video
-        plan = _resolve(checkpoint, given, most_envs=1 if is_alone else math.ceil(episodes))
-        assignments = [own := _assignment(checkpoint, plan, given)]
+        most_envs = 1 if request.steps or request.video else math.ceil(episodes)
+        spec = _resolve_for_checkpoint(checkpoint, given, most_envs=most_envs)
+        own = _assignment_of(checkpoint, spec, given)
+        assignments = [own]
         if request.against is not None:
-            registration = contest(checkpoint, plan.policy, request.against, trust=_trusts(given))
-            assignments = [
-                replace(assignment, assigned=own.assigned) for assignment in registration
-            ]
+            assignments = arrange_match(own, request.against, trust=_trusts(given))
         stack.enter_context(sharing_cores())
-        async with _open_arena(plan, request) as arena:
-            return await arena.play(assignments, episodes, steps, audience)
+        async with _start_evaluator(spec, request) as evaluator:
+            return await evaluator.play(assignments, callbacks, episodes=episodes, steps=steps)
 
 
 @asynccontextmanager
@@ -114,72 +125,128 @@ async def open_evaluator(
     *,
     episodes: int = DEFAULT_EPISODES,
     explore: bool | None = None,
-    on_scores: Callable[[Scores], Awaitable[None] | None] | None = None,
+    on_scores: _OnScores | None = None,
     **settings: Any,
-) -> AsyncIterator[Evaluator]:
+) -> AsyncIterator["PolicyEvaluator"]:
     """Yield an evaluator that plays `episodes` episodes at each call, and tells `on_scores`.
 
     `policy` is a run or a checkpoint, whose settings `settings` override; or a policy object.
     """
-    given, request = [Layer("the arguments", settings)], Request(episodes, explore=explore)
+    given = [Layer("the arguments", settings)]
+    request = Request(episodes=episodes, explore=explore)
     if isinstance(policy, str | os.PathLike):
         checkpoint = _open_checkpoint(policy, given)
-        plan = _resolve(checkpoint, given, most_envs=int(episodes))
-        assignment = _assignment(checkpoint, plan, given)
+        spec = _resolve_for_checkpoint(checkpoint, given, most_envs=int(episodes))
+        assignment = _assignment_of(checkpoint, spec, given)
     else:
-        plan = _resolve_for_object(check_policy(policy), given, most_envs=int(episodes))
-        assignment = PolicyAssignment(None, plan.policy, {}, assigned=assignments_for(policy))
-    async with _open_arena(plan, request) as arena:
-        yield Evaluator(arena, assignment, episodes, on_scores)
+        spec = _resolve_for_object(check_policy(policy), given, most_envs=int(episodes))
+        assignment = PolicyAssignment(
+            spaces=None, policy=spec.policy, weights={}, assigned=assignments_for(policy)
+        )
+    async with _start_evaluator(spec, request) as evaluator:
+        yield PolicyEvaluator(evaluator, assignment, episodes, on_scores)
+
+
+class PolicyEvaluator:
+    """What `open_evaluator` yields: it evaluates one policy again and again.
+
+    Each call plays the same starts on new envs, so nothing is left over from the one before.
+    """
+
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        assignment: PolicyAssignment,
+        episodes: int,
+        on_scores: _OnScores | None,
+    ) -> None:
+        self.episodes = 0
+        """How many it has played, in all calls."""
+        self._evaluator = evaluator
+        self._assignment = assignment
+        self._episodes_per_call = episodes
+        self._on_scores = on_scores
+        self._lock = anyio.Lock()
+
+    async def evaluate(self, weights: Mapping[str, Array] | None = None) -> Scores:
+        """Play the policy, with these weights from now on, and tell `on_scores`."""
+        async with self._lock:
+            assignment = self._assignment if weights is None else self._with_weights(weights)
+            scores = await self._evaluator.play(
+                [assignment], Callbacks(), episodes=self._episodes_per_call
+            )
+            self._assignment = assignment
+            self.episodes += len(scores.returns)
+        if self._on_scores:
+            result = self._on_scores(scores)
+            if inspect.isawaitable(result):
+                await result
+        return scores
+
+    def _with_weights(self, weights: Any) -> PolicyAssignment:
+        if not isinstance(weights, Mapping) or self._assignment.weights.keys() - weights.keys():
+            raise UsageError(
+                f"these are not the policy's weights: {weights!r:.80}. Give a dict of arrays, "
+                "such as load_policy(checkpoint).weights."
+            )
+        return replace(self._assignment, weights=dict(weights))
 
 
 @asynccontextmanager
-async def _open_arena(plan: RunSpec, request: Request) -> AsyncIterator[Arena]:
-    explore = plan.settings.eval.explore if request.explore is None else request.explore
-    async with open_fork_server(modules_to_preload(plan.recipe.source)) as forks:
-        longest = math.inf if request.steps else plan.settings.eval.max_steps
-        yield Arena(plan, forks, explore, longest=longest)
+async def _start_evaluator(spec: RunSpec, request: Request) -> AsyncIterator[Evaluator]:
+    explore = spec.settings.eval.explore if request.explore is None else request.explore
+    max_steps = math.inf if request.steps else spec.settings.eval.max_steps
+    async with open_fork_server(modules_to_preload(spec.recipe.source)) as forks:
+        yield Evaluator(spec=spec, forks=forks, explore=explore, max_steps=max_steps)
 
 
-def _open_checkpoint(
-    source: str | os.PathLike[str], given: Sequence[Layer]
-) -> checkpoints.Checkpoint:
-    """Read one that may be played. A run's folder means the `env_config` of its `config.yaml`."""
+def _open_checkpoint(source: str | os.PathLike[str], given: Sequence[Layer]) -> Checkpoint:
+    """Read a checkpoint, and check that the code that it names is trusted.
+
+    If `source` is a run's folder, the `env_config` is the one in its `config.yaml`.
+    """
     path, checkpoint = checkpoints.locate(source)
-    if (config := Path(source).expanduser() / CONFIG).is_file():
-        shown = read_config(config).nested().get("env_config", checkpoint.settings["env_config"])
-        checkpoint = replace(checkpoint, settings=checkpoint.settings | {"env_config": shown or {}})
+    config = Path(source).expanduser() / CONFIG
+    if config.is_file():
+        settings = checkpoint.settings
+        env_config = read_config(config).nested().get("env_config", settings["env_config"])
+        checkpoint = replace(checkpoint, settings=settings | {"env_config": env_config or {}})
     check_checkpoint(path, checkpoint, TO_PLAY, overriding(given), trust=_trusts(given))
     return checkpoint
 
 
 def _trusts(given: Sequence[Layer]) -> bool:
+    """Return the setting `trust`, which is needed before the rest can be resolved."""
     return check(Settings, {"trust": merge(given).get("trust", False)}, given).trust
 
 
-def _assignment(
-    checkpoint: checkpoints.Checkpoint, plan: RunSpec, given: Sequence[Layer]
+def _assignment_of(
+    checkpoint: Checkpoint, spec: RunSpec, given: Sequence[Layer]
 ) -> PolicyAssignment:
-    """A key of `env_config` that is given now outranks an attribute of that name."""
-    asked = merge(given).get("env_config") or {}
-    attributes = checkpoint.assigned if plan.settings.eval.attributes else {}
-    kept = {name: values for name, values in attributes.items() if name not in asked}
-    return PolicyAssignment.of(checkpoint, plan.policy, kept)
+    """Return a checkpoint's assignment, with the attributes that training had set in its envs.
+
+    A key of `env_config` that is given now outranks an attribute of that name.
+    """
+    env_config = merge(given).get("env_config") or {}
+    attributes = checkpoint.assigned if spec.settings.eval.attributes else {}
+    kept = {name: values for name, values in attributes.items() if name not in env_config}
+    return PolicyAssignment.of(checkpoint, spec.policy, kept)
 
 
-def _resolve_for_object(policy: Any, given: Sequence[Layer], most_envs: int) -> RunSpec:
-    here = Layer("a policy object", {"inference.place": "main"})
-    layers = SettingLayers(given=[*given, here], suggested=[settings_for(policy)])
-    maker = registry.Component(partial(UserPolicy, policy), "policy")
+def _resolve_for_object(policy: Any, given: Sequence[Layer], *, most_envs: int) -> RunSpec:
+    layers = SettingLayers(given=given, suggested=[settings_for(policy)])
+    factory = registry.Component(partial(UserPolicy, policy), "policy")
     adjust = partial(_with_most_envs, most_envs)
-    return resolve(layers, Settings, env=find_env(layers), policy=maker, adjust=adjust)
+    return resolve(layers, Settings, env=find_env(layers), policy=factory, adjust=adjust)
 
 
-def _resolve(checkpoint: checkpoints.Checkpoint, given: Sequence[Layer], most_envs: int) -> RunSpec:
-    most_steps = checkpoint.settings["eval"].get("max_steps", EvalSettings().max_steps)
+def _resolve_for_checkpoint(
+    checkpoint: Checkpoint, given: Sequence[Layer], *, most_envs: int
+) -> RunSpec:
+    max_steps = checkpoint.settings["eval"].get("max_steps", EvalSettings().max_steps)
     stored = checkpoint.settings | {
         "record": None,  # Evaluation is not to mix its episodes with those that training recorded.
-        "eval.max_steps": step_limit(most_steps, checkpoint.metrics["recent"]),
+        "eval.max_steps": step_limit(max_steps, checkpoint.metrics["recent"]),
     }
     layers = SettingLayers(given=given, stored=Layer("the checkpoint", stored))
     asked = merge(given)

@@ -1,4 +1,4 @@
-"""`open_sampler` and `open_pool`: place the samplers and their envs, and supervise them."""
+"""`open_sampler`, and the one way to start the envs of a sampler, a pool or an evaluation."""
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -6,14 +6,12 @@ from typing import Any
 
 import anyio
 
-from asyncrl.actors import Actor, open_fork_server
+from asyncrl.actors import Actor, ForkServer, open_fork_server
 from asyncrl.concurrency import Bell
 from asyncrl.config.specs import RunSpec
-from asyncrl.data.joint import is_joint
 from asyncrl.data.seeds import derive_seed
 from asyncrl.data.spaces import Spaces
-from asyncrl.errors import UsageError
-from asyncrl.roles.env_rpc import repeat_for
+from asyncrl.roles.env_rpc import Assignments, repeat_for
 from asyncrl.roles.messages import ACTIONS, REPORTS, WorkerStats
 from asyncrl.roles.worker import WorkerSpec
 from asyncrl.roles.worker_reports import WorkerReports
@@ -29,75 +27,106 @@ from asyncrl.wire import Switchboard
 
 @asynccontextmanager
 async def open_sampler(**settings: Any) -> AsyncIterator[Sampler]:
-    """Keep supervised envs alive while the block runs. The policy acts in this process."""
-    plan = await resolve_sampling(SamplerSettings, settings)
-    own = sampler_spec(plan, 0, range(plan.settings.envs), ACTIONS)
+    """Yield a `Sampler`, and keep its envs alive while the block runs.
+
+    The policy acts in this process. The settings are listed under "Sampling" in docs/agents.md.
+    """
+    spec = await resolve_sampling(SamplerSettings, settings)
+    own_spec = sampler_spec(spec, index=0, indices=range(spec.settings.envs), service=ACTIONS)
     attached: list[Sampler] = []
     bell = Bell()
 
     async def attach(board: Switchboard, actor: Actor) -> None:
-        async with attach_sampler(own, board, actor.incarnation) as sampler:
+        async with attach_sampler(own_spec, board, actor.incarnation) as sampler:
             attached.append(sampler)
             bell.ring()
             await anyio.sleep_forever()
 
     roles = [Role("sampler", attach, (ACTIONS,))]
-    async with open_system(
-        plan, roles, place_workers(plan, sampling_template(plan)), *listen_to_envs(plan)
-    ) as (_, spaces):
+    workers = place_workers(spec, sampling_template(spec))
+    reports, on_stats = listen_to_envs(spec)
+    async with open_system(spec, roles, workers, reports, on_stats) as (_, spaces):
         await bell.until(lambda: attached)
-        if (weights := await fresh_weights(plan, spaces)) is not None:
-            attached[0].set_weights(weights, 0)
-        yield attached[0]
+        sampler = attached[0]
+        weights = await fresh_weights(spec, spaces)
+        if weights is not None:
+            sampler.set_weights(weights, version=0)
+        yield sampler
 
 
 def sampling_template(
     spec: RunSpec, *, seed: int | None = None, has_worked: bool = False
 ) -> WorkerSpec:
     """Return the spec that a sampler's or a pool's workers share."""
-    seed = derive_seed(spec.seed, "sampling") if seed is None else seed
+    if seed is None:
+        seed = derive_seed(spec.seed, "sampling")
     return worker_template(spec, seed=seed, infos=True, has_worked=has_worked)
 
 
-def listen_to_envs(plan: RunSpec) -> tuple[WorkerReports, Callable[[WorkerStats], None]]:
+def listen_to_envs(spec: RunSpec) -> tuple[WorkerReports, Callable[[WorkerStats], None]]:
+    """Return the `reports` and the `on_stats` of a sampler or a pool, which only log faults."""
     faults = FaultLog()
 
     def log_faults(stats: WorkerStats) -> None:
         for fault in stats.faults:
             faults.add(fault)
 
-    def accept(spaces: Spaces) -> Spaces:
-        if is_joint(spaces.observation):
-            raise UsageError(
-                f"{plan.recipe.name} has many agents, and a sampler follows one. Use train, or "
-                "evaluate with out= for its episodes."
-            )
-        return spaces
-
-    return WorkerReports(log_faults, accept=accept), log_faults
+    return WorkerReports(log_faults), log_faults
 
 
 @asynccontextmanager
 async def open_system(
-    plan: RunSpec[SamplerSettings],
+    spec: RunSpec[SamplerSettings],
     roles: Sequence[Role],
     workers: Sequence[WorkerSpec],
     reports: WorkerReports,
     on_stats: Callable[[WorkerStats], None],
 ) -> AsyncIterator[tuple[ActorSystem, Spaces]]:
-    coordinator = Role.serving("coordinator", REPORTS, reports.attend)
-    seed = derive_seed(plan.seed, "sampling")
-    async with open_fork_server(
-        [*modules_to_preload(plan.recipe.source), run_member.__module__]
-    ) as forks:
-        assigned = repeat_for(assignments_for(plan.settings.policy), range(plan.settings.envs))
-        system = ActorSystem(
+    """Start a sampler's or a pool's envs on a fork server of their own, and wait for the spaces."""
+    preloaded = [*modules_to_preload(spec.recipe.source), run_member.__module__]
+    async with (
+        open_fork_server(preloaded) as forks,
+        start_envs(
+            spec,
             workers,
+            roles,
             forks=forks,
-            faults=plan.settings.faults,
-            seed=seed,
+            seed=derive_seed(spec.seed, "sampling"),
+            reports=reports,
             on_stats=on_stats,
-            assigned=assigned,
-        )
-        async with system.running([coordinator, *roles]):
-            yield system, Spaces.restore(await reports.described())
+            assigned=assignments_for(spec.settings.policy),
+        ) as system,
+    ):
+        yield system, Spaces.restore(await reports.described())
+
+
+@asynccontextmanager
+async def start_envs(
+    spec: RunSpec,
+    workers: Sequence[WorkerSpec],
+    roles: Sequence[Role],
+    *,
+    forks: ForkServer,
+    seed: int,
+    reports: WorkerReports,
+    on_stats: Callable[[WorkerStats], None],
+    assigned: Assignments,
+) -> AsyncIterator[ActorSystem]:
+    """Supervise `workers`, and the `roles` that act for them, while the block runs.
+
+    The block begins at once, before any env has been built. `reports` hears what the workers say
+    themselves, and `on_stats` of their deaths. `assigned` are attributes to set in the envs; an env
+    that has no value there takes another's.
+    """
+    indices = range(workers[0].group.indices.start, workers[-1].group.indices.stop)
+    system = ActorSystem(
+        workers,
+        forks=forks,
+        faults=spec.settings.faults,
+        seed=seed,
+        on_stats=on_stats,
+        assigned=repeat_for(assigned, indices),
+    )
+    coordinator = Role.serving("coordinator", REPORTS, reports.attend)
+    async with system.running([coordinator, *roles]):
+        yield system

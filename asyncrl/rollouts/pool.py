@@ -1,4 +1,7 @@
-"""The pool: run functions on samplers in other processes, waiting for them or not."""
+"""The pool: it runs functions on samplers in other processes, waiting for them or not.
+
+`open_pool` is in `cluster/pool.py`, since guests may join one.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -14,8 +17,8 @@ from asyncrl.data.trees import Array, as_array
 from asyncrl.errors import UsageError
 from asyncrl.roles.answers import plain_copy
 from asyncrl.roles.messages import Weights
-from asyncrl.rollouts.dispatch import Dispatcher, Pending
-from asyncrl.rollouts.pool_member import Order
+from asyncrl.rollouts.dispatch import Dispatcher, PendingCall
+from asyncrl.rollouts.pool_member import PoolCall
 from asyncrl.rollouts.sampler import NO_WEIGHTS, whole_number
 from asyncrl.wire import encode
 
@@ -26,7 +29,10 @@ MAX_BACKLOG = 1024
 
 
 class Pool:
-    """Each worker runs its calls one at a time, in order. Results must be plain data."""
+    """A sampler in each of several workers, on which to run functions. Get one from `open_pool`.
+
+    Each worker runs its calls one at a time, in order. Results must be plain data.
+    """
 
     def __init__(
         self,
@@ -41,12 +47,14 @@ class Pool:
         self.address = address
         """With `token`, what `join` needs, if the pool listens."""
         self.token = token
-        self.observation_space, self.action_space = spaces.observation, spaces.action
+        self.observation_space = spaces.observation
+        self.action_space = spaces.action
         self.tree = tree
+        """Returns a picture of the supervision tree as it stands."""
         self._dispatcher = dispatcher
         self._takes_weights = takes_weights
         self._max_in_flight = max_in_flight
-        self._submitted: dict[Pending, Hashable] = {}
+        self._submitted: dict[PendingCall, Hashable] = {}  # Not yet fetched, with their tags.
 
     @property
     def workers(self) -> tuple[int, ...]:
@@ -67,6 +75,7 @@ class Pool:
 
     @property
     def version(self) -> int:
+        """The version of those weights, or 0 if none were set."""
         return self._dispatcher.weights.version if self._dispatcher.weights else 0
 
     def set_weights(self, weights: Mapping[str, Array], version: int | None = None) -> int:
@@ -76,7 +85,10 @@ class Pool:
             raise UsageError(NO_WEIGHTS)
         if not isinstance(weights, Mapping):
             raise UsageError(f"weights can't be a {type(weights).__name__}. Give arrays by name.")
-        arrays = {k: as_array(v) if hasattr(v, "detach") else v for k, v in weights.items()}
+        arrays = dict(weights)
+        for name, value in weights.items():
+            if hasattr(value, "detach"):  # It is a torch tensor.
+                arrays[name] = as_array(value)
         self._dispatcher.weights = Weights(version, plain_copy(arrays, "the weights"))
         return version
 
@@ -96,7 +108,9 @@ class Pool:
         dies is run again by the replacement, up to `retries` times.
         """
         await anyio.lowlevel.checkpoint()
-        calls = self._send(work, arguments, keywords, self._choose(workers), retries)
+        calls = self._send(
+            work, arguments, keywords, workers=self._choose(workers), retries=retries
+        )
         if not wait:
             return calls
         await self._dispatcher.bell.until(lambda: all(call.answer for call in calls))
@@ -116,12 +130,14 @@ class Pool:
 
         A worker has room while fewer than `max_in_flight` of its submissions are unfetched.
         """
-        load, free = Counter(call.worker for call in self._submitted), []
+        in_flight = Counter(call.worker for call in self._submitted)
+        free = []
         for worker in self._choose(workers):
-            load[worker] += 1
-            if load[worker] <= self._max_in_flight:
+            in_flight[worker] += 1
+            if in_flight[worker] <= self._max_in_flight:
                 free.append(worker)
-        self._submitted |= dict.fromkeys(self._send(work, arguments, keywords, free, retries), tag)
+        calls = self._send(work, arguments, keywords, workers=free, retries=retries)
+        self._submitted |= dict.fromkeys(calls, tag)
         return len(free)
 
     async def ready(
@@ -139,6 +155,7 @@ class Pool:
         await anyio.lowlevel.checkpoint()
         with anyio.move_on_after(timeout):
             await self._dispatcher.bell.until(lambda: sum(bool(c.answer) for c in calls) >= wanted)
+        # Another task may have fetched some of them meanwhile.
         ended = [call for call in calls if call.answer and call in self._submitted]
         failed = [call for call in ended if call.answer and call.answer.error is not None]
         fetched = failed[:1] or ended
@@ -156,12 +173,13 @@ class Pool:
         count: int | None = None,
         **keywords: Any,
     ) -> list[tuple[int, Any]]:
-        """`ready`, by default without waiting, and then `submit`, under the same tag."""
+        """Call `ready`, by default without waiting, and then `submit`, under the same tag."""
         results = await self.ready(tag, timeout=timeout, count=count)
         self.submit(work, *arguments, tag=tag, **keywords)
         return results
 
     def _choose(self, workers: Iterable[int] | None) -> list[int]:
+        """Check the workers that a caller named, and return them; or for None, all."""
         if self._dispatcher.is_closed:
             raise UsageError("this pool is closed. Use it inside its `async with` block.")
         if not isinstance(workers, Iterable | None):
@@ -170,13 +188,20 @@ class Pool:
         chosen = list(present if workers is None else workers)
         for worker in chosen:
             if worker not in present:
-                first, last = present[0], present[-1]
-                raise UsageError(f"there is no worker {worker!r}. Choose from {first} to {last}.")
+                raise UsageError(
+                    f"there is no worker {worker!r}. Choose from {present[0]} to {present[-1]}."
+                )
         return [int(worker) for worker in chosen]
 
     def _send(
-        self, work: Work, arguments: Any, keywords: Any, workers: list[int], retries: int
-    ) -> list[Pending]:
+        self,
+        work: Work,
+        arguments: tuple[Any, ...],
+        keywords: dict[str, Any],
+        *,
+        workers: list[int],
+        retries: int,
+    ) -> list[PendingCall]:
         if not (isinstance(work, str) or callable(work)):
             raise UsageError(f"can't call {work!r:.80}. Give a function, or a method's name.")
         for worker in workers:
@@ -185,24 +210,29 @@ class Pool:
                     f"worker {worker} has {MAX_BACKLOG} calls to do. Await some first."
                 )
         try:
-            order = _pack(work, arguments, keywords)
+            request = _pack(work, arguments, keywords)
         except Exception as error:
             raise UsageError(
                 f"this call can't be sent to a worker ({error}). Have the function open what it "
                 "needs itself, and not refer to the pool."
             ) from error
         retries = whole_number("retries", retries)
-        return [self._dispatcher.send(worker, order, retries) for worker in workers]
+        return [self._dispatcher.send(worker, request, retries) for worker in workers]
 
 
-def _pack(*call: Any) -> Order:
-    """A guest takes plain data even if it allows no code. That is used only if it loses nothing."""
-    if isinstance(call[0], str) and _is_plain(call):
-        return Order(encode(call), is_pickled=False)
-    return Order(cloudpickle.dumps(call), is_pickled=True)
+def _pack(work: Work, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> PoolCall:
+    """Encode a call as plain data if that loses nothing, and otherwise pickle it.
+
+    A guest takes plain data even if it allows no code.
+    """
+    call = (work, arguments, keywords)
+    if isinstance(work, str) and _is_plain(call):
+        return PoolCall(encode(call), is_pickled=False)
+    return PoolCall(cloudpickle.dumps(call), is_pickled=True)
 
 
 def _is_plain(value: Any) -> bool:
+    """Say whether `value` would come out of `encode` and `decode` as it went in."""
     if type(value) in (list, tuple):
         return all(map(_is_plain, value))
     if type(value) is dict:

@@ -1,4 +1,4 @@
-"""The sampler: acts for a set of envs in its caller's task, until it has what was asked for."""
+"""The sampler: it acts for a set of envs in its caller's task, until it has what was asked for."""
 
 import inspect
 import numbers
@@ -13,100 +13,119 @@ import numpy as np
 
 from asyncrl.concurrency import Bell, open_tasks
 from asyncrl.data import AgentSpec
+from asyncrl.data.chunks import ChunkTable
 from asyncrl.data.episodes import RANDOM, Episode
 from asyncrl.data.protocols import AgentTemplate, check_decision
 from asyncrl.data.seeds import derive_seed
 from asyncrl.data.spaces import Spaces
 from asyncrl.data.trees import Array
 from asyncrl.envs.attributes import Query
-from asyncrl.errors import RunFailed, UsageError
-from asyncrl.nets.uniform import RandomPolicy
+from asyncrl.errors import UsageError
 from asyncrl.roles.access import EnvAccess
 from asyncrl.roles.connections import WorkerConnections
 from asyncrl.roles.env_rpc import ask_envs
+from asyncrl.roles.messages import FromWorker, ToWorker
 from asyncrl.rollouts import quotas
-from asyncrl.rollouts.streams import Streams
+from asyncrl.rollouts.sampler_policy import (
+    build_random_policy,
+    build_sampling_policy,
+    initial_state,
+)
+from asyncrl.rollouts.streams import Quota, Streams
 from asyncrl.wire import Service, Switchboard
 
 NO_WEIGHTS = "there is no policy with a set_weights method. Give one as policy=."
-_MAX_FAILURES = 100  # Of one env, while the quota gets no fuller.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SamplerSpec:
-    """With `lockstep`, plain envs are acted for in one batch, which makes a seed's work repeat."""
+    """All that one sampler is built from."""
 
     index: int
     indices: range
-    service: Service
+    """The indices of its envs."""
+    service: Service[FromWorker, ToWorker]
+    """The service on which their workers send it rows."""
     policy: Callable[[AgentSpec], Any] | None
+    """What makes the policy. With None, actions are random."""
     agent: AgentTemplate
     unroll: int
     explore: bool
     keep_interrupted: bool
     lockstep: bool
+    """Whether to act for all envs in one batch, which makes a seed's episodes repeat. It applies
+    only to envs that step one after another."""
     coupled: bool
     """Whether the envs are a native vector env's, and so move only together."""
 
 
 @asynccontextmanager
 async def attach_sampler(
-    plan: SamplerSpec, board: Switchboard, incarnation: int
+    spec: SamplerSpec, board: Switchboard, incarnation: int
 ) -> AsyncIterator["Sampler"]:
-    """Serve the plan's workers, and yield their sampler once the spaces are known."""
-    bell, closed = Bell(), anyio.Event()
-    connections = WorkerConnections(plan.indices, bell.ring)
+    """Serve the workers of the spec's envs, and yield their sampler once the spaces are known."""
+    bell = Bell()
+    connections = WorkerConnections(spec.indices, bell.ring)
     async with open_tasks() as tasks:
-        tasks.start_soon(board.serve, plan.service, connections.attend)
+        tasks.start_soon(board.serve, spec.service, connections.attend)
         await bell.until(lambda: connections.described)
+        sampler = Sampler(spec, board, connections, bell, incarnation)
         try:
-            yield Sampler(plan, board, connections, bell, closed, incarnation)
+            yield sampler
         finally:
-            closed.set()
-            bell.ring()
+            sampler._streams.close()
         tasks.cancel_scope.cancel()
 
 
 class Sampler(EnvAccess):
-    """Returns episodes, or chunks of them. Iterating over it gives whole ones as they end."""
+    """Returns episodes, or chunks of them. Iterating over it gives whole ones as they end.
+
+    Get one from `open_sampler`, or as the first argument of a function that a pool calls.
+    """
 
     def __init__(
         self,
-        plan: SamplerSpec,
+        spec: SamplerSpec,
         board: Switchboard,
         connections: WorkerConnections,
         bell: Bell,
-        closed: anyio.Event,
         incarnation: int,
     ) -> None:
         super().__init__(self._own_spans, self._ask_envs)
         assert connections.described is not None
         spaces = Spaces.restore(connections.described.spaces)
-        seed = derive_seed(plan.agent.seed, "policy", plan.index, incarnation)
-        self.index = plan.index
+        seed = derive_seed(spec.agent.seed, "policy", spec.index, incarnation)
+        self.index = spec.index
         """From 1 in a pool's workers, and 0 in the main process."""
-        self.envs = len(plan.indices)
-        self.observation_space, self.action_space = spaces.observation, spaces.action
-        self.policy: Any = plan.policy and plan.policy(replace(plan.agent, seed=seed).spec(spaces))
+        self.envs = len(spec.indices)
+        self.observation_space = spaces.observation
+        self.action_space = spaces.action
+        self.policy: Any = None
+        if spec.policy is not None:
+            self.policy = build_sampling_policy(spec.policy, replace(spec.agent, seed=seed), spaces)
         self.weights: Mapping[str, Array] | None = None
         """What `set_weights` was last given."""
         self.version = 0
 
-        self._plan, self._board, self._connections = plan, board, connections
-        self._bell, self._closed, self._lock = bell, closed, anyio.Lock()
-        self._random = cache(
-            partial(RandomPolicy, spaces.observation, spaces.action, derive_seed(seed, "random"))
-        )
-        state = getattr(self.policy, "initial_state", lambda count: ())(1)
+        self._spec = spec
+        self._board = board
+        self._lock = anyio.Lock()
+        random_agent = replace(spec.agent, seed=derive_seed(seed, "random"))
+        self._random_policy = cache(partial(build_random_policy, random_agent, spaces))
+        self._envs_step_in_turn = not (connections.described.overlaps or spec.coupled)
         self._streams = Streams(
-            connections, plan.indices, state, keep_interrupted=plan.keep_interrupted
+            connections,
+            bell,
+            spec.indices,
+            ChunkTable(spec.indices, initial_state(self.policy, 1)),
+            keep_interrupted=spec.keep_interrupted,
+            lockstep=spec.lockstep and self._envs_step_in_turn,
         )
-        self._are_plain = not (connections.described.overlaps or plan.coupled)
         # Envs in other processes may have outlived an earlier sampler, in mid-episode.
         self._needs_reset = incarnation > 0
-        self._is_untouched = not incarnation  # Every env is as its first reset left it.
-        self._is_streaming = False
-        self._turn = 0  # The slot that is next to play an episode more than the others.
+        self._is_untouched = incarnation == 0  # Every env is as its first reset left it.
+        self._is_iterating = False
+        self._next_extra_episode = 0  # The slot that is next to play one more than the others.
 
     async def sample(
         self,
@@ -124,15 +143,16 @@ class Sampler(EnvAccess):
         """
         if steps is not None and episodes is not None:
             raise UsageError("sample was given both steps and episodes. Give one.")
-        if stop_at_end and self._plan.coupled:
+        if stop_at_end and self._spec.coupled:
             raise UsageError("a native vector env can't stop_at_end. Use vectorize=sync.")
         async with self._lock:
-            self._is_streaming = False
+            self._is_iterating = False
             if episodes is not None:
-                return await self._sample_episodes(whole_number("episodes", episodes), random)
-            count = self.envs * self._plan.unroll if steps is None else steps
+                count = whole_number("episodes", episodes)
+                return await self._sample_episodes(count, random=random)
+            count = whole_number("steps", self.envs * self._spec.unroll if steps is None else steps)
             return await self._sample_steps(
-                whole_number("steps", count), reset, random, stop_at_end
+                count, reset=reset, random=random, stop_at_end=stop_at_end
             )
 
     def set_weights(self, weights: Mapping[str, Array], version: int | None = None) -> int:
@@ -141,7 +161,8 @@ class Sampler(EnvAccess):
         if not hasattr(self.policy, "set_weights"):
             raise UsageError(NO_WEIGHTS)
         self.policy.set_weights(weights)
-        self.weights, self.version = weights, version
+        self.weights = weights
+        self.version = version
         return version
 
     def __aiter__(self) -> Self:
@@ -149,97 +170,90 @@ class Sampler(EnvAccess):
 
     async def __anext__(self) -> Episode:
         async with self._lock:
-            if not self._is_streaming:
+            if not self._is_iterating:
                 self._reset()
-                self._is_streaming = True
-            await self._fill(quotas.NextChunk(self._streams), random=False)
+                self._is_iterating = True
+            await self._fill(quotas.NextEpisode(self._streams), random=False)
             return self._streams.take_one()
 
     async def _sample_steps(
-        self, count: int, reset: bool, random: bool, stop_at_end: bool
+        self, count: int, *, reset: bool, random: bool, stop_at_end: bool
     ) -> list[Episode]:
         streams = self._streams
         streams.read()
         # A call that was cancelled may have left more steps than this one may return.
-        if reset or self._needs_reset or (count and streams.steps.sum() >= count + self.envs):
+        holds_too_many = count > 0 and streams.steps.sum() >= count + self.envs
+        if reset or self._needs_reset or holds_too_many:
             self._reset()
         if not count:
             return []
+        quota: Quota
         if stop_at_end:
-            await self._fill(quotas.Rollouts(streams, count), random)
+            quota = quotas.StepsUntilEnd(streams, count)
         else:
-            await self._fill(quotas.Steps(streams, count, even=self._are_plain), random)
+            quota = quotas.Steps(streams, count, even=self._envs_step_in_turn)
+        await self._fill(quota, random=random)
         return streams.take_all()
 
-    async def _sample_episodes(self, count: int, random: bool) -> list[Episode]:
-        shares = np.roll((count + np.arange(self.envs)[::-1]) // self.envs, self._turn)
-        self._turn = (self._turn + count) % self.envs
+    async def _sample_episodes(self, count: int, *, random: bool) -> list[Episode]:
+        shares = self._deal_episodes(count)
         self._reset()
         self._needs_reset = True
-        await self._fill(quotas.Episodes(self._streams, shares, coupled=self._plan.coupled), random)
+        quota = quotas.Episodes(self._streams, shares, coupled=self._spec.coupled)
+        await self._fill(quota, random=random)
         chosen = []
         for chunk in self._streams.take_all():
-            if shares[slot := chunk.env - self._plan.indices.start]:
+            slot = chunk.env - self._spec.indices.start
+            if shares[slot]:  # A coupled env may have played on past its share.
                 shares[slot] -= chunk.done
                 chosen.append(chunk)
         return chosen
+
+    def _deal_episodes(self, count: int) -> Array:
+        """Return each env's share of `count` episodes, dealing on from the last call."""
+        shares = np.full(self.envs, count // self.envs)
+        shares[: count % self.envs] += 1
+        shares = np.roll(shares, self._next_extra_episode)
+        self._next_extra_episode = (self._next_extra_episode + count) % self.envs
+        return shares
 
     def _reset(self) -> None:
         self._needs_reset = False
         if not self._is_untouched:
             self._streams.reset()
 
-    async def _fill(self, quota: quotas.Quota, random: bool) -> None:
-        streams, connections = self._streams, self._connections
-        lockstep = self._plan.lockstep and self._are_plain
-        record = -1
-        streams.failures.clear()
-        while True:
-            self._check_open()
-            streams.read()
-            if (due := quota.due()) is None:
-                return
-            if quota.progress > record:
-                record = quota.progress
-                streams.failures.clear()
-            elif (
-                streams.failures
-                and (worst := streams.failures.most_common(1)[0])[1] >= _MAX_FAILURES
-            ):
-                raise RunFailed(
-                    f"env {worst[0]} failed in {_MAX_FAILURES} episodes in a row, and none got far "
-                    "enough. The faults are logged above."
-                )
-            slots = (due & streams.waiting).nonzero()[0]
-            if len(slots) and not (lockstep and (due & ~streams.waiting & ~streams.down).any()):
-                await self._act(slots, random or self.policy is None)
-            await self._bell.until(lambda: connections.has_messages or self._closed.is_set())
+    async def _fill(self, quota: Quota, *, random: bool) -> None:
+        is_random = random or self.policy is None
+        await self._streams.fill(quota, self._act_at_random if is_random else self._act)
 
-    async def _act(self, slots: Array, random: bool) -> None:
+    async def _act(self, slots: Array) -> None:
         self._is_untouched = False
-        policy, version = (self._random(), RANDOM) if random else (self.policy, self.version)
-        decision = policy.act(*self._streams.table.pending(slots), self._plan.explore)
+        version = self.version  # Another task may set weights while an async policy acts.
+        rows, memory = self._streams.table.pending(slots)
+        decision = self.policy.act(rows, memory, self._spec.explore)
         if inspect.isawaitable(decision):
             decision = await decision
-        if not random:
-            decision = check_decision(decision, self.action_space, len(slots))
+        decision = check_decision(decision, self.action_space, len(slots))
         self._streams.answer(slots, decision, version)
 
+    async def _act_at_random(self, slots: Array) -> None:
+        self._is_untouched = False
+        rows, memory = self._streams.table.pending(slots)
+        decision = self._random_policy().act(rows, memory, self._spec.explore)
+        self._streams.answer(slots, decision, RANDOM)
+
     async def _own_spans(self) -> list[range]:
-        return [self._plan.indices]
+        return [self._spec.indices]
 
     async def _ask_envs(self, query: Query) -> list[Any]:
-        self._check_open()
-        self._is_untouched &= query.verb == "get"
+        self._streams.check_open()
+        if query.verb != "get":
+            self._is_untouched = False
         return await ask_envs(self._board, query)
-
-    def _check_open(self) -> None:
-        if self._closed.is_set():
-            raise UsageError("this sampler is closed. Use it inside its `async with` block.")
 
 
 def whole_number(name: str, value: Any) -> int:
-    """Return `value`, which must be a count."""
+    """Return the argument `name` as an `int`, or raise `UsageError` if it is not a count."""
     is_whole = isinstance(value, numbers.Real) and value % 1 == 0
     if not is_whole or value < 0:
         raise UsageError(f"{name} can't be {value!r}: give a whole number of at least 0.")

@@ -1,15 +1,14 @@
-"""Resolve the arguments of `open_sampler` and `open_pool`. See docs/agents.md."""
+"""Turn the arguments of `open_sampler` and `open_pool` into specs. docs/agents.md lists them."""
 
-import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar
 
 import anyio
 from pydantic import Field
 
+from asyncrl.algorithms.joint_learner import JointLearner
 from asyncrl.config import limits, registry
 from asyncrl.config.cluster_schema import MAX_ENVS
 from asyncrl.config.layers import Layer, SettingLayers, merge
@@ -17,16 +16,18 @@ from asyncrl.config.registry import Component
 from asyncrl.config.resolve import find_env, resolve
 from asyncrl.config.schema import USUAL_ENVS, Settings
 from asyncrl.config.specs import RunSpec
-from asyncrl.data import AgentSpec
+from asyncrl.data.joint import is_joint
 from asyncrl.data.seeds import derive_seed
 from asyncrl.data.spaces import Spaces
 from asyncrl.data.trees import Array
 from asyncrl.errors import UsageError, suggest
 from asyncrl.roles.messages import FromWorker, ToWorker
 from asyncrl.rollouts.sampler import SamplerSpec
-from asyncrl.rollouts.user_policy import adopt_policy, settings_for
+from asyncrl.rollouts.sampler_policy import with_default_policy_map
+from asyncrl.rollouts.user_policy import policy_factory, settings_for
 from asyncrl.wire import Service
 
+# The settings of a training run that a sampler takes too.
 _OF_A_RUN = {
     *("env", "env_config", "wrappers", "envs", "workers", "vectorize", "check_env"),
     *("seed", "deterministic", "device", "model", "faults"),
@@ -34,6 +35,8 @@ _OF_A_RUN = {
 
 
 class SamplerSettings(Settings):
+    """The settings of `open_sampler`: those in `_OF_A_RUN`, and these."""
+
     envs: int = Field(USUAL_ENVS, ge=1, le=MAX_ENVS)
     policy: Any = None
     unroll: int = Field(64, ge=1, le=1 << 20)
@@ -42,6 +45,8 @@ class SamplerSettings(Settings):
 
 
 class PoolSettings(SamplerSettings):
+    """The settings of `open_pool`: a sampler's, `listen`, `cluster`, and these."""
+
     local: bool = False
     max_in_flight: int = Field(2, ge=1, le=1 << 10)
 
@@ -53,13 +58,7 @@ async def resolve_sampling(schema: type[Schema], arguments: dict[str, Any]) -> R
     """Return the spec of a sampler or a pool."""
     given = [Layer("the arguments", arguments)]
     values = merge(given)
-    known = {*_OF_A_RUN, *(schema.model_fields.keys() - Settings.model_fields.keys())}
-    if schema is PoolSettings:
-        known |= {"listen", "cluster"}
-    for key in values:
-        if key not in known:
-            hint = "Give the algorithm as policy=." if key == "algo" else suggest(key, known)
-            raise UsageError(f"unknown setting '{key}' for sampling. {hint}")
+    _refuse_unknown_settings(schema, values)
 
     policy = values.get("policy")
     layers = SettingLayers(given=given, suggested=[settings_for(policy)])
@@ -70,8 +69,8 @@ async def resolve_sampling(schema: type[Schema], arguments: dict[str, Any]) -> R
         sections = "model", "learn"
         spec = resolve(layers, schema, env=env, algorithm=algorithm, preset_sections=sections)
     else:
-        maker = Component(_maker(policy, is_copied=schema is PoolSettings), "policy")
-        spec = resolve(layers, schema, env=env, policy=maker)
+        factory = policy_factory(policy, is_copied=schema is PoolSettings)
+        spec = resolve(layers, schema, env=env, policy=Component(factory, "policy"))
     limits.check_unrolls(spec.settings.envs, spec.settings.unroll)
     return spec
 
@@ -104,27 +103,25 @@ async def fresh_weights(spec: RunSpec, spaces: Spaces) -> dict[str, Array] | Non
     algorithm = spec.algorithm
     if algorithm is None:
         return None
-    agent = spec.agent(derive_seed(spec.seed, "learner")).spec(spaces)
-    if torch := sys.modules.get("torch"):  # The caller's own learner keeps its threads.
+    agent = spec.agent(derive_seed(spec.seed, "learner"))
+    torch = sys.modules.get("torch")
+    if torch:  # The caller's own learner keeps its threads.
         agent = replace(agent, threads=torch.get_num_threads())
-    return await anyio.to_thread.run_sync(lambda: dict(algorithm.value(agent).weights()))
+
+    def build_weights() -> dict[str, Array]:
+        if is_joint(spaces.observation):
+            return JointLearner(algorithm.value, agent, with_default_policy_map(spaces)).weights()
+        return dict(algorithm.value(agent.spec(spaces)).weights())
+
+    return await anyio.to_thread.run_sync(build_weights)
 
 
-def _maker(policy: Any, *, is_copied: bool) -> Callable[[AgentSpec], Any] | None:
-    if policy is None:
-        return None
-    if not hasattr(policy, "act"):
-        raise UsageError(
-            f"policy can't be {policy!r:.80}: it has no act method. Give a policy or its class, "
-            "an algorithm's name, or what load_policy returns."
-        )
-    if not isinstance(policy, type):
-        return partial(adopt_policy, policy, is_copied)
-    try:
-        inspect.signature(policy).bind("spec")
-    except TypeError:
-        raise UsageError(
-            f"the class {policy.__name__} can't be called with an AgentSpec alone. Have its "
-            "__init__ take one, or give an instance as policy=."
-        ) from None
-    return policy
+def _refuse_unknown_settings(schema: type[SamplerSettings], keys: Iterable[str]) -> None:
+    """Refuse the settings that only training uses, as well as those that nothing does."""
+    known = _OF_A_RUN | (schema.model_fields.keys() - Settings.model_fields.keys())
+    if schema is PoolSettings:
+        known |= {"listen", "cluster"}
+    for key in keys:
+        if key not in known:
+            hint = "Give the algorithm as policy=." if key == "algo" else suggest(key, known)
+            raise UsageError(f"unknown setting '{key}' for sampling. {hint}")

@@ -1,6 +1,7 @@
-"""Take a policy that the user built, where one would be built from its class."""
+"""Check what a user gives as `policy`, and find the settings and env attributes that it needs."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
@@ -8,31 +9,62 @@ import gymnasium
 from asyncrl.config.layers import Layer
 from asyncrl.data import AgentSpec
 from asyncrl.data.spaces import has_mask
-from asyncrl.data.trees import Array
-from asyncrl.envs.masks import count_options, space_with_mask
+from asyncrl.data.trees import Array, Tree
 from asyncrl.envs.wrapper_statistics import as_assignment
 from asyncrl.errors import UsageError
 from asyncrl.nets.uniform import RandomPolicy
 from asyncrl.roles.env_rpc import Assignments
+from asyncrl.rollouts.sampler_policy import PolicyObject, initial_state
 from asyncrl.storage.load_policy import TrainedPolicy
 
 
-def adopt_policy(policy: Any, is_copied: bool, spec: AgentSpec) -> Any:
-    """Return `policy`, if it suits the env. Each copy of a trained one gets its own seed."""
-    if isinstance(policy, RandomPolicy) and _lacks_mask(policy, spec):
-        policy = policy.observing(spec.observation_space)
-    for name in ("observation_space", "action_space"):
-        if (own := getattr(policy, name, None)) is not None and own != getattr(spec, name):
-            raise UsageError(
-                f"the policy's {name} is {own}, but the env's is {getattr(spec, name)}. "
-                "Use the env, env_config and wrappers that it was made for."
-            )
-    return policy.reseeded(spec.seed) if is_copied and hasattr(policy, "reseeded") else policy
+class UserPolicy:
+    """A user's object as a whole `Policy`, for evaluation. It keeps its weights until given any."""
+
+    def __init__(self, policy: Any, spec: AgentSpec) -> None:
+        self._policy = PolicyObject(policy)(spec)
+        self.act = self._policy.act
+
+    def initial_state(self, count: int) -> Tree:
+        return initial_state(self._policy, count)
+
+    def set_weights(self, weights: Mapping[str, Array]) -> None:
+        if not weights:
+            return
+        if not hasattr(self._policy, "set_weights"):
+            raise UsageError("this policy has no set_weights method, so give it no weights.")
+        self._policy.set_weights(weights)
 
 
-def _lacks_mask(policy: RandomPolicy, spec: AgentSpec) -> bool:
-    masked = space_with_mask(policy.observation_space, count_options(spec.action_space) or 1)
-    return masked == spec.observation_space != policy.observation_space
+def check_policy(policy: Any) -> Any:
+    """Return `policy`, or raise `UsageError` if it is not an object that can act."""
+    if isinstance(policy, type) or not hasattr(policy, "act"):
+        raise UsageError(
+            f"policy can't be {policy!r:.80}. Give an object with an act method, such as what "
+            "load_policy returns, or the path of a run or a checkpoint."
+        )
+    return policy
+
+
+def policy_factory(policy: Any, *, is_copied: bool) -> Callable[[AgentSpec], Any] | None:
+    """Return what makes a sampler's policy, given a user's class or object; or None for None."""
+    if policy is None:
+        return None
+    if not hasattr(policy, "act"):
+        raise UsageError(
+            f"policy can't be {policy!r:.80}: it has no act method. Give a policy or its class, "
+            "an algorithm's name, or what load_policy returns."
+        )
+    if not isinstance(policy, type):
+        return PolicyObject(policy, is_copied=is_copied)
+    try:
+        inspect.signature(policy).bind("spec")
+    except TypeError:
+        raise UsageError(
+            f"the class {policy.__name__} can't be called with an AgentSpec alone. Have its "
+            "__init__ take one, or give an instance as policy=."
+        ) from None
+    return policy
 
 
 def settings_for(policy: Any) -> Layer:
@@ -49,28 +81,3 @@ def settings_for(policy: Any) -> Layer:
 def assignments_for(policy: Any) -> Assignments:
     """Return what to set in envs, so that their wrappers are as a trained policy knew them."""
     return as_assignment(policy.wrapper_statistics if isinstance(policy, TrainedPolicy) else {})
-
-
-def check_policy(policy: Any) -> Any:
-    """Return `policy`, which must be an object that can act."""
-    if isinstance(policy, type) or not hasattr(policy, "act"):
-        raise UsageError(
-            f"policy can't be {policy!r:.80}. Give an object with an act method, such as what "
-            "load_policy returns, or the path of a run or a checkpoint."
-        )
-    return policy
-
-
-class UserPolicy:
-    """A user's object, for an inference server. It keeps its own weights until given others."""
-
-    def __init__(self, policy: Any, spec: AgentSpec) -> None:
-        self._policy = policy = adopt_policy(policy, False, spec)
-        self.act = policy.act
-        self.initial_state = getattr(policy, "initial_state", lambda count: ())
-
-    def set_weights(self, weights: Mapping[str, Array]) -> None:
-        if weights and not hasattr(self._policy, "set_weights"):
-            raise UsageError("this policy has no set_weights method, so give it no weights.")
-        if weights:
-            self._policy.set_weights(weights)

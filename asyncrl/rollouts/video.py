@@ -17,17 +17,17 @@ _CODECS = {".mp4": ("libx264", "yuv420p"), ".webm": ("libvpx", "yuv420p"), ".gif
 
 @contextmanager
 def open_video(path: Path) -> Iterator["Video"]:
-    """Yield a film that appears at `path`, whole, only if the block succeeds."""
+    """Yield a video that appears at `path`, whole, only if the block succeeds."""
     if path.suffix.lower() not in _CODECS or path.is_dir():
-        raise UsageError(f"can't make a film of {path}. End its name with {', '.join(_CODECS)}.")
+        raise UsageError(f"can't make a video of {path}. End its name with {', '.join(_CODECS)}.")
     with open_draft(path.parent, path.suffix) as draft:
-        video_file = Video(path, draft)
+        video = Video(path, draft)
         try:
-            yield video_file
+            yield video
         except BaseException:
-            video_file.abandon()
+            video.abandon()
             raise
-        video_file.finish()
+        video.finish()
 
 
 class Video:
@@ -39,7 +39,7 @@ class Video:
         self._file: Any = None
 
     def add(self, frame: Array, rate: float) -> None:
-        """Add an RGB picture. The first sets the film's size, and its frames a second."""
+        """Add an RGB picture. The first sets the video's size, and its frames a second."""
         try:
             if self._file is None:
                 self._open(frame, rate)
@@ -58,6 +58,7 @@ class Video:
                 raise UsageError(f"can't write {self._path}: {error.strerror}.") from None
 
     def abandon(self) -> None:
+        """Close the file, and leave it without its name."""
         if self._file is not None:
             with suppress(OSError):
                 self._file.close()
@@ -69,5 +70,7 @@ class Video:
         self._file = av.open(str(self._draft.absolute()), "w")
         self._stream = self._file.add_stream(codec, Fraction(rate).limit_denominator(1000))
         # Colour is kept for squares of four pixels, so the sides must be even.
-        self._stream.height, self._stream.width = (side + side % 2 for side in frame.shape[:2])
+        height, width = frame.shape[:2]
+        self._stream.height = height + height % 2
+        self._stream.width = width + width % 2
         self._stream.pix_fmt = pixels

@@ -1,19 +1,17 @@
 """The evaluation loop: play a run's newest weights every `eval.every_steps` env steps."""
 
 import logging
-import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from statistics import fmean
 
 from asyncrl.actors import open_fork_server
-from asyncrl.config.schema import InferenceSettings
 from asyncrl.config.specs import TrainingSpec
 from asyncrl.errors import RunFailed
 from asyncrl.roles.coordinator import Coordinator
 from asyncrl.roles.env_rpc import Assignments
-from asyncrl.rollouts.evaluator import Arena, Audience, Scores
+from asyncrl.rollouts.evaluator import Callbacks, Evaluator, Scores
 from asyncrl.rollouts.matches import PolicyAssignment
 from asyncrl.runtime.placement import modules_to_preload
 from asyncrl.stats.faults import Fault
@@ -90,7 +88,7 @@ class EvaluationLoop:
         def is_due() -> bool:
             return counts["env_steps"] >= due_at and counts["iterations"] > last_iteration
 
-        async with self._open_arena() as arena:
+        async with self._open_evaluator() as evaluator:
             while True:
                 await coordinator.wait_until(is_due)
                 due_at = (counts["env_steps"] // every + 1) * every
@@ -98,10 +96,10 @@ class EvaluationLoop:
                 last_iteration = counts["iterations"]
                 candidate = self._take_candidate()
                 if self._sharing is None:
-                    await self._evaluate(arena, candidate)
+                    await self._evaluate(evaluator, candidate)
                 else:
                     async with self._sharing.release() as indices:
-                        await self._evaluate(_in_place_of(indices, arena), candidate)
+                        await self._evaluate(_in_place_of(indices, evaluator), candidate)
 
     async def evaluate_last(self) -> None:
         """Give the last weights their chance, if the run met a rule not about evaluation."""
@@ -109,34 +107,34 @@ class EvaluationLoop:
         if not self._coordinator.has_begun or reason in _UNFINISHED or reason.startswith(EVAL):
             return
         log.info("evaluating the last weights")
-        async with self._open_arena() as arena:
+        async with self._open_evaluator() as evaluator:
             if self._sharing:
-                arena = _in_place_of(self._sharing.choose(), arena)
-            await self._evaluate(arena, self._take_candidate())
+                evaluator = _in_place_of(self._sharing.choose(), evaluator)
+            await self._evaluate(evaluator, self._take_candidate())
 
     @asynccontextmanager
-    async def _open_arena(self) -> AsyncIterator[Arena]:
+    async def _open_evaluator(self) -> AsyncIterator[Evaluator]:
+        """Yield an evaluator whose envs and workers are numbered after training's."""
         spec = self._spec
         settings = spec.settings
         envs = settings.periodic_eval_envs
         workers = envs if settings.vectorize == "async" else min(self._settings.workers, envs)
-        inference = InferenceSettings(place="main")  # No worker then has torch to import.
         evaluating = replace(
             spec,
-            settings=settings.model_copy(update={"envs": envs, "inference": inference}),
+            settings=settings.model_copy(update={"envs": envs}),
             seed=spec.seed if self._settings.seed is None else self._settings.seed,
             workers=workers if spec.uses_processes else 0,
             recipe=spec.eval_recipe,
             watch=replace(spec.watch, record=None),
         )
         async with open_fork_server(modules_to_preload(spec.eval_recipe.source)) as forks:
-            yield Arena(
-                evaluating,
-                forks,
+            yield Evaluator(
+                spec=evaluating,
+                forks=forks,
                 explore=self._settings.explore,
                 first_env=settings.envs,
-                first_worker=spec.workers,
-                longest=self._settings.max_steps,
+                first_worker=spec.workers + 1,
+                max_steps=self._settings.max_steps,
             )
 
     def _take_candidate(self) -> _Candidate:
@@ -146,12 +144,12 @@ class EvaluationLoop:
             env_steps=self._coordinator.newest.env_steps,
         )
 
-    async def _evaluate(self, arena: Arena, candidate: _Candidate) -> None:
+    async def _evaluate(self, evaluator: Evaluator, candidate: _Candidate) -> None:
         """Play a candidate, show its results in the metrics, and offer it as the best."""
         attributes = self._attributes(candidate.checkpoint)
         try:
-            await self._rescore_best(arena, attributes)
-            scores = await self._play(arena, candidate.checkpoint, attributes)
+            await self._rescore_best(evaluator, attributes)
+            scores = await self._play(evaluator, candidate.checkpoint, attributes)
         except RunFailed as error:
             self._on_fault(Fault("the evaluation", f"was given up: {error}"))
             return
@@ -168,23 +166,25 @@ class EvaluationLoop:
             self._explain_missing_score(row, results)
         self._coordinator.check_rule()
 
-    async def _rescore_best(self, arena: Arena, attributes: Assignments) -> None:
+    async def _rescore_best(self, evaluator: Evaluator, attributes: Assignments) -> None:
         """Replay the best if a curriculum has moved on, as its score was on an easier env."""
         best = self._best.checkpoint
         if best is None or encode(attributes) == self._attributes_of_best:
             return
         if self._settings.metric.startswith(EVAL):
-            scores = await self._play(arena, best, attributes)
+            scores = await self._play(evaluator, best, attributes)
             self._best.rescore(_as_metrics(scores), scores)
         self._attributes_of_best = encode(attributes)
 
-    async def _play(self, arena: Arena, checkpoint: Checkpoint, attributes: Assignments) -> Scores:
+    async def _play(
+        self, evaluator: Evaluator, checkpoint: Checkpoint, attributes: Assignments
+    ) -> Scores:
         assignment = PolicyAssignment.of(checkpoint, self._spec.policy, attributes)
-        quiet = Audience(on_progress=log.debug)
+        callbacks = Callbacks(on_progress=log.debug)
         if self._sharing:
-            quiet = replace(quiet, on_down=self._sharing.note_envs_down)
-        arena = replace(arena, is_proven=self._is_env_proven)
-        scores = await arena.play([assignment], self._settings.episodes, math.inf, quiet)
+            callbacks = replace(callbacks, on_down=self._sharing.note_envs_down)
+        evaluator = replace(evaluator, is_env_proven=self._is_env_proven)
+        scores = await evaluator.play([assignment], callbacks, episodes=self._settings.episodes)
         self._is_env_proven = True
         return scores
 
@@ -207,12 +207,13 @@ class EvaluationLoop:
         self._on_fault(Fault("the evaluation", what))
 
 
-def _in_place_of(indices: range, arena: Arena) -> Arena:
-    """Give the envs these indices. Their seeds stay the same, whichever those are."""
-    return replace(arena, first_env=indices.start, first_seeded=indices.start)
+def _in_place_of(indices: range, evaluator: Evaluator) -> Evaluator:
+    """Return the evaluator with its envs at these indices. Their seeds don't depend on which."""
+    return replace(evaluator, first_env=indices.start, first_seeded=indices.start)
 
 
 def _as_metrics(scores: Scores) -> Row:
+    """Return an evaluation's results under their names in a row of metrics."""
     means = {"episode_return": scores.mean_return, "episode_length": fmean(scores.lengths)}
     named = {EVAL + name: value for name, value in (means | scores.statistics).items()}
     return named | {CRASHED: scores.crashed}

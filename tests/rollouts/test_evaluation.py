@@ -1,9 +1,16 @@
+"""`evaluate` and `open_evaluator`: which episodes are played, and how crashes count."""
+
 import json
+import threading
+import tracemalloc
 
 import anyio
+import gymnasium
+import numpy as np
 import pytest
 
 import asyncrl
+from asyncrl.data import Decision
 from asyncrl.rollouts import evaluator
 from tests.cues import Crashing
 from tests.runs import CHECKED, FLAKY, call
@@ -85,6 +92,82 @@ async def test_an_endless_episode_shows_progress_and_ends_at_the_limit(
 async def test_what_cannot_be_evaluated_is_refused(folder, settings, complaint):
     with pytest.raises(asyncrl.UsageError, match=complaint):
         await asyncrl.evaluate(folder, **settings)
+
+
+class Corridor(gymnasium.Env):
+    """Its episodes last `length` steps, with observations of 20 kB. It pays the action."""
+
+    observation_space = gymnasium.spaces.Box(0, 255, (20_000,), np.uint8)
+    action_space = gymnasium.spaces.Box(0, 100, ())
+
+    def __init__(self, length=3, broken=None):
+        self.length = length
+        self.is_broken = asyncrl.env_context().index == broken
+
+    def reset(self, *, seed=None, options=None):
+        assert not (self.is_broken and asyncrl.env_context().restarts)
+        self.steps = 0
+        return np.zeros(20_000, np.uint8), {}
+
+    def step(self, action):
+        self.steps += 1
+        assert not (self.is_broken and self.steps == 2)
+        return np.zeros(20_000, np.uint8), float(action), self.steps == self.length, False, {}
+
+
+class Halves:
+    """Its memory begins as a whole number, and it acts by adding a half to that."""
+
+    def __init__(self):
+        self.calls = []
+
+    def initial_state(self, count):
+        return np.zeros(count, np.int64)
+
+    def act(self, rows, state, explore):
+        self.calls.append((len(rows.streams), threading.current_thread()))
+        return Decision(state + 0.5, state + 0.5)
+
+
+async def play_corridor(policy, **settings):
+    settings = {"env": Corridor, "workers": 0, "check_env": False} | settings
+    async with asyncrl.open_evaluator(policy, **settings) as opened:
+        return await opened.evaluate()
+
+
+async def test_memory_does_not_grow_with_an_episodes_length():
+    await play_corridor(Halves(), episodes=1)  # What is imported is not to count.
+    tracemalloc.start()
+    try:
+        scores = await play_corridor(Halves(), episodes=1, env_config={"length": 2000})
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert scores.lengths == [2000] and peak < 2000 * 20_000 / 2
+
+
+async def test_batches_and_threads_are_as_set_and_a_memory_keeps_its_fractions():
+    policy = Halves()
+    scores = await play_corridor(policy, episodes=5, inference={"batch": 2, "threads": 2})
+    sizes, threads = zip(*policy.calls, strict=True)
+    assert scores.returns == [0.5 + 1 + 1.5] * 5
+    assert max(sizes) == 2 and threading.current_thread() not in threads
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+async def test_an_env_that_never_comes_back_keeps_its_crash_and_hands_on_the_rest(workers):
+    settings = {"envs": 2, "workers": workers, "env_config": {"broken": 1}}
+    scores = await play_corridor(Halves(), episodes=6, **settings)
+    assert (scores.lengths, scores.crashed) == ([3, 1, 3, 3, 3, 3], 1)
+
+
+async def test_a_policy_that_raises_fails_the_evaluation():
+    class Broken:
+        def act(self, rows, state, explore):
+            return 1 / 0
+
+    with pytest.raises(asyncrl.RunFailed, match="the policy raised ZeroDivisionError"):
+        await play_corridor(Broken())
 
 
 def test_a_loaded_policy_carries_its_memory_and_checks_its_input(folder):

@@ -1,3 +1,5 @@
+"""`open_pool`: calls on samplers in other processes, and what becomes of them in a fault."""
+
 import asyncio
 import os
 import signal

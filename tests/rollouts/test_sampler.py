@@ -1,3 +1,5 @@
+"""`open_sampler`: each call gives what it asked for, whatever the env does."""
+
 import random
 
 import anyio

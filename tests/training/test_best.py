@@ -1,4 +1,4 @@
-"""Rollouts, the evaluator, the best checkpoint, and films."""
+"""Stopping at an episode's end, the evaluator, the best checkpoint, and videos."""
 
 import re
 
@@ -35,17 +35,17 @@ async def test_an_evaluator_tells_its_hook_each_time(workers):
     updates, settings = [], {"env": Shop, "env_config": {"length": 4}, "workers": workers}
     async with asyncrl.open_evaluator(
         Clerk(), episodes=3, on_scores=updates.append, **settings
-    ) as judge:
-        assert [await judge.evaluate(), await judge.evaluate()] == updates
-    assert [scores.returns for scores in updates] == [[10] * 3] * 2 and judge.episodes == 6
+    ) as evaluator:
+        assert [await evaluator.evaluate(), await evaluator.evaluate()] == updates
+    assert [scores.returns for scores in updates] == [[10] * 3] * 2 and evaluator.episodes == 6
 
 
 async def test_no_unfinished_episode_is_carried_over():
     settings = {"env": UnevenShop, "envs": 2, "workers": 0, "statistics": {"sale": "count"}}
-    async with asyncrl.open_evaluator(Clerk(), episodes=1, **settings) as judge:
+    async with asyncrl.open_evaluator(Clerk(), episodes=1, **settings) as evaluator:
         for calls in (1, 2, 3):
-            scores = await judge.evaluate()
-            assert (scores.lengths, scores.statistics["stats/sale"], judge.episodes) == (
+            scores = await evaluator.evaluate()
+            assert (scores.lengths, scores.statistics["stats/sale"], evaluator.episodes) == (
                 [2],
                 2,
                 calls,
@@ -53,7 +53,7 @@ async def test_no_unfinished_episode_is_carried_over():
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-async def test_the_last_tally_is_heard_however_late_its_reader_is(monkeypatch, workers):
+async def test_a_workers_last_stats_are_heard_however_late_their_reader_is(monkeypatch, workers):
     attend = WorkerReports.attend
 
     async def attend_late(self, link):
@@ -62,8 +62,10 @@ async def test_the_last_tally_is_heard_however_late_its_reader_is(monkeypatch, w
 
     monkeypatch.setattr(WorkerReports, "attend", attend_late)
     settings = {"env": Shop, "env_config": {"length": 3}, "statistics": {"sale": "count"}}
-    async with asyncrl.open_evaluator(Clerk(), episodes=2, workers=workers, **settings) as judge:
-        assert (await judge.evaluate()).statistics == {"stats/sale": 6, "base_steps": 6}
+    async with asyncrl.open_evaluator(
+        Clerk(), episodes=2, workers=workers, **settings
+    ) as evaluator:
+        assert (await evaluator.evaluate()).statistics == {"stats/sale": 6, "base_steps": 6}
 
 
 class Tipster(Shop):
@@ -127,17 +129,17 @@ async def test_any_metric_can_choose_and_the_last_weights_are_evaluated(tmp_path
     result = await asyncrl.train(**settings, dir=tmp_path, stop={"iterations": 3})
     assert checkpoints.find(result.best).snapshot.weights["lessons"] == 3
     assert read_lines(tmp_path / "metrics.jsonl")[-1]["eval/episode_return"] == 6
-    async with asyncrl.open_evaluator(result.best, episodes=2) as judge:
+    async with asyncrl.open_evaluator(result.best, episodes=2) as evaluator:
         for weights in (result.best, {"other": np.zeros(1)}):
             with pytest.raises(asyncrl.UsageError, match="not the policy's weights"):
-                await judge.evaluate(weights)
-        assert (await judge.evaluate()).returns == [6, 6]
+                await evaluator.evaluate(weights)
+        assert (await evaluator.evaluate()).returns == [6, 6]
     with pytest.raises(asyncrl.UsageError, match=r"eval\.seed is for training"):
         await asyncrl.evaluate(result.best, eval={"seed": 5})
 
 
 @on_trio
-async def test_the_newer_win_a_tie_and_an_old_record_lapses_with_its_terms(tmp_path):
+async def test_the_newer_win_a_tie_and_other_eval_settings_start_a_new_best(tmp_path):
     settings = {"env": Shop, "algo": Clerk, "workers": 0, "dir": tmp_path}
     for length, lessons in ((4, 2), (2, 4)):
         own = {"every_steps": 1 << 30, "episodes": 1, "env_config": {"length": length}}
@@ -172,14 +174,14 @@ async def test_an_evaluation_that_gives_no_score_says_why(tmp_path, own, said):
         ({"eval.every_steps": None, "eval.episodes": 2}, "nothing without eval.every_steps"),
     ],
 )
-async def test_bad_settings_of_selection_are_refused(tmp_path, settings, complaint):
+async def test_bad_settings_of_the_best_checkpoint_are_refused(tmp_path, settings, complaint):
     usual = {"env": Shop, "env_config": {"length": 3}, "algo": Clerk, "workers": 0}
     with pytest.raises(asyncrl.UsageError, match=complaint):
         await asyncrl.train(**usual | {"eval.every_steps": 10} | settings, dir=tmp_path)
 
 
 @in_turn("kind", ["mp4", "webm", "gif"])
-async def test_evaluate_writes_a_film(tmp_path, kind):
+async def test_evaluate_writes_a_video(tmp_path, kind):
     settings = {"env": Shop, "env_config": {"length": 4}, "algo": Clerk, "workers": 0}
     await asyncrl.train(**settings, dir=tmp_path / "run", stop={"iterations": 1})
     if kind == "mp4":
@@ -193,8 +195,8 @@ async def test_evaluate_writes_a_film(tmp_path, kind):
         )
     else:
         await asyncrl.evaluate(tmp_path / "run", episodes=2, video=tmp_path / f"a.{kind}")
-    with av.open(tmp_path / f"a.{kind}") as film:
-        shades = [frame.to_ndarray(format="rgb24").mean() for frame in film.decode(video=0)]
+    with av.open(tmp_path / f"a.{kind}") as video:
+        shades = [frame.to_ndarray(format="rgb24").mean() for frame in video.decode(video=0)]
     assert shades == pytest.approx([0, 20, 40, 60, 80] * 2, abs=9)
     good = (tmp_path / f"a.{kind}").read_bytes()
     with pytest.raises(asyncrl.RunFailed):
@@ -228,7 +230,7 @@ async def test_surviving_episodes_cannot_win_and_rows_say_which_weights_were_sco
     assert asyncrl.load_policy(run.result.best).weights["action"] == 3
 
 
-async def test_evaluations_follow_a_curriculum_and_an_easy_record_does_not_stand(
+async def test_evaluations_follow_a_curriculum_and_an_easy_best_score_does_not_stand(
     tmp_path, monkeypatch
 ):
     own = {"eval": {"every_steps": 50, "episodes": 1}, "envs": 2, "workers": 0, "every.log": 0.01}

@@ -17,12 +17,12 @@ pytestmark = pytest.mark.anyio
 
 
 class Licensed(Counting):
-    """Takes one of `seats` licences, and the port of its index. It raises if either is taken."""
+    """Takes one of the `licences`, and the port of its index. It raises if either is taken."""
 
-    def __init__(self, folder, seats, length=None):
+    def __init__(self, folder, licences, length=None):
         super().__init__(length)
         self.licence = Path(folder, str(self.context.index))
-        assert len(os.listdir(folder)) < seats  # noqa: PTH208
+        assert len(os.listdir(folder)) < licences  # noqa: PTH208
         self.licence.touch(exist_ok=False)
 
     def close(self):
@@ -33,7 +33,11 @@ class Licensed(Counting):
 def licensed(tmp_path):
     def settings(envs, eval_envs=0, length=None, **rest):
         (tmp_path / "licences").mkdir()
-        config = {"folder": str(tmp_path / "licences"), "seats": envs + eval_envs, "length": length}
+        config = {
+            "folder": str(tmp_path / "licences"),
+            "licences": envs + eval_envs,
+            "length": length,
+        }
         own = {"env": Licensed, "env_config": config, "envs": envs, "eval_envs": eval_envs}
         own["check_env"] = False  # Its steps would be rows that `Checker` never gets.
         own |= {"eval.every_steps": 20, "eval.episodes": 3}

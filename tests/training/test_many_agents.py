@@ -127,8 +127,8 @@ async def test_pettingzoos_envs_go_by_id_or_module(tmp_path, env, memory):
     await asyncrl.train(env=env, dir=tmp_path, model={"memory": memory}, **ONCE)
     scores = await asyncrl.evaluate(tmp_path, episodes=4, explore=True)
     assert min(scores.lengths) >= 5  # A move that the mask forbids would end a game sooner.
-    roster = checkpoints.find(tmp_path).spaces.policy_map
-    assert roster.policies == (["listener", "speaker"] if "speaker" in env else ["shared"])
+    policy_map = checkpoints.find(tmp_path).spaces.policy_map
+    assert policy_map.policies == (["listener", "speaker"] if "speaker" in env else ["shared"])
 
 
 async def test_an_attribute_is_set_beneath_pettingzoos_wrappers(tmp_path):
@@ -143,7 +143,7 @@ async def test_an_attribute_is_set_beneath_pettingzoos_wrappers(tmp_path):
 
 @pytest.mark.slow
 @on_trio
-async def test_a_contest_swaps_seats_and_counts_the_outcomes(tmp_path):
+async def test_a_match_swaps_sides_and_counts_the_outcomes(tmp_path):
     settings = TINY | {"env": games.Bidding, "seed": 0, "learn": {"unroll": 64, "lr": 0.01}}
     await asyncrl.train(**settings, dir=tmp_path / "a", stop={"iterations": 10})
     other = {"algo": "impala", "model.hidden": [4], "learn": {"lr": 0.02}}
@@ -185,12 +185,6 @@ async def test_a_contest_swaps_seats_and_counts_the_outcomes(tmp_path):
 async def test_a_mistake_is_explained(tmp_path, settings, said):
     with pytest.raises(asyncrl.UsageError, match=said):
         await asyncrl.train(**ONCE | {"env": CartPoles, "dir": tmp_path} | settings)
-
-
-async def test_a_sampler_refuses_many_agents():
-    with pytest.raises(asyncrl.UsageError, match="has many agents"):
-        async with asyncrl.open_sampler(env=CartPoles, workers=0):
-            pass
 
 
 @pytest.mark.parametrize(
