@@ -194,3 +194,18 @@ def test_an_id_whose_package_is_missing_says_what_to_install(env, missing, monke
     monkeypatch.setitem(sys.modules, missing, None)
     with pytest.raises(asyncrl.UsageError, match=f"(?i)install .*{missing}"):
         find_env(env, stored=False)
+
+
+class FirstGameCrashes(games.Bidding):
+    def step(self, actions):
+        context = asyncrl.env_context()
+        assert not (context.evaluation and context.index == 0 and context.restarts == 0)
+        return super().step(actions)
+
+
+async def test_a_crash_in_a_match_is_a_loss_and_costs_no_other_episode_its_file(tmp_path):
+    await asyncrl.train(**ONCE, env=FirstGameCrashes, dir=tmp_path)
+    own = {"against": "random", "episodes": 4, "out": tmp_path / "games", "faults.restart": True}
+    scores = await asyncrl.evaluate(tmp_path, **own)
+    assert scores.losses >= scores.crashed == 2
+    assert [game.id for game in asyncrl.read_episodes(tmp_path / "games")] == [1, 3]
