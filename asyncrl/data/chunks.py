@@ -11,6 +11,7 @@ from asyncrl.data.episodes import RANDOM, Episode
 from asyncrl.data.extras import make_room_for
 from asyncrl.data.protocols import Decision
 from asyncrl.data.rows import Rows
+from asyncrl.data.table import widen_dtype
 from asyncrl.data.trees import Array, Tree, as_array, tree_get, tree_leaves, tree_map, tree_put
 
 # A slot has as many rows as fit in this many bytes for the whole table, within the limits below.
@@ -153,9 +154,9 @@ class ChunkTable:
 
     def _widen_memory(self, state: Tree) -> None:
         """Let the memory's columns hold `state`: it may begin as whole numbers, and not stay so."""
-        self._state = tree_map(_able_to_hold, self._state, state)
+        self._state = tree_map(widen_dtype, self._state, state)
         for columns in self._decisions.values():
-            columns["state"] = tree_map(_able_to_hold, columns["state"], state)
+            columns["state"] = tree_map(widen_dtype, columns["state"], state)
 
     def _drain(self, slots: Array) -> list[Episode]:
         """Return the steps in the columns as chunks, and move each newest row to the front."""
@@ -210,13 +211,6 @@ class ChunkTable:
         """Return empty columns for values like these, which are [N, ...]."""
         shape = len(self._streams), self._capacity
         return tree_map(lambda leaf: np.zeros(shape + leaf.shape[1:], leaf.dtype), values)
-
-
-def _able_to_hold(column: Array, values: Array) -> Array:
-    """Return `column`, converted if its dtype is of a kind that can't hold `values`."""
-    if values.dtype is column.dtype or np.can_cast(values.dtype, column.dtype, "same_kind"):
-        return column
-    return column.astype(values.dtype)
 
 
 def _copy(columns: Tree, index: Any) -> Any:
