@@ -12,12 +12,16 @@ from asyncrl.data import Decision
 
 
 class Sleepy(CartPoleEnv):
+    """CartPole whose step blocks for 5 ms, so that many hosts fit on a few cores."""
+
     def step(self, action):
         time.sleep(0.005)
         return super().step(action)
 
 
 class Waiting(CartPoleEnv):
+    """CartPole whose step awaits a second, so that one process can hold thousands."""
+
     async def step(self, action):
         await anyio.sleep(1)
         return super().step(action)
@@ -29,7 +33,8 @@ class Screens(gymnasium.Env):
     action_space = gymnasium.spaces.Discrete(2)
 
     def __init__(self, file: str):
-        self.screens, self.time = np.load(file), 0
+        self.screens = np.load(file)
+        self.time = 0
         self.observation_space = gymnasium.spaces.Box(0, 255, self.screens.shape[1:], np.uint8)
 
     def reset(self, seed=None, options=None):

@@ -10,7 +10,7 @@ import pytest
 import asyncrl
 from asyncrl.algorithms import BUILT_IN
 from asyncrl.algorithms.settings import SequenceSettings
-from asyncrl.cluster.guest_settings import GuestSettings
+from asyncrl.cluster.guest import GuestSettings
 from asyncrl.config.reference import list_settings
 from asyncrl.config.registry import find_algorithm
 from asyncrl.config.schema import Settings

@@ -1,15 +1,27 @@
-"""Turn the head's brief into a plan. Its names are followed to classes, never to functions."""
+"""Resolve the head's description of its job, and a guest's own settings, into a spec for this host.
+
+A guest does not trust the head with its host, unless it allows code. So the names in the head's
+settings are followed to classes, never to functions; they expand only the variables that the guest
+allows; and they don't say where files are written. What the guest itself names has no such limits.
+"""
 
 import pickle
 from collections.abc import Awaitable, Callable, Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from typing import Any, TypeVar
 
 import anyio
 
-from asyncrl.cluster.protocol import Welcome
+from asyncrl.cluster.code import unpickle_component
+from asyncrl.cluster.protocol import (
+    Allocation,
+    ComponentName,
+    JobDescription,
+    RunDescription,
+    Welcome,
+)
 from asyncrl.config import names, registry
 from asyncrl.config.layers import Layer, SettingLayers, check, flatten, merge
 from asyncrl.config.registry import Component
@@ -23,46 +35,90 @@ from asyncrl.secret_values import variables_in
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
 
-_KEYS = {
+FetchCode = Callable[[ComponentName], Awaitable[bytes]]
+"""A function that gets a component's pickle from the head."""
+
+_SETTING_FOR: dict[ComponentName, str] = {
     "env": "env",
     "policy": "algo",
     "algorithm": "algo",
     "encoder": "model.encoder",
     "replay": "replay.factory",
 }
-"""The setting by which a guest may name each part."""
+"""The setting by which a guest may name each component itself."""
 
 
-class Planner:
-    """`fetch` gets a part's pickle from the head. It is None unless this guest allows code.
+@dataclass(frozen=True)
+class GuestSpec:
+    """What a guest is to run for one allocation."""
 
-    `variables` are those that the head's settings may have expanded here.
+    run: RunSpec[Any]
+    """The job's spec, with this host's counts of envs and workers, and its own settings."""
+    welcome: Welcome
+    roles: Collection[str]
+    """The roles that it takes over. With none, it has envs."""
+    allows_code: bool
+    buffer: Component | None = None
+    """With roles, the run's `replay.factory`, if it has one."""
+
+
+async def resolve_guest_spec(
+    welcome: Welcome,
+    overrides: Layer,
+    *,
+    roles: Collection[str],
+    fetch_code: FetchCode | None,
+    allowed_variables: Collection[str],
+) -> GuestSpec:
+    """Return the spec of a guest. `overrides` are the job's settings that differ on this host.
+
+    `fetch_code` is None unless the guest allows code. Raise `UsageError` if it lacks a component.
+    """
+    job = welcome.job
+    resolver = _Resolver(job, welcome.allocation, overrides, fetch_code, allowed_variables)
+    buffer = None
+    run: RunSpec[Any]
+    if not isinstance(job, RunDescription):
+        run = await resolver.for_pool()
+    elif roles:
+        run, buffer = await resolver.for_roles(job.head_envs)
+    else:
+        run = await resolver.for_envs(job.required_env)
+    return GuestSpec(run, welcome, roles, allows_code=fetch_code is not None, buffer=buffer)
+
+
+class _Resolver:
+    """Finds each component: by the guest's own name for it, by the head's, or else as code.
+
+    The registry's `stored=True` is what keeps a name from the head from leading to a function.
     """
 
     def __init__(
         self,
-        welcome: Welcome,
-        own: Layer,
-        fetch: Callable[[str], Awaitable[bytes]] | None,
-        variables: Collection[str],
+        job: JobDescription,
+        allocation: Allocation,
+        overrides: Layer,
+        fetch_code: FetchCode | None,
+        allowed_variables: Collection[str],
     ) -> None:
-        self._brief, self._allocation = welcome.brief, welcome.allocation
-        self._own, self._given = own, dict(flatten(own.nested()))
-        self._fetch = fetch
-        self._variables = variables
+        self._job = job
+        self._allocation = allocation
+        self._overrides = overrides
+        self._overridden = dict(flatten(overrides.nested()))
+        self._fetch_code = fetch_code
+        self._allowed_variables = allowed_variables
 
-    async def for_envs(self) -> RunSpec:
+    async def for_envs(self, required_env: str | None) -> RunSpec:
         """Return the spec of a guest that steps envs for a training run."""
         spec = await self._resolve_with_envs(Settings)
-        if self._brief["first_env"] not in (None, spec.recipe.name):
+        if required_env not in (None, spec.recipe.name):
             raise UsageError(
                 f"the first guest's env sets the run's spaces, and {spec.recipe.name} is not the "
-                f"head's {self._brief['first_env']}. Join after one that has that, or give the "
-                "head envs."
+                f"head's {required_env}. Join after one that has that, or give the head envs."
             )
-        if self._fetch and names.is_unnamed(spec.settings.algo):
+        if self._fetch_code and names.is_unnamed(spec.settings.algo):
             # Only a subclass's own network needs the class, so it is not unpickled until then.
-            pickled = await self._fetch("algorithm")
+            pickled = await self._fetch_code("algorithm")
             return replace(spec, find_algorithm=partial(pickle.loads, pickled))
         return spec
 
@@ -70,113 +126,123 @@ class Planner:
         """Return the spec of a guest that runs samplers for a pool."""
         return replace(await self._resolve_with_envs(PoolSettings), find_algorithm=None)
 
-    async def for_roles(self) -> tuple[RunSpec, Component | None]:
+    async def for_roles(self, head_envs: int) -> tuple[RunSpec, Component | None]:
         """Return the spec of a guest that takes over roles, and the run's `replay.factory`."""
-        layers, settings = await self._layers(Settings)
+        layers, settings = await self._layer_settings(Settings)
         await anyio.to_thread.run_sync(import_module, "torch")  # Heartbeats go on meanwhile.
 
-        def find_algorithm() -> Any:
-            return registry.find_algorithm(settings.algo, stored="algo" not in self._given).value
+        def find_algorithm() -> object:
+            return registry.find_algorithm(settings.algo, stored=self._is_heads("algo")).value
 
-        def find_buffer() -> Any:
-            stored = "replay.factory" not in self._given
+        def find_buffer() -> object:
+            stored = self._is_heads("replay.factory")
             return registry.find_replay(settings.replay.factory, stored=stored).value
 
         algorithm = Component(await self._find("algorithm", find_algorithm), str(settings.algo))
         buffer = None
         if settings.replay.factory:
             buffer = Component(await self._find("replay", find_buffer), "")
-        adjust = partial(self._for_this_host, envs=self._brief["own_envs"])
+        adjust = partial(self._for_this_host, envs=head_envs)
         return resolve(layers, Settings, env=None, algorithm=algorithm, adjust=adjust), buffer
 
     async def _resolve_with_envs(self, schema: type[AnySettings]) -> RunSpec[AnySettings]:
-        layers, settings = await self._layers(schema)
+        layers, settings = await self._layer_settings(schema)
         spec = resolve(
             layers,
             schema,
-            env=await self._recipe(settings),
-            policy=await self._policy(),
+            env=await self._find_recipe(settings),
+            policy=await self._find_policy(),
             adjust=lambda settings: self._for_this_host(settings, envs=self._allocation.envs),
         )
-        return replace(spec, seed=self._brief["seed"])
+        return replace(spec, seed=self._job.seed)
 
-    async def _layers(self, schema: type[AnySettings]) -> tuple[SettingLayers, AnySettings]:
+    async def _layer_settings(self, schema: type[AnySettings]) -> tuple[SettingLayers, AnySettings]:
         """Return the layers to resolve, and the settings in which to look up names first."""
         # The head doesn't get to say where on this host files are written.
-        stored = Layer("the head's settings", self._brief["settings"] | {"record": None})
-        values = merge([stored, self._own])
+        heads = Layer("the head's settings", self._job.settings | {"record": None})
+        values = merge([heads, self._overrides])
         self._check_variables(values)
-        settings = check(schema, values, [stored, self._own])
+        settings = check(schema, values, [heads, self._overrides])
 
-        def find_encoder() -> Any:
-            is_stored = "model.encoder" not in self._given
-            return registry.with_encoder(settings, stored=is_stored)[0].model.encoder
+        def find_encoder() -> object:
+            resolved, _ = registry.with_encoder(settings, stored=self._is_heads("model.encoder"))
+            return resolved.model.encoder
 
-        found = Layer("the encoder", {"model.encoder": await self._find("encoder", find_encoder)})
-        return SettingLayers(given=[self._own, found], stored=stored), settings
+        encoder = Layer("the encoder", {"model.encoder": await self._find("encoder", find_encoder)})
+        return SettingLayers(given=[self._overrides, encoder], stored=heads), settings
 
     def _for_this_host(self, settings: AnySettings, *, envs: int) -> AnySettings:
-        counts = {"envs": envs, "workers": self._allocation.workers}
-        return settings.model_copy(update={**counts, "launcher": None})
+        changes = {"envs": envs, "workers": self._allocation.workers, "launcher": None}
+        return settings.model_copy(update=changes)
+
+    def _is_heads(self, setting: str) -> bool:
+        """Say whether a setting's value comes from the head, and not from this guest."""
+        return setting not in self._overridden
 
     def _check_variables(self, settings: dict[str, Any]) -> None:
-        """The head chooses where a value is sent, so it may not also choose which."""
-        expanded = (
-            "model",
-            "learn",
-            *(("env_config", "wrappers") if self._allocation.envs else ()),
-        )
-        values = flatten({key: settings.get(key) for key in expanded})
-        asked = [
-            name for key, value in values if key not in self._given for name in variables_in(value)
-        ]
-        if missing := [name for name in dict.fromkeys(asked) if name not in self._variables]:
-            flags = " ".join(f"--allow-env {name}" for name in missing)
+        """Raise `UsageError` if the head's settings name a variable that the guest hasn't allowed.
+
+        The head chooses where a value is sent, so it may not also choose which.
+        """
+        sections = ["model", "learn"]
+        if self._allocation.envs:
+            sections += ["env_config", "wrappers"]
+        named = []
+        for key, value in flatten({section: settings.get(section) for section in sections}):
+            if self._is_heads(key):
+                named += variables_in(value)
+        forbidden = [name for name in dict.fromkeys(named) if name not in self._allowed_variables]
+        if forbidden:
+            flags = " ".join(f"--allow-env {name}" for name in forbidden)
             raise UsageError(
-                f"the head's settings would expand this host's {', '.join(missing)}. If you trust "
-                f"it with that, add {flags}, or allow_env=."
+                f"the head's settings would expand this host's {', '.join(forbidden)}. If you "
+                f"trust it with that, add {flags}, or allow_env=."
             )
 
-    async def _recipe(self, settings: Settings) -> EnvRecipe:
-        # The guest's own come first: a mistake in them is no reason to fetch the head's env.
-        own = registry.find_wrappers(settings, stored=False) if "wrappers" in self._given else None
+    async def _find_recipe(self, settings: Settings) -> EnvRecipe:
+        # The guest's own wrappers come first: a mistake in them is no reason to fetch the env.
+        own_wrappers = None
+        if not self._is_heads("wrappers"):
+            own_wrappers = registry.find_wrappers(settings, stored=False)
 
         def find() -> EnvRecipe:
-            env = registry.find_env(settings.env, stored="env" not in self._given, to_factory=False)
-            wrappers = registry.find_wrappers(settings, stored=True) if own is None else own
+            env = registry.find_env(settings.env, stored=self._is_heads("env"), to_factory=False)
+            wrappers = own_wrappers
+            if wrappers is None:
+                wrappers = registry.find_wrappers(settings, stored=True)
             return registry.make_recipe(env, settings, wrappers)
 
         recipe: EnvRecipe = await self._find("env", find)
-        if own is not None:  # A recipe that was fetched has the head's.
-            recipe = replace(recipe, wrappers=tuple((part.value, args) for part, args in own))
-        config = merge([Layer("the head", {"env_config": recipe.config}), self._own])
-        return replace(recipe, config=config.get("env_config", {}))
+        # A recipe that was fetched has the head's wrappers and config.
+        if own_wrappers is not None:
+            wrappers = tuple((wrapper.value, arguments) for wrapper, arguments in own_wrappers)
+            recipe = replace(recipe, wrappers=wrappers)
+        merged = merge([Layer("the head", {"env_config": recipe.config}), self._overrides])
+        return replace(recipe, config=merged.get("env_config", {}))
 
-    async def _policy(self) -> Component:
-        def find() -> Any:
-            if algo := self._given.get("algo"):
-                return registry.policy_of(registry.find_algorithm(algo, stored=False)).value
-            return (name := self._brief["policy"]) and registry.find_policy(name).value
+    async def _find_policy(self) -> Component:
+        def find() -> object:
+            own_algo = self._overridden.get("algo")
+            if own_algo:
+                return registry.policy_of(registry.find_algorithm(own_algo, stored=False)).value
+            if self._job.policy:
+                return registry.find_policy(self._job.policy).value
+            return None
 
         return Component(await self._find("policy", find), "policy")
 
-    async def _find(self, part: str, by_name: Callable[[], Any]) -> Any:
+    async def _find(self, component: ComponentName, find_by_name: Callable[[], object]) -> Any:
+        """Return a component by its name. If the head's name leads nowhere, ask for its code."""
         try:
-            return by_name()
+            return find_by_name()
         except UsageError as error:
-            if (key := _KEYS[part]) in self._given:
+            setting = _SETTING_FOR[component]
+            if not self._is_heads(setting):
                 raise
-            if self._fetch is None:
-                flag = "--env ..." if key == "env" else f"--set {key}=..."
+            if self._fetch_code is None:
+                flag = "--env ..." if setting == "env" else f"--set {setting}=..."
                 raise UsageError(
-                    f"this host lacks the {part}: {error} If it is elsewhere here, give {flag}; "
-                    "or if you trust the head with this host, --allow-code has it sent."
+                    f"this host lacks the {component}: {error} If it is elsewhere here, give "
+                    f"{flag}; or if you trust the head with this host, --allow-code has it sent."
                 ) from error
-        pickled = await self._fetch(part)
-        try:
-            return pickle.loads(pickled)
-        except Exception as error:
-            raise UsageError(
-                f"the {part} that the head sent can't be loaded: {error!r}. Install the same "
-                "Python and packages here."
-            ) from error
+        return unpickle_component(await self._fetch_code(component), component)

@@ -1,220 +1,185 @@
-"""The role that admits guests. Whatever one of them does wrong ends only its own visit."""
+"""The head: the role that runs a session for each guest, and ends them all when its job ends.
+
+Who gets in is decided in `admission`. This file sees to it that whatever a guest does wrong ends
+only its own session.
+"""
 
 import logging
 import socket
-from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, Protocol
+from typing import NoReturn
 
 import anyio
 
 from asyncrl.actors import Actor, Node
-from asyncrl.cluster.allocation import Allocator, Refusal
-from asyncrl.cluster.code import pickle_whole
+from asyncrl.cluster.admission import Admission, GuestLeft, Job, Refusal, Session
 from asyncrl.cluster.endpoint import Endpoint
-from asyncrl.cluster.protocol import (
-    PROTOCOL,
-    Accepted,
-    Allocation,
-    Code,
-    Goodbye,
-    Hello,
-    Prepared,
-    Want,
-    Welcome,
-)
-from asyncrl.cluster.session import GuestSession
-from asyncrl.cluster.validation import Access, restore_spaces, validate_stats
+from asyncrl.cluster.protocol import PROTOCOL, FromGuest, FromHead, Goodbye, Hello
+from asyncrl.cluster.proxy import serve_proxy_link
 from asyncrl.concurrency import open_tasks, shielded
-from asyncrl.data.spaces import Spaces
 from asyncrl.errors import UsageError, one_line
 from asyncrl.roles.messages import WorkerStats
 from asyncrl.stats.faults import Fault, FaultLog
-from asyncrl.wire import Link, LinkBroken, Switchboard, WireError
+from asyncrl.wire import Link, LinkBroken, Service, Switchboard, WireError
 from asyncrl.wire.handshake import answer_calls
-from asyncrl.wire.trunk import open_trunk
+from asyncrl.wire.trunk import Trunk, open_trunk
 
 log = logging.getLogger("asyncrl")
 
-LOST = "lost_guests"
+LOST_GUESTS = "lost_guests"
+"""The counter of accepted guests whose sessions ended without a goodbye."""
+
 _GUESTS_SHOWN = 16
-_FAILED = Goodbye("failed", "see the head's log")
-
-
-class Job(Protocol):
-    """What guests join: a run or a pool. Its methods turn a guest away by raising `Refusal`."""
-
-    kind: Literal["run", "pool"]
-    allocator: Allocator
-    parts: dict[str, Any]
-    """The objects behind the names in the brief, for guests that allow code."""
-
-    def brief(self, allocation: Allocation, roles: list[str]) -> dict[str, Any]:
-        """Return, as plain data, all that a guest builds its work from."""
-
-    async def admit(
-        self, session: GuestSession, allocation: Allocation, spaces: Spaces | None
-    ) -> Access:
-        """Take in a guest that is ready. `UsageError` means that the party itself is at fault."""
-
-    def see_off(self, session: GuestSession, allocation: Allocation) -> None:
-        """Undo `admit`."""
-
-    def take_stats(self, stats: WorkerStats) -> None: ...
-
-    def goodbye(self) -> Goodbye | None:
-        """Say how the party has ended, unless it goes on or has failed."""
+_JOB_FAILED = Goodbye("failed", "see the head's log")
 
 
 class Head:
+    """Answers the calls that reach `endpoint`, and joins the callers to `job` as guests."""
+
     def __init__(self, endpoint: Endpoint, job: Job) -> None:
         self._endpoint = endpoint
         self._job = job
-        self._sessions: list[GuestSession] = []
-        self._strangers = FaultLog()  # Not for faults.jsonl, which a stranger could then fill.
+        self._admission = Admission(job, endpoint.settings)
+        self._sessions: list[Session] = []
+        # Failed handshakes are kept out of faults.jsonl, which a stranger could otherwise fill.
+        self._handshake_faults = FaultLog()
 
     async def serve(self, board: Switchboard, actor: Actor) -> None:
-        """Admit guests until cancelled, and then tell them how things ended."""
-        endpoint, actor.below, actor.detail = (
-            self._endpoint,
-            self._nodes,
-            str(self._endpoint.address),
-        )
+        """Admit guests until cancelled, and then tell them how the job ended."""
+        endpoint = self._endpoint
+        actor.below = self._status_nodes
+        actor.detail = str(endpoint.address)
 
-        def on_admitted(sock: socket.socket, host: str) -> None:
+        def on_handshake(sock: socket.socket, ip: str) -> None:
             actor.progressed()
-            tasks.start_soon(self._attend, board, sock, host)
+            tasks.start_soon(self._serve_connection, board, sock, ip)
 
-        def on_refused(host: str, why: str) -> None:
-            self._strangers.add(Fault(f"a caller from {host}", f"was refused, as {why}"))
+        def on_failed_handshake(ip: str, reason: str) -> None:
+            self._handshake_faults.add(Fault(f"a caller from {ip}", f"was refused, as {reason}"))
 
         async with open_tasks() as tasks:
             try:
                 await answer_calls(
-                    endpoint.listener, PROTOCOL, endpoint.credentials, on_admitted, on_refused
+                    endpoint.listener,
+                    PROTOCOL,
+                    endpoint.credentials,
+                    on_handshake,
+                    on_failed_handshake,
                 )
             finally:
+                tasks.cancel_scope.cancel()  # So that no session begins after the goodbyes.
                 with anyio.CancelScope(shield=True):
-                    await self.dismiss(roles_too=True)
+                    await self._say_goodbye(self._sessions)
 
-    async def dismiss(self, *, roles_too: bool = False) -> None:
-        """Send away the guests that have envs."""
-        goodbye = self._job.goodbye() or _FAILED
+    async def dismiss(self) -> None:
+        """Say goodbye to the guests that have envs. Those with roles stay, so they can save."""
+        await self._say_goodbye([session for session in self._sessions if not session.roles])
+
+    async def _say_goodbye(self, sessions: list[Session]) -> None:
+        goodbye = self._job.goodbye() or _JOB_FAILED
         async with open_tasks() as tasks:
-            for session in self._sessions:
-                if roles_too or not session.roles:
-                    tasks.start_soon(session.dismiss, goodbye)
+            for session in sessions:
+                tasks.start_soon(session.say_goodbye, goodbye)
 
-    async def _attend(self, board: Switchboard, sock: socket.socket, host: str) -> None:
-        async with open_trunk(
-            sock, is_caller=False, timeout=self._endpoint.settings.timeout
-        ) as trunk:
-            trunk.compress = self._endpoint.settings.compress
-            self._sessions.append(session := GuestSession(host, trunk))
+    async def _serve_connection(self, board: Switchboard, sock: socket.socket, ip: str) -> None:
+        """Serve a caller that has passed the handshake, until its trunk ends."""
+        settings = self._endpoint.settings
+        async with open_trunk(sock, is_caller=False, timeout=settings.timeout) as trunk:
+            trunk.compress = settings.compress
             try:
-                await anyio.lowlevel.checkpoint_if_cancelled()
-                with anyio.CancelScope(shield=True):  # It ends with its trunk.
-                    await self._host(board, session)
-            except UsageError:
-                await session.dismiss(_FAILED)
-                raise
+                session = await self._wait_for_hello(trunk, ip)
             except Exception as error:
-                if not session.is_dismissed:
-                    why = error if isinstance(error, LinkBroken | WireError) else repr(error)
-                    self._note(session, f"was lost: {one_line(why)}", lost=True)
-            finally:
-                trunk.close()
-                self._sessions.remove(session)
-                if session.access and session.allocation:
-                    self._job.see_off(session, session.allocation)
-                session.ended.set()
+                self._report(ip, _describe_loss(error))
+                return
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            # A session outlasts the role's cancellation, to hear the guest's last stats. It ends
+            # with its trunk, which `say_goodbye` closes.
+            with anyio.CancelScope(shield=True):
+                await self._run_session(board, session)
 
-    async def _host(self, board: Switchboard, session: GuestSession) -> None:
+    async def _wait_for_hello(self, trunk: Trunk, ip: str) -> Session:
+        link: Link[FromHead, FromGuest]
         with anyio.fail_after(self._endpoint.settings.timeout):
-            link = (await session.trunk.accept())[1]
-            hello: Hello = await link.receive()
-        session.link, session.name = link, f"{one_line(hello.name, 64)} ({session.name})"
+            _, link = await trunk.accept()
+            hello = await link.expect(Hello)
+        return Session(trunk, link, hello, ip)
+
+    async def _run_session(self, board: Switchboard, session: Session) -> None:
+        """Run a session to its end. Only a `UsageError`, which is the job's own fault, escapes."""
+        self._sessions.append(session)
+        try:
+            async with open_tasks() as tasks:
+                tasks.start_soon(self._serve_calls, board, session)
+                await self._converse(session)
+                tasks.cancel_scope.cancel()
+        except UsageError:
+            await session.say_goodbye(_JOB_FAILED)
+            raise
+        except Exception as error:
+            if not session.is_dismissed:
+                was_accepted = session in self._admission.accepted
+                self._report(session.name, _describe_loss(error), is_lost=was_accepted)
+        finally:
+            session.trunk.close()
+            self._sessions.remove(session)
+            self._admission.release(session)
+            session.ended.set()
+
+    async def _converse(self, session: Session) -> None:
+        """Speak on the session's own link, until the guest has said goodbye."""
+        goodbye = self._job.goodbye()
+        if goodbye:
+            await _turn_away(session, goodbye)
+            return
+        try:
+            await self._admission.admit(session)
+            await self._admission.take_stats_until_goodbye(session)
+        except Refusal as refusal:
+            self._report(session.name, f"was refused, as {refusal}")
+            await _turn_away(session, Goodbye("refused", str(refusal)))
+        except GuestLeft as left:
+            if left.goodbye.outcome in ("refused", "failed"):
+                self._report(session.name, f"could not go on, as {one_line(left.goodbye.reason)}")
+            elif not session.is_dismissed:
+                log.info("%s left", session.name)
+
+    async def _serve_calls(self, board: Switchboard, session: Session) -> NoReturn:
+        """Join each further link that the guest opens to the service that it names."""
         async with open_tasks() as tasks:
-            tasks.start_soon(session.put_calls_through, board)
-            try:
-                await self._converse(session, link, hello)
-            except Refusal as refusal:
-                self._note(session, f"was refused, as {refusal}")
-                await _see_out(session, link, Goodbye("refused", str(refusal)))
-            tasks.cancel_scope.cancel()
+            while True:
+                name, link = await session.trunk.accept()
+                service: Service = Service(name)
+                access = self._admission.check_call(session, service)
+                validate = partial(access.validate, service)
+                tasks.start_soon(
+                    serve_proxy_link, board, name, link, validate, self._job.weights_gap
+                )
+        raise AssertionError("unreachable")
 
-    async def _converse(self, session: GuestSession, link: Link, hello: Hello) -> None:
-        job = self._job
-        if goodbye := job.goodbye():
-            return await _see_out(session, link, goodbye)
-        allocation = await self._allot(session, hello)
-        cluster = self._endpoint.settings.model_dump(include={"timeout", "slow_link", "compress"})
-        await link.send(Welcome(allocation, cluster, job.kind, job.brief(allocation, hello.roles)))
-        while True:
-            match await link.receive():
-                case WorkerStats() as stats:
-                    stats = validate_stats(stats)
-                    faults = [replace(f, who=f"{f.who} on {session.name}") for f in stats.faults]
-                    job.take_stats(replace(stats, worker=allocation.number, faults=faults))
-                case Want(part):
-                    await link.send(Code(pickle_whole(job.parts[part], part)))
-                case Prepared(spaces) if session.access is None:
-                    own = None if hello.roles else restore_spaces(spaces)
-                    session.access = await job.admit(session, allocation, own)
-                    await link.send(Accepted())
-                    log.info("%s joined, %s", session.name, _describe(session, allocation))
-                case Goodbye("refused" | "failed", why):
-                    return self._note(session, f"could not go on, as {one_line(why)}")
-                case Goodbye():
-                    return None if session.is_dismissed else log.info("%s left", session.name)
-                case other:
-                    raise WireError(f"it sent a {type(other).__name__} out of turn")
+    def _report(self, guest: str, what: str, *, is_lost: bool = False) -> None:
+        """Record a guest's fault with the job."""
+        counts = {LOST_GUESTS: 1} if is_lost else {}
+        self._job.take_stats(WorkerStats(counts=counts, faults=[Fault(f"the guest {guest}", what)]))
 
-    async def _allot(self, session: GuestSession, hello: Hello) -> Allocation:
-        for other in [v for v in self._sessions if hello.former and v.allocation == hello.former]:
-            other.trunk.close("it has called again")
-            await other.ended.wait()
-        present = [other for other in self._sessions if other.allocation]
-        if len(present) >= (most := self._endpoint.settings.max_guests):
-            raise Refusal(f"all {most:,} places are taken. Raise cluster.max_guests on the head.")
-        for other in present:
-            for role in set(hello.roles).intersection(other.roles):
-                raise Refusal(f"{other.name} has the role {role}. Stop that guest first.")
-        session.roles = hello.roles
-        session.allocation = self._job.allocator.allot(
-            hello, [v.allocation for v in present if v.allocation]
-        )
-        return session.allocation
-
-    def _note(self, session: GuestSession, what: str, *, lost: bool = False) -> None:
-        counts = {LOST: 1} if lost and session.access else {}
-        self._job.take_stats(
-            WorkerStats(counts=counts, faults=[Fault(f"the guest {session.name}", what)])
-        )
-
-    def _nodes(self) -> tuple[Node, ...]:
-        nodes = [
-            Node(
-                session.name,
-                "running" if session.access else "starting",
-                0,
-                _describe(session, allocation),
-            )
-            for session in self._sessions
-            if (allocation := session.allocation)
-        ]
-        if (more := len(nodes) - _GUESTS_SHOWN) > 0:
-            nodes[_GUESTS_SHOWN:] = [Node(f"{more} more guests", "not shown")]
+    def _status_nodes(self) -> tuple[Node, ...]:
+        """Return the guests, as they are shown below this role in the supervision tree."""
+        nodes = []
+        for session in self._admission.allocations:
+            state = "running" if session in self._admission.accepted else "starting"
+            nodes.append(Node(session.name, state, 0, self._admission.summarize(session)))
+        hidden = len(nodes) - _GUESTS_SHOWN
+        if hidden > 0:
+            nodes[_GUESTS_SHOWN:] = [Node(f"{hidden} more guests", "not shown")]
         return tuple(nodes)
 
 
-async def _see_out(session: GuestSession, link: Link, goodbye: Goodbye) -> None:
-    async with shielded(partial(session.dismiss, goodbye)):
-        while not isinstance(await link.receive(), Goodbye):
+async def _turn_away(session: Session, goodbye: Goodbye) -> None:
+    """Say `goodbye`, and ignore all that the guest sends until it says its own."""
+    async with shielded(partial(session.say_goodbye, goodbye)):
+        while not isinstance(await session.link.receive(), Goodbye):
             pass
 
 
-def _describe(session: GuestSession, allocation: Allocation) -> str:
-    if session.roles:
-        return f"as {' and '.join(session.roles)}"
-    return f"with envs {allocation.first}-{allocation.indices[-1]}"
+def _describe_loss(error: Exception) -> str:
+    reason = error if isinstance(error, LinkBroken | WireError) else repr(error)
+    return f"was lost: {one_line(reason)}"

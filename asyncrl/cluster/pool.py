@@ -1,33 +1,34 @@
-"""A pool, as the party that guests join. Each of their workers becomes one of its samplers."""
+"""`open_pool`, and the pool as a job that guests join. Each worker of a guest is one more sampler.
+
+The pool itself is in `rollouts`. It is opened here because it may have a head.
+"""
 
 import logging
-from collections.abc import AsyncIterator, Callable
+import math
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
-from asyncrl.cluster.allocation import Allocator, Refusal
+from asyncrl.cluster.admission import Allocator, Session
 from asyncrl.cluster.endpoint import open_endpoint
 from asyncrl.cluster.head import Head
-from asyncrl.cluster.protocol import Allocation, Goodbye
-from asyncrl.cluster.session import GuestSession, check_guests_spaces
-from asyncrl.cluster.validation import Access
+from asyncrl.cluster.protocol import Allocation, ComponentName, Goodbye, PoolDescription
 from asyncrl.config import names
 from asyncrl.config.resolve import usual_workers
 from asyncrl.config.specs import RunSpec
 from asyncrl.data.seeds import derive_seed
 from asyncrl.data.spaces import Spaces
 from asyncrl.errors import UsageError
-from asyncrl.roles.answers import Answer
 from asyncrl.roles.env_rpc import repeat_for
 from asyncrl.roles.messages import WorkerStats
 from asyncrl.roles.worker_reports import WorkerReports
 from asyncrl.rollouts.dispatch import Dispatcher
 from asyncrl.rollouts.opening import listen_to_envs, open_system, sampling_template
 from asyncrl.rollouts.pool import Pool
-from asyncrl.rollouts.pool_member import CALLS, Begun, Joined
+from asyncrl.rollouts.pool_member import CALLS
 from asyncrl.rollouts.pool_placement import place_members
 from asyncrl.rollouts.spec import PoolSettings, fresh_weights, resolve_sampling
 from asyncrl.rollouts.user_policy import assignments_for
@@ -38,104 +39,128 @@ log = logging.getLogger("asyncrl")
 
 @asynccontextmanager
 async def open_pool(**settings: Any) -> AsyncIterator[Pool]:
-    """Keep a sampler alive in each of `workers` processes while the block runs."""
-    plan = await resolve_sampling(PoolSettings, settings)
-    own = plan.settings
-    members = _list_members(own)
-    if "envs" not in settings:
-        plan = replace(plan, settings=own.model_copy(update={"envs": own.envs * len(members)}))
+    """Keep a sampler alive in each of `workers` processes while the block runs.
+
+    With `listen`, guests may join, and add samplers of their own.
+    """
+    spec = await resolve_sampling(PoolSettings, settings)
+    members = _list_members(spec.settings)
+    if "envs" not in settings:  # The default is for each sampler, and a given count is for all.
+        envs = spec.settings.envs * len(members)
+        spec = replace(spec, settings=spec.settings.model_copy(update={"envs": envs}))
     dispatcher = Dispatcher(members)
-    roles, posts = place_members(plan, sampling_template(plan), members)
-    roles.insert(0, Role.serving("pool", CALLS, dispatcher.attend))
-    listening, endpoint = listen_to_envs(plan), None
+    samplers, workers = place_members(spec, sampling_template(spec), members)
+    roles = [Role.serving("pool", CALLS, dispatcher.attend), *samplers]
+    reports, on_stats = listen_to_envs(spec)
     async with AsyncExitStack() as stack:
-        if own.listen:
+        endpoint = None
+        if spec.settings.listen:
             folder = Path(stack.enter_context(TemporaryDirectory(prefix="asyncrl-")))
-            endpoint = stack.enter_context(open_endpoint(own.listen, own.cluster, folder))
-            head = Head(endpoint, PoolJob(plan, dispatcher, *listening))
-            roles.append(Role("guests", head.serve, ()))
+            endpoint = stack.enter_context(
+                open_endpoint(spec.settings.listen, spec.settings.cluster, folder)
+            )
+            head = Head(endpoint, PoolJob(spec, dispatcher, reports, on_stats))
+            roles.append(Role("guests", head.serve))
             log.info("to join: %s", endpoint.invitation)
         system, spaces = await stack.enter_async_context(
-            open_system(plan, roles, posts, *listening)
+            open_system(spec, roles, workers, reports, on_stats)
         )
         stack.callback(dispatcher.close)
-        takes_weights = plan.algorithm is not None or hasattr(own.policy, "set_weights")
+        takes_weights = spec.algorithm is not None or hasattr(spec.settings.policy, "set_weights")
         pool = Pool(
             spaces,
             dispatcher,
-            own.max_in_flight,
+            spec.settings.max_in_flight,
             system.tree,
             takes_weights,
             str(endpoint.address) if endpoint else None,
             endpoint.credentials.token if endpoint else None,
         )
-        if (weights := await fresh_weights(plan, spaces)) is not None:
+        weights = await fresh_weights(spec, spaces)
+        if weights is not None:
             pool.set_weights(weights, 0)
         await dispatcher.bell.until(lambda: dispatcher.all_joined)
         yield pool
 
 
 def _list_members(settings: PoolSettings) -> list[int]:
-    count = settings.workers
-    if count is None:
-        count = usual_workers()
+    """Return the numbers of the pool's own samplers. Number 0 is the one in this process."""
+    workers = settings.workers
+    if workers is None:
+        workers = usual_workers()
         if "envs" in settings.model_fields_set:
-            count = min(count, settings.envs - settings.local)
-    if not (members := list(range(1 - settings.local, count + 1))):
+            workers = min(workers, settings.envs - int(settings.local))
+    first = 0 if settings.local else 1
+    members = list(range(first, workers + 1))
+    if not members:
         raise UsageError("a pool with workers=0 has no sampler. Give it workers, or local=True.")
     return members
 
 
 class PoolJob:
+    """The `Job` of a pool. `admission.Job` says what each of its methods is for."""
+
     kind: Literal["run", "pool"] = "pool"
+    movable_roles: Collection[str] = ()
 
     def __init__(
         self,
-        plan: RunSpec[PoolSettings],
+        spec: RunSpec[PoolSettings],
         dispatcher: Dispatcher,
         reports: WorkerReports,
         on_stats: Callable[[WorkerStats], None],
     ) -> None:
-        settings, members = plan.settings, dispatcher.members
-        self._plan, self._dispatcher, self._reports = plan, dispatcher, reports
-        self.take_stats = on_stats
-        per_worker = -(-settings.envs // len(members))
-        self.allocator = Allocator(settings.envs, members[-1] + 1, per_worker, "sync")
-        self.parts = {
-            "env": plan.recipe,
-            "policy": plan.policy.value,
+        self._spec = spec
+        self._dispatcher = dispatcher
+        self._reports = reports
+        self._on_stats = on_stats
+        settings = spec.settings
+        self.allocator = Allocator(
+            first_env=settings.envs,
+            first_worker=dispatcher.members[-1] + 1,
+            envs_per_worker=math.ceil(settings.envs / len(dispatcher.members)),
+            vectorize="sync",
+        )
+        self.components: Mapping[ComponentName, object] = {
+            "env": spec.recipe,
+            "policy": spec.policy.value,
             "encoder": settings.model.encoder,
         }
 
-    def brief(self, allocation: Allocation, roles: list[str]) -> dict[str, Any]:
-        if roles:
-            raise Refusal("this is a pool, which has no roles to hand over. Leave out --role.")
-        plan, settings = self._plan, self._plan.settings
-        named = settings.model_dump(exclude={"env", "wrappers", "policy"}) | {
-            "env": plan.code_names["env"],
-            "wrappers": plan.code_names["wrappers"],
-            "model": settings.model.model_dump() | {"encoder": plan.code_names["model.encoder"]},
+    def describe(self, allocation: Allocation, roles: Collection[str]) -> PoolDescription:
+        spec = self._spec
+        settings = spec.settings
+        with_names = settings.model_dump(exclude={"env", "wrappers", "policy"}) | {
+            "env": spec.code_names["env"],
+            "wrappers": spec.code_names["wrappers"],
+            "model": settings.model.model_dump() | {"encoder": spec.code_names["model.encoder"]},
         }
-        return {
-            "settings": names.storable(named),
-            "policy": plan.policy.value and names.name_of(plan.policy.value),
-            "seed": derive_seed(plan.seed, "guest", allocation.number),
-            "assigned": repeat_for(assignments_for(settings.policy), allocation.indices),
-        }
+        return PoolDescription(
+            settings=names.storable(with_names),
+            policy=names.name_of(spec.policy.value) if spec.policy.value else None,
+            seed=derive_seed(spec.seed, "guest", allocation.first_worker),
+            assigned=repeat_for(assignments_for(settings.policy), allocation.env_indices),
+        )
 
-    async def admit(
-        self, session: GuestSession, allocation: Allocation, spaces: Spaces | None
-    ) -> Access:
-        assert spaces is not None
+    async def expected_spaces(self) -> Spaces | None:
         await self._reports.described()
-        check_guests_spaces(self._reports.spaces, spaces)
-        for member in allocation.numbers:
-            self._dispatcher.add(member)
-        return Access({CALLS: (Joined, Begun, Answer)}, spaces)
+        return self._reports.spaces
 
-    def see_off(self, session: GuestSession, allocation: Allocation) -> None:
-        for member in allocation.numbers:
+    async def add_guest(
+        self, session: Session, allocation: Allocation, spaces: Spaces | None
+    ) -> None:
+        for member in allocation.worker_numbers:
+            self._dispatcher.add(member)
+
+    def remove_guest(self, session: Session, allocation: Allocation) -> None:
+        for member in allocation.worker_numbers:
             self._dispatcher.remove(member)
+
+    def weights_gap(self, size: int) -> float:
+        return 0.0
+
+    def take_stats(self, stats: WorkerStats) -> None:
+        self._on_stats(stats)
 
     def goodbye(self) -> Goodbye | None:
         return Goodbye("done") if self._dispatcher.is_closed else None

@@ -1,7 +1,10 @@
-"""Check what a guest sends before a role that all share gets it. A fault ends only that visit."""
+"""Check what a guest sends, before it reaches a role that all guests share.
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+A bad message that got through would crash that role. Here it raises `WireError`, which ends only
+the session of the guest that sent it. The checks are of types, shapes and ownership, not values.
+"""
+
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +13,6 @@ from pydantic import ValidationError
 
 from asyncrl.algorithms.settings import Section
 from asyncrl.cluster.protocol import Allocation
-from asyncrl.cluster.proxy import no_gap
 from asyncrl.data.digests import Digest
 from asyncrl.data.rows import Rows, Unrolls
 from asyncrl.data.spaces import Space, Spaces, assemble, empty_column, leaves
@@ -19,104 +21,116 @@ from asyncrl.errors import UsageError
 from asyncrl.roles.messages import Described, Played, RegisterEnvs, WorkerStats
 from asyncrl.stats.faults import Fault
 from asyncrl.stats.utilisation import Sums
-from asyncrl.wire import Service, WireError
+from asyncrl.wire import WireError
 
 
-@dataclass(frozen=True)
-class Access:
-    """The services that a guest may call, each with the classes of message that it may send."""
+class EnvMessageValidator:
+    """Checks the messages of a guest that has envs. `unroll` is the length of the run's unrolls."""
 
-    services: Mapping[Service, tuple[type, ...]] = field(default_factory=dict)
-    spaces: Spaces | None = None
-    """If it has envs, theirs. It may then speak for its own streams only."""
-    unroll: int = 0
-    weights_gap: Callable[[int], float] = no_gap
+    def __init__(self, allocation: Allocation, spaces: Spaces, *, unroll: int) -> None:
+        self._allocation = allocation
+        self._spaces = spaces
+        self._unroll = unroll
 
-    def validate(self, allocation: Allocation, service: Service, message: Any) -> None:
-        kind = type(message).__name__
-        if not isinstance(message, self.services[service]):
-            raise WireError(f"it sent a {kind} to '{service}'")
-        if self.spaces is not None and not self._is_own(allocation, message):
-            raise WireError(f"its {kind} is not about the envs that it has")
-        if self.spaces is not None and not self._is_whole(message):
+    def validate(self, message: object) -> None:
+        """Raise `WireError` unless `message` is about the guest's own envs, and is well formed."""
+        if not self._is_about_own_envs(message):
+            raise WireError(f"its {type(message).__name__} is not about the envs that it has")
+        if not self._is_well_formed(message):
+            kind = type(message).__name__
             raise WireError(f"its {kind} does not have the run's types and shapes")
 
-    def _is_own(self, allocation: Allocation, message: Any) -> bool:
-        own = allocation.indices
+    def _is_about_own_envs(self, message: object) -> bool:
+        own = self._allocation.env_indices
         if isinstance(message, Described):
-            return restore_spaces(message.spaces) == self.spaces and message.stop <= own.stop
+            return restore_spaces(message.spaces) == self._spaces and message.stop <= own.stop
         if isinstance(message, RegisterEnvs):
             return message.first == own.start
-        if not hasattr(message, "streams"):
-            return not hasattr(message, "index") or message.index in allocation.numbers
-        streams = np.asarray(message.streams)
-        is_list = streams.dtype.kind == "i" and streams.ndim == 1 and len(streams) > 0
-        return bool(is_list and own.start <= streams.min() and streams.max() < own.stop)
+        if hasattr(message, "streams"):
+            streams = np.asarray(message.streams)
+            if streams.dtype.kind != "i" or streams.ndim != 1 or len(streams) == 0:
+                return False
+            return bool(own.start <= streams.min() and streams.max() < own.stop)
+        if hasattr(message, "index"):  # A pool's sampler names itself by its worker's number.
+            return message.index in self._allocation.worker_numbers
+        return True
 
-    def _is_whole(self, message: Any) -> bool:
+    def _is_well_formed(self, message: object) -> bool:
         if isinstance(message, Played):
-            both = message.returns, message.crashed
-            return all(type(own) is list and {*map(type, own)} <= {float} for own in both)
+            return _is_list_of_floats(message.returns) and _is_list_of_floats(message.crashed)
         if not isinstance(message, Rows | Unrolls | Digest):
             return True
         if not isinstance(message.streams, np.ndarray):
             return False
         if isinstance(message, Digest):
             return isinstance(message.steps, int) and isinstance(message.results, list)
-        count, (row, choice) = len(message.streams), self._layouts
+        count = len(message.streams)
         if isinstance(message, Rows):
-            return _fits(message, row, count) and _begins_with(message.raw_reward, count)
+            has_rows = _has_columns(message, self._row_layout, count)
+            return has_rows and _shapes_begin_with(message.raw_reward, count)
+        # An unroll has one more row than it has actions.
         return (
-            _fits(message, row, self.unroll + 1, count)
-            and _fits(message, choice, self.unroll, count)
-            and _begins_with(message.raw_reward, self.unroll + 1, count)
+            _has_columns(message, self._row_layout, self._unroll + 1, count)
+            and _has_columns(message, self._action_layout, self._unroll, count)
+            and _shapes_begin_with(message.raw_reward, self._unroll + 1, count)
             and isinstance(message.extras, dict)
-            and _begins_with(message.extras, self.unroll, count)
-            and _begins_with(message.state, count)
+            and _shapes_begin_with(message.extras, self._unroll, count)
+            and _shapes_begin_with(message.state, count)
         )
 
     @cached_property
-    def _layouts(self) -> tuple[dict[str, Tree], dict[str, Tree]]:
-        """One value of each column of a row, and of what is chosen for it."""
-        assert self.spaces is not None
+    def _row_layout(self) -> dict[str, Tree]:
+        """A blank value for each column of a row, which gives that column's dtype and shape."""
         flags = dict.fromkeys(("is_first", "is_last", "is_terminal"), np.zeros((), bool))
-        row = {"observation": _blank(self.spaces.observation), "reward": np.zeros(()), **flags}
-        return row, {"action": _blank(self.spaces.action), "version": np.zeros((), int)}
+        return {"observation": _blank(self._spaces.observation), "reward": np.zeros(()), **flags}
+
+    @cached_property
+    def _action_layout(self) -> dict[str, Tree]:
+        """The same, for the columns that the policy adds to a row."""
+        return {"action": _blank(self._spaces.action), "version": np.zeros((), int)}
 
 
-class _Statistics(Section, allow_inf_nan=True):
+class _StatisticsSchema(Section, allow_inf_nan=True):
+    """The types within `WorkerStats.statistics`."""
+
     base_steps: int
     parts: dict[str, int]
     groups: dict[str, dict[str, tuple[int, int, float, float, float, dict[float, int]]]]
 
 
-class _WorkerStats(Section, allow_inf_nan=True, extra="ignore"):
+class _WorkerStatsSchema(Section, allow_inf_nan=True, extra="ignore"):
+    """The types of the fields of `WorkerStats` that are taken from a guest."""
+
     step_calls: int
     episodes: list[tuple[float, int]]
     counts: dict[str, int]
     faults: list[tuple[str, str, str | None, str | None, bool]]
     logs: list[dict[str, float]]
     agent_returns: list[list[float]]
-    statistics: _Statistics | None
+    statistics: _StatisticsSchema | None
     utilisation: Sums
     envs_down: int
 
 
 def validate_stats(stats: WorkerStats) -> WorkerStats:
-    """Return a copy whose values have the types that they should."""
+    """Return a copy of a guest's stats whose values have the right types, or raise `WireError`.
+
+    A guest can't pass its episodes off as an evaluation's, or name a mistake in the env.
+    """
     faults = [tuple(vars(fault).values()) for fault in stats.faults]
     try:
-        values = _WorkerStats(**vars(stats) | {"faults": faults}).model_dump()
+        values = _WorkerStatsSchema(**vars(stats) | {"faults": faults}).model_dump()
     except ValidationError:
         raise WireError("its WorkerStats has a value of the wrong type") from None
     values["faults"] = [Fault(*fields) for fields in values["faults"]]
     return replace(stats, **values, evaluation=False, mistake=None)
 
 
-def restore_spaces(spaces: Any) -> Spaces:
+def restore_spaces(description: Any) -> Spaces:
+    """Return the spaces that a guest has described, or raise `WireError`."""
     try:
-        return Spaces.restore(spaces)
-    except UsageError as error:  # Which would be taken for a fault of the head's own.
+        return Spaces.restore(description)
+    except UsageError as error:  # That would be taken for the head's own fault, and fail the job.
         raise WireError(str(error)) from error
 
 
@@ -124,14 +138,23 @@ def _blank(space: Space) -> Tree:
     return assemble(space, (empty_column(leaf) for _, leaf in leaves(space)))
 
 
-def _fits(message: Any, layout: dict[str, Tree], *shape: int) -> bool:
-    def describe(column: Any) -> object:
+def _is_list_of_floats(values: object) -> bool:
+    return type(values) is list and all(type(value) is float for value in values)
+
+
+def _has_columns(message: Rows | Unrolls, layout: dict[str, Tree], *leading: int) -> bool:
+    """Say whether `message` has the columns of `layout`, each with these `leading` dimensions."""
+
+    def dtype_and_shape(column: object) -> object:
         return isinstance(column, np.ndarray) and [column.dtype, column.shape]
 
-    expected = tree_map(lambda blank: [blank.dtype, shape + blank.shape], layout)
-    return bool(tree_map(describe, {name: getattr(message, name) for name in layout}) == expected)
+    expected = tree_map(lambda blank: [blank.dtype, leading + blank.shape], layout)
+    columns = {name: getattr(message, name) for name in layout}
+    return bool(tree_map(dtype_and_shape, columns) == expected)
 
 
-def _begins_with(columns: Tree, *shape: int) -> bool:
-    each = (column for _, column in tree_leaves(columns))
-    return all(isinstance(x, np.ndarray) and x.shape[: len(shape)] == shape for x in each)
+def _shapes_begin_with(columns: Tree, *leading: int) -> bool:
+    return all(
+        isinstance(column, np.ndarray) and column.shape[: len(leading)] == leading
+        for _, column in tree_leaves(columns)
+    )

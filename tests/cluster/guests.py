@@ -15,12 +15,14 @@ REPLAYING["algo"] = "tests.agents:Replaying"
 
 
 class Guests:
-    """`start` returns a guest's cancel scope. The block ends once all guests have."""
+    """Starts guests as tasks."""
 
     def __init__(self, tasks):
         self.tasks = tasks
 
     def start(self, head, address=None, **settings):
+        """Have a guest join `head`, and return the cancel scope by which to make it leave."""
+
         async def join():
             with scope:
                 await asyncrl.join(address or head.address, token=head.token, **settings)
@@ -34,11 +36,13 @@ class Guests:
 
 @asynccontextmanager
 async def open_guests():
+    """Give a `Guests`. The block ends once all the guests have."""
     async with open_tasks() as tasks:
         yield Guests(tasks)
 
 
 async def until_it_learns(run, guests=None, by=3):
+    """Wait until the run has that many `guests`, and then until it has made `by` more updates."""
     if guests is not None:
         await until(lambda: run.metrics()["guests"] == guests)
     before = run.metrics()["updates"]
@@ -46,4 +50,5 @@ async def until_it_learns(run, guests=None, by=3):
 
 
 def faults_of(run):
+    """Return the run's faults so far, as sentences."""
     return [f"{fault['who']} {fault['what']}" for fault in read_lines(run.dir / "faults.jsonl")]

@@ -32,12 +32,17 @@ def why_not():
 
 
 class Host:
+    """A network namespace, in which processes can be started. They end when `stack` closes."""
+
     def __init__(self, stack, ip=None):
-        self.ip, self._stack, self._started = ip, stack, []
+        self.ip = ip
+        self._stack = stack
+        self._started = []
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         holder = subprocess.Popen(["unshare", "-n", "sh", "-c", "echo; read _"], **pipes)
         stack.enter_context(holder).stdout.readline()
-        self.pid, self._enter = holder.pid, ["nsenter", "-n", "-t", str(holder.pid)]
+        self.pid = holder.pid
+        self._enter = ["nsenter", "-n", "-t", str(holder.pid)]
         self.configure("link set lo up")
 
     def configure(self, *commands):
@@ -46,6 +51,7 @@ class Host:
         subprocess.run([*self._enter, "ip", "-batch", "-"], input=script, check=True)
 
     def python(self, *arguments, env=(), **options):
+        """Start Python on this host, and return the process."""
         command = [*self._enter, sys.executable, *map(str, arguments)]
         env = os.environ | {"PYTHONPATH": str(ROOT)} | dict(env)
         process = self._stack.enter_context(subprocess.Popen(command, env=env, **options))
@@ -54,20 +60,23 @@ class Host:
         return process
 
     def plug(self, *, pulled=False):
+        """Plug the host's cable in, or pull it out."""
         self.configure(f"link set eth0 {'down' if pulled else 'up'}")
 
     def power_off(self):
-        """Its peers are told nothing."""
+        """Kill the host's processes, in such a way that its peers are told nothing."""
         self.plug(pulled=True)
         for process in self._started:
             _kill_family(process)
 
 
 class Network:
-    """With a `round_trip`, the hosts that are `far` are that many seconds from the others."""
+    """Hosts on a bridge. Those that are `far` are a `round_trip` of seconds from the others."""
 
     def __init__(self, stack, round_trip=0.0):
-        self._stack, self._count, self._switch = stack, 0, Host(stack)
+        self._stack = stack
+        self._count = 0
+        self._switch = Host(stack)
         self._far = "far" if round_trip else "near"
         for side in {"near", self._far}:
             self._switch.configure(f"link add name {side} type bridge", f"link set {side} up")
@@ -76,11 +85,14 @@ class Network:
             self._switch.configure(*(f"link set tap-{s} master {s} up" for s in ("near", "far")))
 
     def add_lone_host(self):
+        """Return a host that has only loopback."""
         return Host(self._stack)
 
     def add_host(self, *, far=False):
-        self._count = number = self._count + 1
-        host, port = Host(self._stack, f"10.77.0.{number}"), f"port{number}"
+        """Return a new host on the bridge."""
+        self._count += 1
+        host = Host(self._stack, f"10.77.0.{self._count}")
+        port = f"port{self._count}"
         self._switch.configure(
             f"link add name {port} type veth peer name eth0 netns {host.pid}",
             f"link set {port} master {self._far if far else 'near'} up",
@@ -105,19 +117,21 @@ def _kill_family(process):
 
 
 def _delay_frames(delay):
-    """Not every kernel has netem."""
+    """Pass frames between two taps, each after `delay` seconds. Not every kernel has netem."""
     taps = [os.open("/dev/net/tun", os.O_RDWR) for _ in range(2)]
     for tap, name in zip(taps, (b"tap-near", b"tap-far"), strict=True):
         fcntl.ioctl(tap, _TUNSETIFF, struct.pack("16sH", name, _TAP))
     print(flush=True)
-    frames = deque()
+    frames = deque()  # Each is the time that it is due, the tap to write it to, and its bytes.
     while True:
         wait = max(frames[0][0] - time.monotonic(), 0) if frames else None
         for tap in select.select(taps, [], [], wait)[0]:
-            frames.append((time.monotonic() + delay, sum(taps) - tap, os.read(tap, 1 << 16)))
+            other_tap = sum(taps) - tap
+            frames.append((time.monotonic() + delay, other_tap, os.read(tap, 1 << 16)))
         while frames and frames[0][0] <= time.monotonic():
+            _, target, frame = frames.popleft()
             with suppress(OSError):  # That tap is not up yet.
-                os.write(*frames.popleft()[1:])
+                os.write(target, frame)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,8 @@ class Pole(gymnasium.Wrapper):
 
     def __init__(self, brake):
         super().__init__(gymnasium.wrappers.TimeLimit(CartPoleEnv(), 500))
-        self.brake, self.is_braked = Path(brake), True
+        self.brake = Path(brake)
+        self.is_braked = True
 
     def step(self, action):
         if self.is_braked:

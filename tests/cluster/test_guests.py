@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import asyncrl
-from asyncrl.cluster.allocation import Allocator
-from asyncrl.cluster.protocol import PROTOCOL, SESSION, Hello, Prepared
+from asyncrl.cluster.admission import Allocator
+from asyncrl.cluster.protocol import PROTOCOL, SESSION, Accepted, Hello, Prepared, Welcome
 from asyncrl.data.rows import Rows, Unrolls
 from asyncrl.data.spaces import Spaces
 from asyncrl.roles.messages import ACTIONS, CONTROL, UNROLLS, Ask, Grant, WorkerStats
@@ -34,11 +34,16 @@ pytestmark = pytest.mark.anyio
 
 
 class Quick(Checker):
+    """A policy that is cheap enough to act in each worker."""
+
     acts_in_workers = True
 
 
 class Counted(Counting):
-    steps, level = 0, 0
+    """An env that counts the steps of all its copies in this process."""
+
+    steps = 0
+    level = 0
 
     def step(self, action):
         Counted.steps += 1
@@ -76,7 +81,8 @@ async def test_guests_come_and_go_and_the_run_goes_on(tmp_path, settings, worker
 
 
 async def test_a_guest_that_is_cut_off_comes_back_with_its_envs_and_catches_up(tmp_path):
-    Counted.steps, settings = 0, HEAD | {"env": Counted, "cluster.timeout": 0.3, "learn.max_lag": 0}
+    Counted.steps = 0
+    settings = HEAD | {"env": Counted, "cluster.timeout": 0.3, "learn.max_lag": 0}
     settings["check_env"] = False  # Which would take steps of its own.
     async with (
         open_guests() as guests,
@@ -89,7 +95,8 @@ async def test_a_guest_that_is_cut_off_comes_back_with_its_envs_and_catches_up(t
         await until_it_learns(run, guests=2)
         assert await run.get_attr("level") == [1] * 4
         await run.set_attr("level", [2, 3, 4, 5])
-        rows, proxy.is_cut = await run.get_attr("row"), True
+        rows = await run.get_attr("row")
+        proxy.is_cut = True
         await until_it_learns(run, guests=1)
         await run.set_attr("level", 6)
         proxy.is_cut = False
@@ -104,7 +111,7 @@ async def test_a_guest_that_is_cut_off_comes_back_with_its_envs_and_catches_up(t
 
 
 @on_trio
-async def test_guests_outlast_a_pause_and_a_resume_has_the_same_door(tmp_path):
+async def test_guests_outlast_a_pause_and_a_resume_has_the_same_endpoint(tmp_path):
     async with open_guests() as guests:
         async with asyncrl.open_run(**HEAD, dir=tmp_path) as run:
             guests.start(run)
@@ -125,7 +132,7 @@ async def test_on_a_slow_link_inference_moves_to_the_guest(tmp_path, caplog, is_
     settings = HEAD | {"cluster": {"slow_link": 0.03, "timeout": 0.5, "compress": True}}
     async with (
         asyncrl.open_run(**settings, dir=tmp_path) as run,
-        open_proxy(Address.parse(run.address), 0.02 * is_slow_at_once) as proxy,
+        open_proxy(Address.parse(run.address), 0.02 if is_slow_at_once else 0.0) as proxy,
         open_guests() as guests,
     ):
         guest = guests.start(run, str(proxy.address))
@@ -160,7 +167,8 @@ async def test_a_guest_that_does_not_fit_is_refused_on_both_sides(tmp_path, capl
 @pytest.mark.slow
 @on_asyncio
 async def test_a_guest_runs_the_heads_code_only_if_it_allows_that(tmp_path, monkeypatch):
-    (home := tmp_path / "home").mkdir()
+    home = tmp_path / "home"
+    home.mkdir()
     (home / "only_here.py").write_text(
         "from tests.simulators import Counting\n"
         "def twice(x): return 2 * x\n"
@@ -206,7 +214,8 @@ async def test_another_env_cannot_set_the_spaces_by_coming_first(tmp_path):
 @on_asyncio
 @pytest.mark.parametrize("env", [Counting, lambda: Counting()], ids=["named", "fetched"])
 async def test_a_guests_own_wrappers_replace_the_heads(tmp_path, env):
-    theirs, ours = ([{"TimeLimit": {"max_episode_steps": steps}}] for steps in (100, 200))
+    theirs = [{"TimeLimit": {"max_episode_steps": 100}}]
+    ours = [{"TimeLimit": {"max_episode_steps": 200}}]
     settings = HEAD | {"env": env, "wrappers": theirs}
     async with open_guests() as guests, asyncrl.open_run(**settings, dir=tmp_path) as run:
         guests.start(run, wrappers=ours, allow_code=True)
@@ -217,48 +226,72 @@ def make_counting(length=None):
     return Counting(length)
 
 
-async def test_whatever_an_admitted_peer_says_costs_only_its_own_visit(tmp_path):
+def make_hello(*, name="x", roles=(), workers=None, envs=None, former=None):
+    return Hello(name=name, roles=list(roles), cpus=1, workers=workers, envs=envs, former=former)
+
+
+async def test_whatever_an_admitted_peer_says_costs_only_its_own_session(tmp_path):
     spaces = Spaces(Counting.observation_space, Counting.action_space).describe()
-    knock, ready = Hello("x\nforged", [], 1, 1, 2, None), Prepared(spaces)
+    hello = make_hello(name="x\nforged", workers=1, envs=2)
+    prepared = Prepared(spaces)
+    # What is sent on the session's link, then any call to a service, and the fault that follows.
     cases = [
         ([None], None, "was lost"),
-        ([Hello("x", ["king"], 1, None, None, None)], None, "was refused"),
-        ([Hello("x", [], 1, 1, 1 << 40, None)], None, "envs at most"),
-        ([knock, Prepared({"observation": 1})], None, "was lost"),
-        ([knock, ready, WorkerStats(0, 0, [], {"unknown": 1}, [])], None, "was lost"),
-        ([knock, WorkerStats(0, 0, [(None, 1)], {}, [])], None, "wrong type"),
+        ([make_hello(roles=["king"])], None, "was refused"),
+        ([make_hello(roles=[1])], None, "was refused"),
+        ([make_hello(workers=1, envs=1 << 40)], None, "envs at most"),
+        ([hello, Prepared({"observation": 1})], None, "was lost"),
+        ([hello, prepared, WorkerStats(0, 0, [], {"unknown": 1}, [])], None, "was lost"),
+        ([hello, WorkerStats(0, 0, [(None, 1)], {}, [])], None, "wrong type"),
         (
-            [knock, WorkerStats(0, 0, [], {}, [], statistics={"base_steps": "1"})],
+            [hello, WorkerStats(0, 0, [], {}, [], statistics={"base_steps": "1"})],
             None,
             "wrong type",
         ),
         (
-            [knock, WorkerStats(0, 0, [], {}, [], utilisation={LAG: (np.ones(2), 1.0)})],
+            [hello, WorkerStats(0, 0, [], {}, [], utilisation={LAG: (np.ones(2), 1.0)})],
             None,
             "wrong type",
         ),
-        ([knock, ready], (UNROLLS, Unrolls(np.array([1]), *[np.zeros(1)] * 9)), "and shapes"),
-        ([knock, ready], (ACTIONS, Rows(np.array([1]), *[np.zeros(1)] * 5)), "and shapes"),
-        ([knock], (UNROLLS, Ask([1])), "may not call 'unrolls'"),
-        ([knock, ready], (CONTROL, None), "may not call 'control'"),
-        ([knock, ready], (UNROLLS, Grant([1], 0)), "sent a Grant"),
-        ([knock, ready], (UNROLLS, Ask([0])), "not about the envs that it has"),
-        ([knock, ready], (UNROLLS, Ask("1")), "not about the envs that it has"),
+        ([hello, prepared], (UNROLLS, Unrolls(np.array([1]), *[np.zeros(1)] * 9)), "and shapes"),
+        ([hello, prepared], (ACTIONS, Rows(np.array([1]), *[np.zeros(1)] * 5)), "and shapes"),
+        ([hello], (UNROLLS, Ask([1])), "may not call 'unrolls'"),
+        ([hello, prepared], (CONTROL, None), "may not call 'control'"),
+        ([hello, prepared], (UNROLLS, Grant([1], 0)), "sent a Grant"),
+        ([hello, prepared], (UNROLLS, Ask([0])), "not about the envs that it has"),
+        ([hello, prepared], (UNROLLS, Ask("1")), "not about the envs that it has"),
     ]
     async with asyncrl.open_run(**HEAD | {"envs": 1, "workers": 0}, dir=tmp_path) as run:
         credentials = client_credentials(run.token, tls=True)
-        for number, (words, trespass, complaint) in enumerate(cases):
+        for number, (messages, service_call, complaint) in enumerate(cases):
             sock = await call(Address.parse(run.address), PROTOCOL, credentials)
             async with open_trunk(sock, is_caller=True, timeout=60) as trunk:
-                link = trunk.open(SESSION)
-                for word in words:
-                    await link.send(word)
-                if trespass:
-                    for _ in words:
+                link = trunk.open(SESSION.name)
+                for message in messages:
+                    await link.send(message)
+                if service_call:
+                    service, request = service_call
+                    for _ in messages:
                         await link.receive()
-                    await trunk.open(str(trespass[0])).send(trespass[1])
+                    await trunk.open(service.name).send(request)
                 await until(lambda number=number: len(faults_of(run)) > number)
             assert complaint in faults_of(run)[number] and "\n" not in faults_of(run)[number]
+        await until_it_learns(run, guests=0)
+    assert run.result.metrics["role_restarts"] == 0
+
+
+@on_asyncio
+async def test_a_role_that_is_asked_for_twice_is_handed_over_and_taken_back_once(tmp_path):
+    async with asyncrl.open_run(**REPLAYING | {"envs": 1, "workers": 0}, dir=tmp_path) as run:
+        await until_it_learns(run)
+        credentials = client_credentials(run.token, tls=True)
+        sock = await call(Address.parse(run.address), PROTOCOL, credentials)
+        async with open_trunk(sock, is_caller=True, timeout=60) as trunk:
+            link = trunk.open(SESSION.name)
+            await link.send(make_hello(roles=["replay", "replay"]))
+            await link.expect(Welcome)
+            await link.send(Prepared(None))
+            await link.expect(Accepted)
         await until_it_learns(run, guests=0)
     assert run.result.metrics["role_restarts"] == 0
 
@@ -305,19 +338,25 @@ async def test_settings_that_cannot_work_are_refused_at_once(tmp_path):
 
 @given(st.lists(st.tuples(st.sampled_from(["new", "leave", "return"]), st.integers(1, 9))))
 def test_no_two_guests_share_an_env_or_a_worker(events):
-    shares, present, gone = Allocator(5, 3, 4, "sync"), [], []
+    allocator = Allocator(first_env=5, first_worker=3, envs_per_worker=4, vectorize="sync")
+    present = []
+    gone = []
     for event, count in events:
         if event == "leave" and present:
             gone.append(present.pop(count % len(present)))
             continue
         former = gone.pop() if event == "return" and gone else None
-        sizes = (former.workers, former.envs) if former else (2, count)
-        share = shares.allot(Hello("", [], 1, *sizes, former), present)
-        taken = {index for other in present for index in other.indices}
-        assert not former or (share == former) == taken.isdisjoint(former.indices)
-        assert share.first >= 5 and taken.isdisjoint(share.indices)
-        assert all(set(share.numbers).isdisjoint(other.numbers) for other in present + gone)
-        present.append(share)
+        hello = make_hello(workers=2, envs=count)
+        if former:
+            hello = make_hello(workers=former.workers, envs=former.envs, former=former)
+        allocation = allocator.allocate(hello, present)
+        taken = {index for other in present for index in other.env_indices}
+        if former:
+            assert (allocation == former) == taken.isdisjoint(former.env_indices)
+        assert allocation.first_env >= 5 and taken.isdisjoint(allocation.env_indices)
+        for other in present + gone:
+            assert set(allocation.worker_numbers).isdisjoint(other.worker_numbers)
+        present.append(allocation)
 
 
 @in_turn("place", ["main", "worker"])

@@ -41,7 +41,9 @@ def network():
 def test_four_hosts_solve_cartpole_through_a_death_a_partition_and_a_restart(
     network, tmp_path, algo
 ):
-    run, brake, log = tmp_path / "run", tmp_path / "brake", (tmp_path / "log").open("a")
+    run = tmp_path / "run"
+    log = (tmp_path / "log").open("a")
+    brake = tmp_path / "brake"
     brake.touch()
     head, store, one, two = (network.add_host() for _ in range(4))
     settings = SETTINGS[algo] | {
@@ -117,7 +119,8 @@ def test_off_loopback_serve_demands_tls_and_a_token_that_is_not_the_runs(network
     serving = server.python("-m", "asyncrl", "serve", run, "--listen", "[::]:7470", **piped)
     assert "serve/token, and TLS" in serving.stdout.readline()
     assert "serving" in serving.stdout.readline()
-    example, token = ROOT / "examples/secure_client.py", (run / "serve/token").read_text()
+    example = ROOT / "examples/secure_client.py"
+    token = (run / "serve/token").read_text()
     for given, printed in ((token, "observation_space"), ("a guess", "the token is wrong")):
         asking = client.python(example, server.ip, env={"ASYNCRL_TOKEN": given}, **piped)
         assert printed in asking.communicate()[0]

@@ -1,3 +1,5 @@
+"""Several learners, which each take a part of the batch and average their gradients."""
+
 import os
 import signal
 from functools import partial
@@ -38,6 +40,7 @@ T, B = 6, 7
 
 
 def make_batch(name, rng):
+    """Return a random batch of the kind that the algorithm `name` learns from."""
     numbers = partial(rng.standard_normal, dtype=np.float32)
     if name in ("dqn", "td3", "sac"):
         action, extras = rng.integers(2, size=B), {"unit": np.tanh(numbers((B, 1)))}
@@ -51,26 +54,28 @@ def make_batch(name, rng):
     return Batch(np.arange(B), state, *rows, action, extras, 0 * action, ~first[1:], 0)
 
 
-def learn_each(plan):
+def learn_each(learners=1, rank=0):
     """Return each algorithm's weights before and after three batches, and the last priorities."""
     results = {}
     for name, (model, learn) in CASES.items():
         actions = spaces.Box(-1, 1, (1,)) if name in ("td3", "sac") else spaces.Discrete(2)
-        own = AgentTemplate(ModelSettings(**model).model_dump(), learn, 0, "cpu", 1, *plan)
+        model = ModelSettings(**model).model_dump()
+        template = AgentTemplate(model, learn, 0, "cpu", 1, learners=learners, rank=rank)
         begin = Begin(Spaces(spaces.Box(-9, 9, (3,)), actions).describe(), None, {})
         agent = Agent(
-            LearnerSpec(algorithm=find_algorithm(name, stored=False).value, agent=own), begin
+            LearnerSpec(algorithm=find_algorithm(name, stored=False).value, agent=template), begin
         )
-        before, rng = agent.weights(), np.random.default_rng(0)
+        before = agent.weights()
+        rng = np.random.default_rng(0)
         priorities = [agent.learn(make_batch(name, rng)) for _ in range(3)][-1]
         results[name] = before, agent.weights(), priorities
     return results
 
 
 async def be_one_of_two(folder, rank, actor):
-    plan = LearnerSpec(algorithm=None, agent=AgentTemplate({}, {}, 0, learners=2))
-    data_parallel._join_group(plan, str(folder / "meeting"), rank)
-    (folder / str(rank)).write_bytes(encode(await anyio.to_thread.run_sync(learn_each, (2, rank))))
+    spec = LearnerSpec(algorithm=None, agent=AgentTemplate({}, {}, 0, learners=2))
+    data_parallel._join_group(spec, str(folder / "meeting"), rank)
+    (folder / str(rank)).write_bytes(encode(await anyio.to_thread.run_sync(learn_each, 2, rank)))
 
 
 @on_asyncio
@@ -80,9 +85,8 @@ async def test_two_learners_on_half_a_batch_each_match_one_on_the_whole(tmp_path
             tasks.start_soon(forks.run, partial(be_one_of_two, tmp_path, rank), Actor("learner"))
     first, second = ((tmp_path / str(rank)).read_bytes() for rank in range(2))
     assert first == second
-    for name, (before, alone, priorities) in (
-        await anyio.to_thread.run_sync(learn_each, ())
-    ).items():
+    results_of_one = await anyio.to_thread.run_sync(learn_each)
+    for name, (before, alone, priorities) in results_of_one.items():
         _, shared, gathered = decode(first)[name]
         for key, weights in alone.items():
             np.testing.assert_allclose(shared[key], weights, atol=2e-6, err_msg=f"{name} {key}")

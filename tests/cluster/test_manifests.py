@@ -10,7 +10,7 @@ from ruamel.yaml import YAML
 
 from asyncrl.cli import commands
 from asyncrl.cli.app import app
-from asyncrl.cluster.guest_settings import read_settings
+from asyncrl.cluster.guest import read_settings
 from asyncrl.config.layers import check, merge
 from asyncrl.config.schema import Settings
 from asyncrl.errors import UsageError

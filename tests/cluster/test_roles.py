@@ -20,8 +20,8 @@ OWN = {"envs": 2, "workers": 0}
 def stored_rows(folder):
     """Return the observations in the replay of the newest checkpoint."""
     files = checkpoints.find(folder).replay["buffers"]["training"]["files"]
-    parts = [(folder / f"replay/{file['number']:06d}.msgpack").read_bytes() for file in files]
-    return np.concatenate([decode(part)["rows"]["observation"] for part in parts])
+    chunks = [(folder / f"replay/{file['number']:06d}.msgpack").read_bytes() for file in files]
+    return np.concatenate([decode(chunk)["rows"]["observation"] for chunk in chunks])
 
 
 @pytest.mark.slow
