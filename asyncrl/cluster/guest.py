@@ -57,6 +57,8 @@ SessionLink = Link[FromGuest, FromHead]
 _MIN_BACKOFF = 0.05
 _MAX_BACKOFF = 3.0
 """The bounds, in seconds, of the wait between two calls to the head."""
+_LAST_STATS_TIMEOUT = 1.0
+"""Seconds for which a guest that is leaving puts off its goodbye, while its workers stop."""
 
 _OVERRIDABLE = (
     "env",
@@ -238,6 +240,9 @@ class _Guest:
             raise
         except BaseException:
             failure = self._system_failure  # If there is one, it is what has cancelled this task.
+            if system and system.allocation.envs:  # Workers report their last steps as they stop.
+                with anyio.move_on_after(_LAST_STATS_TIMEOUT, shield=True):
+                    await self._stop_system()
             raise
         finally:
             await _say_goodbye(link, system, failure)
