@@ -90,3 +90,10 @@ def test_every_setting_that_the_docs_name_exists():
     named = {name for name in named if not name.endswith((".jsonl", ".msgpack", ".safetensors"))}
     unknown = {name for name in named if not any(f"{k}.".startswith(f"{name}.") for k in known)}
     assert len(named) > 50 and unknown == set()
+
+
+def test_every_source_file_that_the_manual_names_exists():
+    named = {name for text in PAGES.values() for name in re.findall(r"`(\w+/\w+\.py)`", text)}
+    assert "replay/source.py" in named
+    folders = ROOT, ROOT / "asyncrl"
+    assert [name for name in named if not any((f / name).exists() for f in folders)] == []

@@ -10,7 +10,7 @@ from typing import Any
 from asyncrl.config.names import is_unnamed
 from asyncrl.config.schema import Settings
 from asyncrl.config.specs import TrainingSpec
-from asyncrl.data.joint import is_joint, split_spaces
+from asyncrl.data.joint import default_policies, is_joint, split_spaces
 from asyncrl.data.policy_map import PolicyMap, agent_name
 from asyncrl.data.spaces import NUMERIC, Spaces, entry_names
 from asyncrl.errors import UsageError, suggest
@@ -127,7 +127,7 @@ def _assign_policies(settings: Settings, agents: Mapping[Any, Spaces]) -> list[A
     given = settings.policy_map
     names = [agent_name(agent) for agent in agents]
     if not given:
-        return _share_by_spaces(names, list(agents.values()))
+        return list(default_policies(agents).values())
     if callable(given):
         try:
             return [given(agent) for agent in agents]
@@ -157,20 +157,3 @@ def _look_up(agent: str, table: Mapping[str, Any]) -> Any:
         if fnmatchcase(agent, pattern):
             return policy
     raise UsageError(f"policy_map has no policy for {agent}. Add it, or '*'.")
-
-
-def _share_by_spaces(names: list[str], spaces: list[Spaces]) -> list[str]:
-    """Return a policy's name for each agent, such that agents with equal spaces share one.
-
-    A policy is named for its first agent, less any number; or `shared`, if it is the only one.
-    """
-    firsts: list[int] = []  # For each agent, the index of the first that has the same spaces.
-    for index, own in enumerate(spaces):
-        firsts.append(next((i for i in set(firsts) if own == spaces[i]), index))
-    if set(firsts) <= {0}:
-        return ["shared"] * len(names)
-    full = {i: re.sub(r"[^\w.-]", "_", names[i]) for i in firsts}
-    stems = {i: name.rstrip("0123456789").rstrip("_-.") or name for i, name in full.items()}
-    are_distinct = len(set(stems.values())) == len(stems)
-    chosen = stems if are_distinct else full
-    return [chosen[i] for i in firsts]

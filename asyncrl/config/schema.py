@@ -46,11 +46,12 @@ class InferenceSettings(Section):
 
     place: Literal["auto", "worker", "main", "process", "guest"] = "auto"
     """`worker`, `main`, `process` or `guest`. `auto` is `worker` for a policy that allows it and
-    has no `model.encoder` (or has a `digest`), and otherwise `main`."""
+    has no `model.encoder` (or has a `digest`), and otherwise `main`. Samplers and evaluations
+    act in their caller's process."""
     batch: Annotated[int, AfterValidator(free_or_positive)] = -1
     """The most rows in one `act`; -1 takes all that are waiting."""
     max_wait: float = Field(0.0, ge=0, le=60)
-    """Seconds that a row may wait for the batch to fill."""
+    """Seconds that a row may wait for the batch to fill, in training and `serve`."""
     threads: int = Field(0, ge=0, le=32)
     """How many calls of `act` may run at once, each in a thread. With 0 it runs in the event loop,
     which is fastest for a small network."""

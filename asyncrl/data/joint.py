@@ -10,6 +10,7 @@ their rows travel side by side. These keys of a joint observation have an entry 
 `agents` holds their observations, and `ROW` counts the env's rows. An action is a dict by agent.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -104,3 +105,22 @@ def agent_groups(joint: Spaces) -> dict[str, AgentGroup]:
             spaces=agent_spaces[members[0]], agents=members, indices=indices, total=len(agents)
         )
     return groups
+
+
+def default_policies(agents: Mapping[Any, Spaces]) -> dict[str, str]:
+    """Return each agent's policy by the agent's name, such that equal spaces share a policy.
+
+    A policy is named for its first agent, less any number; or `shared`, if it is the only one.
+    """
+    names = [agent_name(agent) for agent in agents]
+    all_spaces = list(agents.values())
+    firsts: list[int] = []  # For each agent, the index of the first that has the same spaces.
+    for index, own in enumerate(all_spaces):
+        firsts.append(next((i for i in set(firsts) if own == all_spaces[i]), index))
+    if set(firsts) <= {0}:
+        return dict.fromkeys(names, "shared")
+    full = {i: re.sub(r"[^\w.-]", "_", names[i]) for i in firsts}
+    stems = {i: name.rstrip("0123456789").rstrip("_-.") or name for i, name in full.items()}
+    are_distinct = len(set(stems.values())) == len(stems)
+    chosen = stems if are_distinct else full
+    return {name: chosen[i] for name, i in zip(names, firsts, strict=True)}

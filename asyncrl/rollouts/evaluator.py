@@ -353,7 +353,7 @@ class _EnvFailures:
         if self._last_fault is None:
             return False
         envs = sum(len(watchdog.indices) for watchdog in self.watchdogs)
-        none_has_worked = all(watchdog.is_hopeless() for watchdog in self.watchdogs)
+        none_has_worked = all(watchdog.never_works() for watchdog in self.watchdogs)
         return none_has_worked or len(self.failing_envs(_GIVE_UP_AFTER)) == envs
 
 

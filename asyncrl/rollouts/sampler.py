@@ -21,9 +21,8 @@ from asyncrl.data.spaces import Spaces
 from asyncrl.data.trees import Array
 from asyncrl.envs.attributes import Query
 from asyncrl.errors import UsageError
-from asyncrl.roles.access import EnvAccess
 from asyncrl.roles.connections import WorkerConnections
-from asyncrl.roles.env_rpc import ask_envs
+from asyncrl.roles.env_rpc import EnvAccess, ask_envs
 from asyncrl.roles.messages import FromWorker, ToWorker
 from asyncrl.rollouts import quotas
 from asyncrl.rollouts.sampler_policy import (

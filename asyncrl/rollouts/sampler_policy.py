@@ -1,7 +1,4 @@
-"""Build the policy that a sampler acts with, once its env's spaces are known.
-
-A pool's workers import this, so the settings, which are slow to load, are imported only if needed.
-"""
+"""Build the policy that a sampler acts with, once its env's spaces are known."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,7 +6,8 @@ from typing import Any
 
 from asyncrl.algorithms.joint_policy import JointPolicy
 from asyncrl.data import AgentSpec
-from asyncrl.data.joint import is_joint, split_spaces
+from asyncrl.data.joint import default_policies, is_joint, split_spaces
+from asyncrl.data.policy_map import PolicyMap
 from asyncrl.data.protocols import AgentTemplate
 from asyncrl.data.spaces import Spaces
 from asyncrl.data.trees import Tree
@@ -74,10 +72,8 @@ def build_random_policy(agent: AgentTemplate, spaces: Spaces) -> Any:
 
 def with_default_policy_map(spaces: Spaces) -> Spaces:
     """Return joint spaces with training's default map: agents with equal spaces share a policy."""
-    from asyncrl.config.policy_map import _make_policy_map
-    from asyncrl.config.schema import Settings
-
-    return replace(spaces, policy_map=_make_policy_map(Settings(), split_spaces(spaces)))
+    table = default_policies(split_spaces(spaces))
+    return replace(spaces, policy_map=PolicyMap(table=table, frozen=[], random=[]))
 
 
 def initial_state(policy: Any, count: int) -> Tree:

@@ -140,11 +140,11 @@ class OutageWatch:
         if not self._is_worth_waiting():
             if self._needs_every_env and any(map(_has_env_out_of_tries, self._training)):
                 return self._training
-            if self._training and all(watchdog.is_hopeless() for watchdog in self._training):
+            if self._training and all(watchdog.never_works() for watchdog in self._training):
                 return self._training
         if self._worked_elsewhere:
             return []
-        if all(watchdog.is_hopeless() for watchdog in self._evaluating):
+        if all(watchdog.never_works() for watchdog in self._evaluating):
             return self._evaluating
         return []
 

@@ -121,8 +121,7 @@ def place_inference(
     settings = spec.settings
     place = settings.inference.place
     evaluates = any(worker.group.evaluation for worker in workers)
-    is_beside_training = any(worker.actions == EVAL_ACTIONS for worker in workers)
-    actions = EVAL_ACTIONS if is_beside_training else ACTIONS
+    actions = EVAL_ACTIONS if evaluates else ACTIONS
     lockstep = settings.deterministic and not evaluates
     batching = Batching(**settings.inference.model_dump(exclude={"place"}))
     if lockstep and (place == "worker" or batching != Batching()):
@@ -145,7 +144,7 @@ def place_inference(
             batching=batching,
             keeps_states=traits.keeps_states,
             actions=actions,
-            unrolls=EVAL_UNROLLS if is_beside_training else UNROLLS,
+            unrolls=EVAL_UNROLLS if evaluates else UNROLLS,
             digests=traits.digests,
             prefetched_credit=prefetched_credit,
             reports_utilisation=not evaluates,
@@ -157,7 +156,7 @@ def place_inference(
     all_streams = range(0)
     if workers:
         all_streams = range(workers[0].group.indices.start, workers[-1].group.indices.stop)
-    name = "evaluation inference" if is_beside_training else "inference"
+    name = "evaluation inference" if evaluates else "inference"
     central = Role(name, server(all_streams, 0), (actions,), place)
     if lockstep or not (spec.uses_processes and acts_in_workers(spec, traits)):
         return [central], workers

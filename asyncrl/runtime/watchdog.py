@@ -253,7 +253,7 @@ class Watchdog:
         """Return the indices of the envs that have failed at least this many times in a row."""
         return self._deaths.failing_envs(times)
 
-    def is_hopeless(self) -> bool:
+    def never_works(self) -> bool:
         """Say whether no env of the worker has ever stepped, after the usual number of tries."""
         return self._deaths.never_works()
 

@@ -27,7 +27,7 @@ from asyncrl.config.sources import read_config
 from asyncrl.config.specs import TrainingSpec
 from asyncrl.config.training import resolve_training
 from asyncrl.errors import SharedCopies
-from asyncrl.roles.access import EnvAccess
+from asyncrl.roles.env_rpc import EnvAccess
 from asyncrl.runtime.placement import modules_to_preload
 from asyncrl.secret_values import variables_in
 from asyncrl.stats.metrics import Row
