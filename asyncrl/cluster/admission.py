@@ -21,6 +21,7 @@ told why. With `GuestLeft` it has given up itself. If it breaks the protocol, wi
 or any other error, it is cut off. None of them harms the job or another guest.
 """
 
+import hmac
 import logging
 import pickle
 import secrets
@@ -112,16 +113,16 @@ class Session:
         self.name = f"{one_line(hello.name, 64)} ({ip})"
         self.roles = tuple(dict.fromkeys(hello.roles))
         """The roles that it asks for, each once. With none, it brings envs."""
-        self.is_dismissed = False
+        self.was_told_goodbye = False
         """Whether the head has said `Goodbye`."""
         self.ended = anyio.Event()
         """Set once its trunk is closed, and all that it held has been released."""
 
     async def say_goodbye(self, goodbye: Goodbye) -> None:
         """Send `goodbye`, give the guest a moment to send its last stats, and hang up."""
-        if self.is_dismissed:
+        if self.was_told_goodbye:
             return
-        self.is_dismissed = True
+        self.was_told_goodbye = True
         with anyio.move_on_after(GOODBYE_TIMEOUT), suppress(LinkBroken):
             await self.link.send(goodbye)
             await self.ended.wait()
@@ -342,7 +343,7 @@ class Allocator:
     def __init__(
         self, *, first_env: int, first_worker: int, envs_per_worker: int, vectorize: str
     ) -> None:
-        self._head_id = secrets.token_hex(8)
+        self._key = secrets.token_bytes(32)
         self._first_env = first_env
         self._next_worker = first_worker
         self._envs_per_worker = envs_per_worker
@@ -351,17 +352,25 @@ class Allocator:
     def allocate(self, hello: Hello, present: Iterable[Allocation]) -> Allocation:
         """Return the guest's former allocation if that is still free, or else a new one."""
         workers, envs = (0, 0) if hello.roles else self._count_workers_and_envs(hello)
-        allocation = Allocation(
-            head_id=self._head_id,
-            first_worker=self._next_worker,
-            workers=workers,
-            first_env=self._find_free_indices(envs, hello.former, present),
-            envs=envs,
-        )
-        if hello.former and replace(hello.former, first_worker=self._next_worker) == allocation:
-            return hello.former
+        first_env = self._find_free_indices(envs, hello.former, present)
+        if hello.former:
+            same = self._sign(hello.former.first_worker, workers, first_env, envs)
+            if same == hello.former:
+                return same
+        allocation = self._sign(self._next_worker, workers, first_env, envs)
         self._next_worker = allocation.worker_numbers.stop
         return allocation
+
+    def _sign(self, first_worker: int, workers: int, first_env: int, envs: int) -> Allocation:
+        """Return an allocation that no guest could have made up, to claim another's numbers."""
+        numbers = repr((first_worker, workers, first_env, envs)).encode()
+        return Allocation(
+            signature=hmac.new(self._key, numbers, "sha256").hexdigest(),
+            first_worker=first_worker,
+            workers=workers,
+            first_env=first_env,
+            envs=envs,
+        )
 
     def _count_workers_and_envs(self, hello: Hello) -> tuple[int, int]:
         if hello.workers is not None:

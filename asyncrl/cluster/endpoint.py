@@ -119,6 +119,15 @@ def can_keep_credentials(folder: Path, settings: TlsSettings, *, tls: bool) -> b
     return os.access(folder, os.W_OK) or all(map(_is_own, needed))
 
 
+def forget_credentials(folder: Path) -> None:
+    """Remove the record of the secrets in a temporary folder, which is about to go."""
+    for path in (folder / TOKEN, folder / CERTIFICATE):
+        with suppress(OSError):
+            entry = _record_entry(path, path.read_bytes())
+            _recorded_here.discard(entry)
+            entry.unlink()
+
+
 def _ensure_own(path: Path, make: Callable[[Path], object]) -> None:
     """See that `path` holds a secret of this user's own. `make` writes one at an unused path."""
     if _is_own(path):

@@ -40,8 +40,8 @@ from asyncrl.roles.messages import (
 from asyncrl.roles.worker import WorkerSpec
 from asyncrl.roles.worker_reports import WorkerReports
 from asyncrl.rollouts.opening import sampling_template
+from asyncrl.rollouts.pool import place_members
 from asyncrl.rollouts.pool_member import CALLS
-from asyncrl.rollouts.pool_placement import place_members
 from asyncrl.runtime.build import build_learner, build_replay
 from asyncrl.runtime.outages import OutageWatch
 from asyncrl.runtime.placement import (

@@ -71,7 +71,7 @@ class Head:
                 with anyio.CancelScope(shield=True):
                     await self._say_goodbye(self._sessions)
 
-    async def dismiss(self) -> None:
+    async def end_env_sessions(self) -> None:
         """Say goodbye to the guests that have envs. Those with roles stay, so they can save."""
         await self._say_goodbye([session for session in self._sessions if not session.roles])
 
@@ -116,7 +116,7 @@ class Head:
             await session.say_goodbye(_JOB_FAILED)
             raise
         except Exception as error:
-            if not session.is_dismissed:
+            if not session.was_told_goodbye:
                 was_accepted = session in self._admission.accepted
                 self._report(session.name, _describe_loss(error), is_lost=was_accepted)
         finally:
@@ -140,7 +140,7 @@ class Head:
         except GuestLeft as left:
             if left.goodbye.outcome in ("refused", "failed"):
                 self._report(session.name, f"could not go on, as {one_line(left.goodbye.reason)}")
-            elif not session.is_dismissed:
+            elif not session.was_told_goodbye:
                 log.info("%s left", session.name)
 
     async def _serve_calls(self, board: Switchboard, session: Session) -> NoReturn:

@@ -5,7 +5,7 @@ The pool itself is in `rollouts`. It is opened here because it may have a head.
 
 import logging
 import math
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 from asyncrl.cluster.admission import Allocator, Session
-from asyncrl.cluster.endpoint import open_endpoint
+from asyncrl.cluster.endpoint import forget_credentials, open_endpoint
 from asyncrl.cluster.head import Head
 from asyncrl.cluster.protocol import Allocation, ComponentName, Goodbye, PoolDescription
 from asyncrl.config import names
@@ -26,10 +26,9 @@ from asyncrl.roles.env_rpc import repeat_for
 from asyncrl.roles.messages import WorkerStats
 from asyncrl.roles.worker_reports import WorkerReports
 from asyncrl.rollouts.dispatch import Dispatcher
-from asyncrl.rollouts.opening import listen_to_envs, open_system, sampling_template
-from asyncrl.rollouts.pool import Pool
+from asyncrl.rollouts.opening import logging_reports, open_sampling_system, sampling_template
+from asyncrl.rollouts.pool import Pool, place_members
 from asyncrl.rollouts.pool_member import CALLS
-from asyncrl.rollouts.pool_placement import place_members
 from asyncrl.rollouts.spec import PoolSettings, fresh_weights, resolve_sampling
 from asyncrl.rollouts.user_policy import assignments_for
 from asyncrl.runtime.system import Role
@@ -51,7 +50,7 @@ async def open_pool(**settings: Any) -> AsyncIterator[Pool]:
     dispatcher = Dispatcher(members)
     samplers, workers = place_members(spec, sampling_template(spec), members)
     roles = [Role.serving("pool", CALLS, dispatcher.attend), *samplers]
-    reports, on_stats = listen_to_envs(spec)
+    reports = logging_reports()
     async with AsyncExitStack() as stack:
         endpoint = None
         if spec.settings.listen:
@@ -59,22 +58,23 @@ async def open_pool(**settings: Any) -> AsyncIterator[Pool]:
             endpoint = stack.enter_context(
                 open_endpoint(spec.settings.listen, spec.settings.cluster, folder)
             )
-            head = Head(endpoint, PoolJob(spec, dispatcher, reports, on_stats))
+            stack.callback(forget_credentials, folder)
+            head = Head(endpoint, PoolJob(spec, dispatcher, reports))
             roles.append(Role("guests", head.serve))
             log.info("to join: %s", endpoint.invitation)
         system, spaces = await stack.enter_async_context(
-            open_system(spec, roles, workers, reports, on_stats)
+            open_sampling_system(spec, roles, workers, reports)
         )
         stack.callback(dispatcher.close)
         takes_weights = spec.algorithm is not None or hasattr(spec.settings.policy, "set_weights")
         pool = Pool(
             spaces,
             dispatcher,
-            spec.settings.max_in_flight,
-            system.tree,
-            takes_weights,
-            str(endpoint.address) if endpoint else None,
-            endpoint.credentials.token if endpoint else None,
+            max_in_flight=spec.settings.max_in_flight,
+            tree=system.tree,
+            takes_weights=takes_weights,
+            address=str(endpoint.address) if endpoint else None,
+            token=endpoint.credentials.token if endpoint else None,
         )
         weights = await fresh_weights(spec, spaces)
         if weights is not None:
@@ -108,12 +108,10 @@ class PoolJob:
         spec: RunSpec[PoolSettings],
         dispatcher: Dispatcher,
         reports: WorkerReports,
-        on_stats: Callable[[WorkerStats], None],
     ) -> None:
         self._spec = spec
         self._dispatcher = dispatcher
         self._reports = reports
-        self._on_stats = on_stats
         settings = spec.settings
         self.allocator = Allocator(
             first_env=settings.envs,
@@ -160,7 +158,7 @@ class PoolJob:
         return 0.0
 
     def take_stats(self, stats: WorkerStats) -> None:
-        self._on_stats(stats)
+        self._reports.on_stats(stats)
 
     def goodbye(self) -> Goodbye | None:
         return Goodbye("done") if self._dispatcher.is_closed else None

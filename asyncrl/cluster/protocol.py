@@ -53,8 +53,8 @@ ComponentName = Literal["env", "policy", "algorithm", "encoder", "replay"]
 class Allocation:
     """The env indices and worker numbers of one guest. A guest that holds roles has no envs."""
 
-    head_id: str
-    """Random for each start of a head, so that no allocation outlasts the head that made it."""
+    signature: str
+    """The head's HMAC of the numbers, with a key that is new each time that the head starts."""
     first_worker: int
     """No other guest of that head ever gets this number, so it also identifies the guest."""
     workers: int

@@ -19,6 +19,7 @@ from asyncrl.data.spaces import Space, Spaces, assemble, empty_column, leaves
 from asyncrl.data.trees import Tree, tree_leaves, tree_map
 from asyncrl.errors import UsageError
 from asyncrl.roles.messages import Described, Played, RegisterEnvs, WorkerStats
+from asyncrl.rollouts.pool_member import Joined
 from asyncrl.stats.faults import Fault
 from asyncrl.stats.utilisation import Sums
 from asyncrl.wire import WireError
@@ -51,7 +52,7 @@ class EnvMessageValidator:
             if streams.dtype.kind != "i" or streams.ndim != 1 or len(streams) == 0:
                 return False
             return bool(own.start <= streams.min() and streams.max() < own.stop)
-        if hasattr(message, "index"):  # A pool's sampler names itself by its worker's number.
+        if isinstance(message, Joined):  # A pool's sampler names itself by its worker's number.
             return message.index in self._allocation.worker_numbers
         return True
 

@@ -6,9 +6,9 @@ import zlib
 import numpy as np
 
 
-def derive_seed(seed: int, purpose: str, *numbers: int) -> int:
-    """Return a seed for `purpose` and `numbers` alone. Its 31 bits suit any simulator."""
-    sequence = np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()), *numbers))
+def derive_seed(seed: int, label: str, *numbers: int) -> int:
+    """Return a seed for `label` and `numbers` alone. Its 31 bits suit any simulator."""
+    sequence = np.random.SeedSequence(seed, spawn_key=(zlib.crc32(label.encode()), *numbers))
     return int(sequence.generate_state(1)[0]) >> 1
 
 

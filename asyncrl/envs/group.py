@@ -58,7 +58,7 @@ class EnvHandle:
         """Its slots, as an index into arrays that have an entry for each slot."""
         return slice(self.slots.start, self.slots.stop)
 
-    def post(self, job: Callable[[], Awaitable[None]]) -> None:
+    def add_job(self, job: Callable[[], Awaitable[None]]) -> None:
         """Give the env's task a job, to be done after those that it has."""
         self.jobs.append(job)
         self.bell.ring()
@@ -264,7 +264,7 @@ class EnvGroup(ABC):
             if handle.is_down:
                 await answer(handle, part)
             else:
-                handle.post(partial(answer, handle, part))
+                handle.add_job(partial(answer, handle, part))
         await bell.until(lambda: len(outcomes) == len(asked))
         answers = []
         for handle in asked:

@@ -46,7 +46,7 @@ class SyncEnvs(EnvGroup):
         if self.overlaps:
             self.busy.update(chosen)
             for slot, action, is_over in zip(chosen, actions, ended, strict=True):
-                self.handles[slot].post(partial(self._step_one, slot, action, is_over))
+                self.handles[slot].add_job(partial(self._step_one, slot, action, is_over))
         else:
             with Blocking(self._heartbeat, chosen[0], STEP):
                 self._step_in_turn(chosen, actions, ended)

@@ -112,10 +112,10 @@ class EnvRpc:
                 worker.requests.append(requests[worker])
         self._bell.ring()
 
-        def is_settled() -> bool:
+        def is_answered() -> bool:
             return all(request.answer or worker.has_left for worker, request in requests.items())
 
-        await self._bell.until(lambda: self._closed or is_settled())
+        await self._bell.until(lambda: self._closed or is_answered())
         answers: list[Any] = []
         for worker, request in requests.items():
             if request.answer is None and self._closed:

@@ -28,7 +28,7 @@ class WorkerReports:
         expected: Spaces | None = None,
         accept: Callable[[Spaces], Spaces] = lambda spaces: spaces,
     ) -> None:
-        self._on_stats = on_stats
+        self.on_stats = on_stats
         self._spaces = expected
         self._accept = accept
         self._description: dict[str, Any] | None = None
@@ -43,7 +43,7 @@ class WorkerReports:
         while True:
             match await link.receive():
                 case WorkerStats() as stats:
-                    self._on_stats(stats)
+                    self.on_stats(stats)
                 case Described(spaces):
                     self.hear(Spaces.restore(spaces))
                 case None:

@@ -178,7 +178,6 @@ class _Playthrough:
             forks=evaluator.forks,
             seed=self._seed,
             reports=self._reports,
-            on_stats=self._take_stats,
             assigned=self._assignment.assigned,
         )
         async with envs as system, open_tasks() as tasks:

@@ -1,6 +1,6 @@
 """`open_sampler`, and the one way to start the envs of a sampler, a pool or an evaluation."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -44,8 +44,7 @@ async def open_sampler(**settings: Any) -> AsyncIterator[Sampler]:
 
     roles = [Role("sampler", attach, (ACTIONS,))]
     workers = place_workers(spec, sampling_template(spec))
-    reports, on_stats = listen_to_envs(spec)
-    async with open_system(spec, roles, workers, reports, on_stats) as (_, spaces):
+    async with open_sampling_system(spec, roles, workers, logging_reports()) as (_, spaces):
         await bell.until(lambda: attached)
         sampler = attached[0]
         weights = await fresh_weights(spec, spaces)
@@ -63,24 +62,23 @@ def sampling_template(
     return worker_template(spec, seed=seed, infos=True, has_worked=has_worked)
 
 
-def listen_to_envs(spec: RunSpec) -> tuple[WorkerReports, Callable[[WorkerStats], None]]:
-    """Return the `reports` and the `on_stats` of a sampler or a pool, which only log faults."""
+def logging_reports() -> WorkerReports:
+    """Return the receiver of a sampler's or a pool's reports, which only logs their faults."""
     faults = FaultLog()
 
     def log_faults(stats: WorkerStats) -> None:
         for fault in stats.faults:
             faults.add(fault)
 
-    return WorkerReports(log_faults), log_faults
+    return WorkerReports(log_faults)
 
 
 @asynccontextmanager
-async def open_system(
+async def open_sampling_system(
     spec: RunSpec[SamplerSettings],
     roles: Sequence[Role],
     workers: Sequence[WorkerSpec],
     reports: WorkerReports,
-    on_stats: Callable[[WorkerStats], None],
 ) -> AsyncIterator[tuple[ActorSystem, Spaces]]:
     """Start a sampler's or a pool's envs on a fork server of their own, and wait for the spaces."""
     preloaded = [*modules_to_preload(spec.recipe.source), run_member.__module__]
@@ -93,7 +91,6 @@ async def open_system(
             forks=forks,
             seed=derive_seed(spec.seed, "sampling"),
             reports=reports,
-            on_stats=on_stats,
             assigned=assignments_for(spec.settings.policy),
         ) as system,
     ):
@@ -109,13 +106,12 @@ async def start_envs(
     forks: ForkServer,
     seed: int,
     reports: WorkerReports,
-    on_stats: Callable[[WorkerStats], None],
     assigned: Assignments,
 ) -> AsyncIterator[ActorSystem]:
     """Supervise `workers`, and the `roles` that act for them, while the block runs.
 
-    The block begins at once, before any env has been built. `reports` hears what the workers say
-    themselves, and `on_stats` of their deaths. `assigned` are attributes to set in the envs; an env
+    The block begins at once, before any env has been built. `reports` hears what the workers say,
+    and of their deaths. `assigned` are attributes to set in the envs; an env
     that has no value there takes another's.
     """
     indices = range(workers[0].group.indices.start, workers[-1].group.indices.stop)
@@ -124,7 +120,7 @@ async def start_envs(
         forks=forks,
         faults=spec.settings.faults,
         seed=seed,
-        on_stats=on_stats,
+        on_stats=reports.on_stats,
         assigned=repeat_for(assigned, indices),
     )
     coordinator = Role.serving("coordinator", REPORTS, reports.attend)

@@ -3,8 +3,11 @@
 `open_pool` is in `cluster/pool.py`, since guests may join one.
 """
 
+import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import anyio
@@ -12,14 +15,20 @@ import cloudpickle
 import numpy as np
 
 from asyncrl.actors import Node
+from asyncrl.config.resolve import count_workers
+from asyncrl.config.specs import RunSpec
 from asyncrl.data.spaces import Spaces
 from asyncrl.data.trees import Array, as_array
 from asyncrl.errors import UsageError
 from asyncrl.roles.answers import plain_copy
-from asyncrl.roles.messages import Weights
+from asyncrl.roles.messages import ACTIONS, Weights
+from asyncrl.roles.worker import ColocatedActor, WorkerSpec
 from asyncrl.rollouts.dispatch import Dispatcher, PendingCall
-from asyncrl.rollouts.pool_member import PoolCall
+from asyncrl.rollouts.pool_member import PoolCall, run_member
 from asyncrl.rollouts.sampler import NO_WEIGHTS, whole_number
+from asyncrl.rollouts.spec import SamplerSettings, sampler_spec
+from asyncrl.runtime.placement import split_evenly
+from asyncrl.runtime.system import Role
 from asyncrl.wire import encode
 
 Work = str | Callable[..., Any]
@@ -38,6 +47,7 @@ class Pool:
         self,
         spaces: Spaces,
         dispatcher: Dispatcher,
+        *,
         max_in_flight: int,
         tree: Callable[[], Node],
         takes_weights: bool,
@@ -240,3 +250,45 @@ def _is_plain(value: Any) -> bool:
     if type(value) is np.ndarray or isinstance(value, np.generic):
         return value.dtype.kind in "biufc"
     return value is None or type(value) in (bool, int, float, str, bytes)
+
+
+def place_members(
+    spec: RunSpec[SamplerSettings],
+    template: WorkerSpec,
+    members: Sequence[int],
+    first_env: int = 0,
+    *,
+    allows_code: bool = True,
+) -> tuple[list[Role], list[WorkerSpec]]:
+    """Share the envs among `members`, and return the roles and the workers that run them all.
+
+    A member lives in the worker that has its envs. It is a role instead if it is member 0, which
+    runs in this process, or if each env is to have a process of its own.
+    """
+    settings = spec.settings
+    if settings.envs < len(members):
+        raise UsageError(
+            f"envs={settings.envs} is for the whole pool, and leaves some of its {len(members)} "
+            "samplers without one. Raise it."
+        )
+    has_process_per_env = settings.vectorize == "async" and count_workers(settings) > 0
+    shares = split_evenly(settings.envs, len(members), first_env)
+    roles = []
+    workers = []
+    for index, share in zip(members, shares, strict=True):
+        service = replace(ACTIONS, name=f"{ACTIONS}-{index}")
+        own_spec = sampler_spec(spec, index=index, indices=share, service=service)
+        run = partial(run_member, own_spec, allows_code=allows_code)
+        worker = replace(template, actions=service)
+        place = "process" if index else "main"
+        as_role = Role(f"sampler {index}", run, (service,), place, restarts=math.inf)
+        if has_process_per_env:
+            roles.append(as_role)
+            workers += [worker.holding(range(env, env + 1), env + 1) for env in share]
+        elif index == 0:
+            roles.append(as_role)
+            workers.append(worker.holding(share, 0))
+        else:
+            colocated = ColocatedActor(run, runs_user_code=True)
+            workers.append(replace(worker.holding(share, index), colocated=colocated))
+    return roles, workers

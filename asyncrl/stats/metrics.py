@@ -98,8 +98,8 @@ class Metrics:
         own = [prefix + name for prefix, epochs in self._epochs.items() for name in epochs.names]
         return [*own, *self._promised]
 
-    def is_settled(self, name: str) -> bool:
-        """Say whether a metric rests on all that it should: a mean, on a full window."""
+    def has_full_window(self, name: str) -> bool:
+        """Say whether a mean rests on a whole `window` of episodes. Other metrics always do."""
         return name not in self._recent or len(self._recent[name]) == self.window
 
     def start_clock(self) -> None:

@@ -67,8 +67,8 @@ class StopRule:
             if metric == "env_steps" and self._in_batches:
                 value = self._steps(metrics) if between_iterations else None
             elif name in _RETURN_NAMES:
-                value = metrics.confirmed_return if metrics.is_settled(metric) else None
-            elif not metrics.is_settled(metric):
+                value = metrics.confirmed_return if metrics.has_full_window(metric) else None
+            elif not metrics.has_full_window(metric):
                 value = None
             if isinstance(value, int | float) and value >= limit:
                 return name
@@ -76,7 +76,7 @@ class StopRule:
 
     def is_ready_to_confirm(self, metrics: Metrics) -> bool:
         """Say whether the training return has reached its target."""
-        if self.return_target is None or not metrics.is_settled("episode_return"):
+        if self.return_target is None or not metrics.has_full_window("episode_return"):
             return False
         return bool(metrics.value("episode_return") >= self.return_target)
 

@@ -289,7 +289,7 @@ class Driver:
         async with open_tasks() as tasks:
             tasks.start_soon(self.system.stop_workers)
             if self._job:
-                tasks.start_soon(self._job.head.dismiss)
+                tasks.start_soon(self._job.head.end_env_sessions)
             await self.coordinator.collect_state()
             self.coordinator.close()
 

@@ -7,6 +7,7 @@ import pytest
 import asyncrl
 from asyncrl.cluster import endpoint
 from asyncrl.config.cluster_schema import ClusterSettings
+from asyncrl.files import state_folder
 from tests.shops import Clerk, Shop
 
 GIVEN = "a token from a secret store"
@@ -81,3 +82,11 @@ async def test_trusting_a_strangers_run_does_not_take_up_its_token(tmp_path, new
     async with asyncrl.open_run(dir=tmp_path, trust=True, stop={"iterations": 2}) as run:
         assert run.token != theirs
         assert (tmp_path / "token").read_text() == f"{run.token}\n"
+
+
+@pytest.mark.anyio
+async def test_a_pool_leaves_no_record_of_its_secrets(new_home):
+    new_home()
+    async with asyncrl.open_pool(env="CartPole-v1", workers=0, local=True, listen="0"):
+        assert len(list((state_folder() / "credentials").iterdir())) == 2
+    assert not list((state_folder() / "credentials").iterdir())

@@ -3,6 +3,7 @@
 import logging
 import shutil
 import sys
+from dataclasses import replace
 
 import anyio
 import numpy as np
@@ -357,6 +358,15 @@ def test_no_two_guests_share_an_env_or_a_worker(events):
         for other in present + gone:
             assert set(allocation.worker_numbers).isdisjoint(other.worker_numbers)
         present.append(allocation)
+
+
+def test_a_guest_cannot_claim_the_worker_numbers_of_another():
+    allocator = Allocator(first_env=0, first_worker=1, envs_per_worker=1, vectorize="sync")
+    other = allocator.allocate(make_hello(workers=1, envs=1), [])
+    own = allocator.allocate(make_hello(workers=1, envs=1), [other])
+    forged = replace(own, first_worker=other.first_worker)
+    given = allocator.allocate(make_hello(workers=1, envs=1, former=forged), [other])
+    assert given.first_worker > own.first_worker
 
 
 @in_turn("place", ["main", "worker"])
