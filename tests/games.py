@@ -71,10 +71,10 @@ class TurnWages(Wages, AECEnv):
         self.rewards, self._cumulative_rewards, self.infos = {}, {}, {}
         self.terminations, self.truncations, self.owed = {}, {}, {}
         for agent in self.agents:
-            self.seat(agent)
+            self.add_agent(agent)
         self.agent_selection = "a"
 
-    def seat(self, agent):
+    def add_agent(self, agent):
         self.rewards[agent] = self._cumulative_rewards[agent] = 0
         self.terminations[agent] = self.truncations[agent] = False
         self.infos[agent] = {}
@@ -87,7 +87,7 @@ class TurnWages(Wages, AECEnv):
         if self.terminations[agent] or self.truncations[agent]:
             return self._was_dead_step(action)
         for joining in self.tick():
-            self.seat(joining)
+            self.add_agent(joining)
         self._cumulative_rewards[agent], self.owed[agent] = action / 2, action / 2
         leaving = [a for a in self.owed if self.rng.random() < 0.08]
         staying = [a for a in self.agents if a not in leaving] or leaving
@@ -198,7 +198,7 @@ class Factory(AECEnv):
 
 
 class Bidding(ParallelEnv):
-    """One step, in which the higher of two numbers wins. Seat `b` also wins ties, if `biased`."""
+    """One step, in which the higher of two numbers wins. Agent `b` also wins ties, if `biased`."""
 
     possible_agents = ("a", "b")
 

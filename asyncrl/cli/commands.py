@@ -22,7 +22,7 @@ from asyncrl.deploy.server import start_server
 from asyncrl.rollouts.evaluate import Request, run_evaluation
 from asyncrl.rollouts.evaluator import Scores
 from asyncrl.training.progress import describe_end, describe_statistics
-from asyncrl.training.train import Run, keeping_copies_apart, start_run
+from asyncrl.training.train import Run, retry_with_process_per_env, start_run
 from asyncrl.wire.addresses import Address
 
 UNFINISHED = 75
@@ -44,7 +44,7 @@ def run_train(layers: Sequence[Layer]) -> int:
             runs[0].hold_guests()
 
     with open_console() as console:
-        status = run_interruptibly(partial(keeping_copies_apart, train, layers), on_signal)
+        status = run_interruptibly(partial(retry_with_process_per_env, train, layers), on_signal)
         for run in runs:
             console.print(describe_end(run.result))
     return status

@@ -104,7 +104,10 @@ class GuestLeft(Exception):
 
 
 class Session:
-    """The head's end of one guest's connection, from its `Hello` to the end of its trunk."""
+    """The head's end of one guest's connection, from its `Hello` until it has ended.
+
+    `trunk` is that connection, which carries many links. `link` is the first, for admission.
+    """
 
     def __init__(self, trunk: Trunk, link: Link[FromHead, FromGuest], hello: Hello, ip: str):
         self.trunk = trunk

@@ -6,6 +6,7 @@ them at that very path. A record of that is kept in the state folder, outside ev
 keeps its own secrets by the same rule, through `keep_credentials`.
 """
 
+import fcntl
 import hashlib
 import logging
 import os
@@ -132,9 +133,10 @@ def _ensure_own(path: Path, make: Callable[[Path], object]) -> None:
     """See that `path` holds a secret of this user's own. `make` writes one at an unused path."""
     if _is_own(path):
         return
-    with open_draft(path.parent) as draft:
+    with _one_at_a_time(path.parent), open_draft(path.parent) as draft:
+        if _is_own(path):  # Another server has made it meanwhile.
+            return
         make(draft)
-        # First, so that a server that starts at the same time never takes it for a stranger's.
         _record_as_own(path, draft.read_bytes())
         if os.path.lexists(path):
             kept = path.rename(unused_name(path))
@@ -145,6 +147,18 @@ def _ensure_own(path: Path, make: Callable[[Path], object]) -> None:
                 kept.name,
             )
         draft.replace(path)
+
+
+@contextmanager
+def _one_at_a_time(folder: Path) -> Iterator[None]:
+    """Wait for any other server that is making a secret in `folder`, and hold up the next."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # Some network file systems can't lock a folder.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _is_own(path: Path) -> bool:

@@ -84,7 +84,7 @@ async def join(address: str, *, token: str | None = None, **settings: Any) -> No
 
 
 async def start_guest(address: str, token: str | None, given: Sequence[Layer]) -> None:
-    """Do what `join` does, with settings that come in layers, as the command line's do."""
+    """Join a head with layers of settings, as `join` and the command do."""
     async with open_tasks() as tasks:
         await _Guest(address, token, given, tasks).run()
         tasks.cancel_scope.cancel()
@@ -286,7 +286,7 @@ class _Guest:
 
         async def say_prepared() -> None:
             spaces = await system.describe_spaces()
-            await trunk.sound()  # The round trip decides where inference runs, from the first row.
+            await trunk.measure_round_trip()  # It decides where inference runs.
             await link.send(Prepared(spaces))
 
         async with open_tasks() as tasks:
@@ -296,7 +296,7 @@ class _Guest:
             system.connect(trunk)
             self._backoff = 0.0
             log.info("joined %s", self._address)
-            await _expect(link, Goodbye)  # This always raises.
+            await _expect(link, Goodbye)  # `_expect` raises at a goodbye, as at any time.
         raise AssertionError("unreachable")
 
     async def _run_system(self, spec: GuestSpec, task_status: TaskStatus[_RunningSystem]) -> None:

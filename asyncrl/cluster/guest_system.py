@@ -46,10 +46,10 @@ from asyncrl.runtime.build import build_learner, build_replay
 from asyncrl.runtime.outages import OutageWatch
 from asyncrl.runtime.placement import (
     acts_in_workers,
+    limiting_threads,
     modules_to_preload,
     place_inference,
     place_workers,
-    sharing_cores,
     worker_template,
 )
 from asyncrl.runtime.system import ActorSystem, Role
@@ -71,7 +71,7 @@ _MAX_UNSENT = 1 << 10
 @asynccontextmanager
 async def open_guest_system(spec: GuestSpec, *, has_worked: bool) -> AsyncIterator["GuestSystem"]:
     """Build a guest's actors, ready to `run`. `has_worked` says whether its envs ever have here."""
-    with sharing_cores():
+    with limiting_threads():
         async with open_fork_server(modules_to_preload(spec.run.recipe.source)) as forks:
             yield GuestSystem(spec, forks, has_worked=has_worked)
 

@@ -1,4 +1,4 @@
-"""The head: the role that runs a session for each guest, and ends them all when its job ends.
+"""The head's role `guests`: it runs a session for each guest, and ends them all with its job.
 
 Who gets in is decided in `admission`. This file sees to it that whatever a guest does wrong ends
 only its own session.

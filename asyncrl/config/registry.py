@@ -38,6 +38,7 @@ _ENV_METHODS = ("reset", "step")
 _AGENT_METHODS = ("learn", "weights", "save", "load")
 _POLICY_METHODS = ("initial_state", "act", "set_weights")
 AnySettings = TypeVar("AnySettings", bound=Settings)
+NO_ENV = "no env was given. Name one, as in --env CartPole-v1."
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def find_env(env: Any, *, stored: bool, key: str = "env", to_factory: bool = Tru
     to a function that makes an env.
     """
     if env is None:
-        raise UsageError("no env was given. Name one, as in --env CartPole-v1.")
+        raise UsageError(NO_ENV)
     if isinstance(env, EnvSpec):
         is_registered = gymnasium.registry.get(env.id) is env
         return Component(portable(env), env.id if is_registered else names.unnamed(env.id))

@@ -50,9 +50,8 @@ def resolve(
     algorithm's. `preset_sections` limits which of the algorithm's presets apply. `adjust` has the
     last word on the validated settings, as for a count of envs that the caller decides.
     """
-    presets = _presets(layers, env if isinstance(env, Component) else None, algorithm)
-    if preset_sections is not None:
-        presets[0] = _only(preset_sections, presets[0])
+    preset_env = env if isinstance(env, Component) else None
+    presets = _presets(layers, preset_env, algorithm, preset_sections)
     settings, learn = _validate(layers, presets, schema, algorithm)
     settings = adjust(settings)
 
@@ -150,14 +149,17 @@ def count_workers(settings: Settings) -> int:
 
 
 def _presets(
-    layers: SettingLayers, env: Component | None, algorithm: Component | None
+    layers: SettingLayers,
+    env: Component | None,
+    algorithm: Component | None,
+    sections: Collection[str] | None,
 ) -> list[Layer]:
-    """Return the algorithm's preset and the env's."""
-    presets = [
-        algorithm_preset(algorithm, env) if algorithm else Layer("the preset", {}),
-        env_preset(env, layers.value("vectorize")),
-    ]
-    if "env_config" in layers.stored.values:  # That has whatever they added when the run began.
+    """Return the algorithm's preset, limited to any `sections`, and then the env's."""
+    of_algorithm = algorithm_preset(algorithm, env) if algorithm else Layer("the preset", {})
+    if sections is not None:
+        of_algorithm = _only(sections, of_algorithm)
+    presets = [of_algorithm, env_preset(env, layers.value("vectorize"))]
+    if "env_config" in layers.stored.values:  # A stored one already includes the presets'.
         return [_only(preset.nested().keys() - {"env_config"}, preset) for preset in presets]
     return presets
 

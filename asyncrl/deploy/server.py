@@ -34,7 +34,7 @@ from asyncrl.deploy.spec import TO_DEPLOY, SessionSettings, resolve_session
 from asyncrl.errors import RunFailed, UsageError
 from asyncrl.files import state_folder
 from asyncrl.roles.batching import Batching
-from asyncrl.runtime.placement import sharing_cores
+from asyncrl.runtime.placement import limiting_threads
 from asyncrl.stats.faults import Fault, FaultLog
 from asyncrl.storage import checkpoints
 from asyncrl.storage.layout import TOKEN
@@ -94,7 +94,7 @@ async def start_server(
     source = Path(source).expanduser()
     runner = _ServerRunner(source, settings)
     allow_descriptors(2 * settings.clients)
-    with sharing_cores(), listen_at(Address.parse(settings.listen)) as listener:
+    with limiting_threads(), listen_at(Address.parse(settings.listen)) as listener:
         credentials = _choose_credentials(listener, settings, checkpoints.run_of(source) / SERVE)
         server = Server(
             address=listener.getsockname()[:2],

@@ -148,7 +148,7 @@ class EnvGroup(ABC):
                 query = Query("restore", name, indices.start, indices.stop, values, keywords={})
                 await self._answer(handle, query)
 
-    async def keep(self, handle: EnvHandle) -> NoReturn:
+    async def run_until_failure(self, handle: EnvHandle) -> NoReturn:
         """Do the env's jobs until it fails, and raise its error."""
         while True:
             if not (handle.jobs or handle.error):

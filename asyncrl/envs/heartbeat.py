@@ -91,6 +91,10 @@ class Heartbeat:
         """Return the page's size in bytes."""
         return 8 * (_HEAD_FIELDS + _COLUMNS * count)
 
+    def count_steps(self, count: int = 1) -> None:
+        """Add to `step_calls`. The loop over plain envs does so itself, to save a call."""
+        self.head[STEP_CALLS] += count
+
     @property
     def step_calls(self) -> int:
         """How many times any env's `step` has been called, by all incarnations of the worker."""

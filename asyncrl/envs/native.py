@@ -34,7 +34,7 @@ from asyncrl.envs.autoreset import (
 from asyncrl.envs.calls import Blocking
 from asyncrl.envs.context import CURRENT
 from asyncrl.envs.group import EnvGroup, EnvHandle
-from asyncrl.envs.heartbeat import CALL, RESET, STEP, STEP_CALLS, Heartbeat
+from asyncrl.envs.heartbeat import CALL, RESET, STEP, Heartbeat
 from asyncrl.envs.infos import split_infos
 from asyncrl.envs.masks import count_options, with_mask
 from asyncrl.envs.spec import EnvGroupSpec
@@ -90,6 +90,9 @@ class NativeEnvs(EnvGroup):
             self._withheld = self._all[self._ended].tolist()
         self._attempt(STEP, self._step, self._all)
         if len(self._withheld) == len(self._all):  # There is no action to wait for.
+            if self._is_draining:  # Nor is there an episode to finish.
+                self.restart_episodes(self._all)
+                return
             self._attempt(STEP, self._step, self._all)
         if self._must_interrupt:
             self.stepped.clear()
@@ -126,7 +129,7 @@ class NativeEnvs(EnvGroup):
         action = tree_map(np.copy, self._pending_actions)
         if self._device is not None:  # An env that gives tensors takes them too.
             action = tree_map(partial(sys.modules["torch"].as_tensor, device=self._device), action)
-        self._heartbeat.head[STEP_CALLS] += len(stepping)
+        self._heartbeat.count_steps(len(stepping))
         previous = None
         if self._needs_previous or self._is_mode_in_doubt:
             previous = columns.observations.take(self._all)

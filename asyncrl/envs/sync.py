@@ -63,7 +63,7 @@ class SyncEnvs(EnvGroup):
             if is_over:
                 columns.write_reset(slot, await instance.call(RESET, instance.reset))
             else:
-                self._heartbeat.head[STEP_CALLS] += 1.0
+                self._heartbeat.count_steps()
                 columns.write_step(slot, await instance.call(STEP, instance.step, action))
         except Exception as error:
             self._errors[slot] = error

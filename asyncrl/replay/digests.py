@@ -20,7 +20,7 @@ class DigestQueue(ExperienceSource[Digest]):
         self._batch_size = batch
         self._results: list[Any] = []
         self._steps_behind_results = 0
-        self._is_learning = True
+        self._is_learning = True  # Until the learner's first feedback.
         self._version = 0
         self._env_steps = 0
         self._unreported: list[AnyBatch] = []

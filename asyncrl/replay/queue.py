@@ -41,7 +41,7 @@ class UnrollQueue(ExperienceSource[Unrolls]):
         self._queue: deque[Unrolls] = deque()
         self._queued = 0  # Unrolls, of which one entry of `_queue` may hold several.
         self._in_next_batch: set[int] = set()
-        self._is_learning = True
+        self._is_learning = True  # Until the learner's first feedback.
         self._version = 0
         self._env_steps = 0
         self._unreported: list[AnyBatch] = []

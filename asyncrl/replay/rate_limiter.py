@@ -1,8 +1,8 @@
 """The rate limiter, which holds an off-policy run to `learn.train_ratio`.
 
 The ratio is the rows trained for each env step. Whichever side is ahead must wait. An env needs a
-grant for each unroll, and gets none while `envs_may_step` says no. The learner is sent only as
-many batches as `batches_due` says.
+grant for each unroll, and `BufferSource.grant` gives none while `envs_may_step` says no. The
+learner is sent only as many batches as `batches_due` says.
 """
 
 import math
@@ -86,5 +86,6 @@ class RateLimiter:
         return {"steps": self.steps, "earned": self._earned}
 
     def load(self, state: Mapping[str, Any]) -> None:
+        """Take up what `save` returned."""
         self.steps = state["steps"]
         self._earned = state["earned"]

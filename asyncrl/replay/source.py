@@ -4,12 +4,43 @@ There are three. `UnrollQueue` is for on-policy algorithms, `DigestQueue` for po
 their own unrolls, and `BufferSource` for learning from a replay buffer. The replay role, the
 learner loop and the coordinator are the same for all of them.
 
-To write a new kind of replay:
+To write a new kind of replay, subclass `ExperienceSource`, and have the algorithm's `Settings`
+return it. This is a whole one, which hands each unroll to an off-policy learner once:
 
-1. Subclass `ExperienceSource`. Give it `SourceTraits`, and write `add`, `grant`, `next_batches`,
-   `feedback` and `report_batches`. If it has anything to keep, also write `open` and `save`.
-2. In the algorithm's `Settings` class, override `experience_source(self, options)` to return
-   `functools.partial(YourSource, ...)`. It gets the run's `SourceOptions`.
+    class PassThrough(ExperienceSource[Unrolls]):
+        def __init__(self, unroll):
+            super().__init__(SourceTraits(unroll=unroll, iteration_steps=1000))
+            self.queue = []
+            self.is_learning = True  # Until the learner's first feedback.
+
+        def add(self, experience, sender):
+            self.queue.append(experience)
+
+        def grant(self):  # Envs wait while anything is queued. Version 0 allows any weights.
+            return ([] if self.queue else self.waiting.take()), 0
+
+        def feedback(self, feedback):
+            self.is_learning = False
+
+        def next_batches(self):
+            if self.is_learning or not self.queue:
+                return []
+            self.is_learning = True
+            unrolls = self.queue.pop(0)
+            batch = Batch(**vars(unrolls), valid=unrolls.stepped, env_steps=0)
+            return [LearnerBatch(batch, {"trained_steps": int(batch.valid.sum())})]
+
+        def report_batches(self):
+            return {}
+
+    class Settings(asyncrl.algorithms.settings.LearnSettings):  # The algorithm's own `Settings`.
+        unroll: int = 8
+
+        def experience_source(self, options):  # `options` are the run's `SourceOptions`.
+            return functools.partial(PassThrough, self.unroll)
+
+That partial may be called in another process, so give it plain values. A source that has state to
+keep across a resume also writes `open` and `save`.
 
 Nothing else has to change. To change only how a buffer stores or samples its rows, there is a
 shorter way: subclass `asyncrl.replay.Buffer`, and name the class in the setting `replay.factory`.
@@ -106,8 +137,9 @@ class Feedback:
     version: int
     """The version of its newest weights."""
     trained_steps: int
+    """The steps that the whole run has trained on."""
     stale_steps: int
-    """These two are the totals of the whole run."""
+    """The steps that the whole run has left out, because their weights were too old."""
     priorities: list[tuple[Array, Array]]
     """For each batch that had keys and was given priorities, those two."""
     is_new_learner: bool
@@ -150,6 +182,7 @@ class ExperienceSource(ABC, Generic[Experience]):
     def __init__(self, traits: SourceTraits) -> None:
         self.traits = traits
         self.waiting = WaitingStreams()
+        """The streams that have asked for a grant. `grant` takes its streams from here."""
         self.utilisation = Utilisation()
         """Where to add the metrics `queued_batches` and `policy_lag`."""
 
@@ -174,7 +207,7 @@ class ExperienceSource(ABC, Generic[Experience]):
     @abstractmethod
     def grant(self) -> tuple[list[int], int]:
         """Return the waiting streams that may now make an unroll, and the oldest version of the
-        weights that may act for it."""
+        weights that may act for it, or 0 for any."""
 
     @abstractmethod
     def add(self, experience: Experience, sender: Hashable) -> None:

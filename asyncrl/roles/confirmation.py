@@ -65,6 +65,7 @@ class _Outcome:
         return fmean(self.returns) - lost / (len(self.returns) + len(self.crashed))
 
     def meets(self, target: float) -> bool:
+        """Say whether the mean reaches `target`, with no more episodes crashed than finished."""
         return self.mean >= target and len(self.crashed) <= len(self.returns)
 
     def is_clearly_under(self, target: float) -> bool:

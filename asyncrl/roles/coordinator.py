@@ -38,6 +38,10 @@ from asyncrl.stats.stop import StopRule, metric_of
 from asyncrl.wire import Link, Switchboard
 
 _MAX_FAILED_BATCHES = 5
+# A busy learner has this many seconds to answer a request for a snapshot, and a few times as long
+# as its last batch and its last snapshot took.
+_SNAPSHOT_TIMEOUT = 2.0
+_SLACK = 3
 _LEARNERS_COUNTERS = ("updates", "skipped_updates", "trained_steps", "stale_steps")
 
 
@@ -116,6 +120,9 @@ class Coordinator:
         self._newest = self._with_counts(resumed.snapshot) if resumed else None
         self._has_learned_since_snapshot = False
         self._has_learner_halted = False
+        self._is_learner_held = False  # On-policy, while it waits for `Proceed`.
+        self._batch_seconds = 0.0
+        self._snapshot_seconds = 0.0
         self._snapshots = _Requests()
 
         self._saved_replay = resumed.replay if resumed else None
@@ -124,7 +131,9 @@ class Coordinator:
 
         self._is_confirming = False
         self._confirms_from = {"episodes": metrics.counts["episodes"] + 1}
-        if lockstep:  # The first batches all have one version, which so marks no place to pause.
+        if lockstep:
+            # Rounds begin once a given version of the weights has acted for all that it may. The
+            # first version acts for several batches, so that marks a fixed point only after two.
             self._confirms_from["iterations"] = metrics.counts["iterations"] + 2
 
     # How the run stands.
@@ -288,13 +297,25 @@ class Coordinator:
         await self._wait_for("replay", lambda: self._replay_saves.answered >= number)
 
     async def refresh_snapshot(self) -> None:
-        """Bring `newest` up to date. After the stop, that also halts the learner."""
+        """Bring `newest` up to date. After the stop, that also halts the learner.
+
+        A learner that hangs, or whose batch is far slower than its last, is not waited for.
+        `newest` then stays as it is, with the counters that go with it.
+        """
         if self._traits.on_policy and not self._has_learned_since_snapshot:
             return  # It may be in the middle of a long batch, which need not be waited for.
         number = self._snapshots.add()
-        await self._wait_for(
-            "learner", lambda: self._snapshots.answered >= number or self._is_snapshot_final()
-        )
+        is_last = self._reason is not None
+
+        def has_answered() -> bool:
+            return self._snapshots.answered >= number or self._is_snapshot_final()
+
+        timeout = _SNAPSHOT_TIMEOUT + _SLACK * (self._batch_seconds + self._snapshot_seconds)
+        with anyio.move_on_after(None if self._is_learner_held else timeout) as scope:
+            await self._wait_for("learner", has_answered)
+        if scope.cancelled_caught and is_last:
+            self._has_learner_halted = True
+            self.notify()
 
     async def _wait_for(self, role: str, has_answered: Callable[[], bool]) -> None:
         def is_pointless() -> bool:
@@ -308,9 +329,10 @@ class Coordinator:
 
         An off-policy learner must have halted, or replay would go on handing it samples.
         """
-        if self._traits.on_policy:
-            return self._reason is not None and not self._has_learned_since_snapshot
-        return self._has_learner_halted
+        if self._has_learner_halted:
+            return True
+        is_current = self._traits.on_policy and not self._has_learned_since_snapshot
+        return is_current and self._reason is not None
 
     async def _serve_replay(self, link: Link[OpenReplay | SaveReplay, ReplaySaved]) -> None:
         spaces = await self._reports.described()
@@ -332,6 +354,7 @@ class Coordinator:
     async def _serve_learner(self, link: Link[FromCoordinator, Learned], actor: Actor) -> None:
         """Start one incarnation of the learner from the newest snapshot, and follow it."""
         await self.wait_until(lambda: self._has_replay_opened)  # It may yet refuse its settings.
+        self._is_learner_held = False
         state = self._newest.snapshot.state if self._newest else None
         await link.send(Begin(await self._reports.described(), state, dict(self._metrics.counts)))
         async with open_tasks() as tasks:
@@ -367,14 +390,21 @@ class Coordinator:
         """Let an on-policy learner go on after an iteration, once any confirmation has failed."""
         await self.wait_until(lambda: self._reason or not self._is_confirming)
         if self._reason is None:
+            self._is_learner_held = False
             await link.send(Proceed())
 
     def _take_learned(self, learned: Learned) -> None:
         if self._is_snapshot_final():
             return
-        if not self._has_begun:  # It was of the weights that this run resumed from.
+        is_first = not self._has_begun
+        if is_first:  # It was of the weights that this run resumed from.
             self._metrics.set_confirmed_return(None)
         self._metrics.add_counts(learned.counts)
+        if learned.counts:
+            self._is_learner_held = self._traits.on_policy
+            self._batch_seconds = learned.seconds
+        elif learned.snapshot:
+            self._snapshot_seconds = learned.seconds
         if learned.snapshot:
             self._newest = self._with_counts(learned.snapshot)
             self._has_learned_since_snapshot = False
@@ -395,7 +425,7 @@ class Coordinator:
             self._on_report(learned.report)
         self._note_updates(learned.counts)
         self._count({}, learned.episodes)
-        self.check_rule(between_iterations=True)
+        self.check_rule(between_iterations=is_first or bool(learned.counts))
         if self._failed_batches >= _MAX_FAILED_BATCHES:
             raise RunFailed(
                 f"the loss has not been finite for {self._failed_batches} batches in a row. "

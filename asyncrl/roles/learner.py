@@ -1,6 +1,6 @@
 """The learner role: one loop that trains every algorithm, in a thread, on the batches it is sent.
 
-On-policy, it gets one batch at a time. After each it waits for the coordinator's leave to go on,
+On-policy, it gets one batch at a time. After each it waits for the coordinator's `Proceed`,
 so that a run stops at exactly the iteration that met its rule. Off-policy, replay keeps its
 prefetch queue full, and it never waits.
 
@@ -127,7 +127,7 @@ class _LearnerLoop:
 
     async def run(self, actor: Actor) -> None:
         """Take each kind of work in turn, so that none starves another, until told to halt."""
-        await self._control.send(Learned(snapshot=await self._thread.call(self._agent.snapshot)))
+        await self._send_snapshot()
         self._unpublished = await self._thread.call(self._agent.weights)
         while True:
             await self._bell.until(self._has_work)
@@ -136,8 +136,7 @@ class _LearnerLoop:
             if self._snapshot_request:
                 request = self._snapshot_request
                 self._snapshot_request = None
-                snapshot = await self._thread.call(self._agent.snapshot)
-                await self._control.send(Learned(snapshot=snapshot, answers=request))
+                await self._send_snapshot(request)
                 if request.halt:
                     return
             if self._prefetched:
@@ -188,6 +187,12 @@ class _LearnerLoop:
         has_mail = self._snapshot_request or self._prefetched or self._report_batches
         return can_give_feedback or bool(has_mail)
 
+    async def _send_snapshot(self, request: SnapshotRequest | None = None) -> None:
+        began = monotonic()
+        snapshot = await self._thread.call(self._agent.snapshot)
+        seconds = monotonic() - began
+        await self._control.send(Learned(snapshot=snapshot, seconds=seconds, answers=request))
+
     def _publish_and_give_feedback(self) -> None:
         if self._unpublished is not None:
             self._publisher.publish(self._spaces, Weights(self._version, self._unpublished))
@@ -226,6 +231,7 @@ class _LearnerLoop:
             counts=dict(trained.counts),
             metrics=trained.metrics,
             episodes=trained.episodes,
+            seconds=monotonic() - began,
         )
         await self._control.send(learned)
 

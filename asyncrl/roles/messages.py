@@ -20,7 +20,7 @@ from asyncrl.wire import Service, message
 
 @message
 class Described:
-    """The spaces, which open a worker's messages and the learner's weights."""
+    """The first message from a worker, or from the learner: the env's spaces."""
 
     spaces: dict[str, Any]
     overlaps: bool = False
@@ -66,7 +66,7 @@ class Ask:
 
 @message
 class Grant:
-    """Leave for these streams to make one unroll each, with weights no older than `version`."""
+    """Permission for each of these streams to make an unroll, with weights from `version` on."""
 
     streams: list[int]
     version: int
@@ -195,13 +195,15 @@ class Learned:
     report: dict[str, Array] = field(default_factory=dict)
     """The arrays of the agent's `report`."""
     faults: list[Fault] = field(default_factory=list)
+    seconds: float = 0.0
+    """How long the learning took, or the snapshot if there is nothing else."""
     answers: SnapshotRequest | None = None
     """The request that `snapshot` is for, if any."""
 
 
 @message
 class Proceed:
-    """Leave for an on-policy learner to publish its weights, and to ask for its next batch."""
+    """Permission for an on-policy learner to publish its weights, and ask for a batch."""
 
 
 @message

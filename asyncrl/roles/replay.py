@@ -140,8 +140,10 @@ class _ReplayServer:
         if self._learner is None:
             return
         batches = self._source.next_batches()
-        if batches:
-            self._learner.post(Batches(batches))
+        if not batches:
+            return
+        self._learner.post(Batches(batches))
+        if self._source.traits.on_policy:  # Off-policy, saved rows give batches even if none come.
             self._actor.progressed()
 
 
@@ -207,7 +209,9 @@ class _EvaluationPacer:
         self._envs = max(envs, 1)
         self._eval_envs = eval_envs
         self._waiting = WaitingStreams()
-        self._lead = 0  # Of the average evaluation env, in unrolls, times both counts of envs.
+        # How many unrolls the average evaluation env is ahead of the average training env. It is
+        # multiplied by both counts of envs, to stay a whole number.
+        self._lead = 0
 
     def ask(self, streams: Iterable[int]) -> None:
         self._waiting.add(streams)
@@ -216,7 +220,9 @@ class _EvaluationPacer:
         self._waiting.remove(streams)
 
     def grant(self) -> tuple[list[int], int]:
-        return self._waiting.take() if self._lead <= 0 else [], 0
+        if self._lead > 0:
+            return [], 0
+        return self._waiting.take(), 0
 
     def count_training(self, streams: list[int]) -> None:
         """Note that each of these training streams has made an unroll."""

@@ -1,4 +1,4 @@
-"""The worker role: it builds its envs, keeps them stepping, and rebuilds any that fails.
+"""A worker: it builds its envs, keeps them stepping, and rebuilds any that fails.
 
 Each env is a child of the worker's own supervisor, so one that raises is rebuilt alone. A crash or
 a hang is dealt with from outside, by the watchdog. The stepping itself is in `envs/group.py`.
@@ -82,7 +82,7 @@ class WorkerSpec:
     stats_interval: float = STATS_INTERVAL
     """The seconds between its messages to the coordinator."""
 
-    def holding(self, indices: range, number: int) -> Self:
+    def with_envs(self, indices: range, number: int) -> Self:
         """Return this spec, for the worker `number` with the envs `indices`."""
         return replace(self, group=replace(self.group, indices=indices, worker=number))
 
@@ -199,7 +199,7 @@ class _Worker:
         steps_before = self._heartbeat.steps[slot]
         try:
             await self._start(handle)
-            await self.group.keep(handle)
+            await self.group.run_until_failure(handle)
         except Terminated:
             self._is_terminated = True
             raise

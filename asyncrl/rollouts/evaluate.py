@@ -31,7 +31,7 @@ from asyncrl.errors import UsageError, import_extra
 from asyncrl.rollouts.evaluator import Callbacks, Evaluator, Scores
 from asyncrl.rollouts.matches import PolicyAssignment, arrange_match
 from asyncrl.rollouts.user_policy import UserPolicy, assignments_for, check_policy, settings_for
-from asyncrl.runtime.placement import modules_to_preload, sharing_cores
+from asyncrl.runtime.placement import limiting_threads, modules_to_preload
 from asyncrl.storage import checkpoints
 from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.layout import CONFIG
@@ -114,7 +114,7 @@ async def run_evaluation(
         assignments = [own]
         if request.against is not None:
             assignments = arrange_match(own, request.against, trust=_trusts(given))
-        stack.enter_context(sharing_cores())
+        stack.enter_context(limiting_threads())
         async with _start_evaluator(spec, request) as evaluator:
             return await evaluator.play(assignments, callbacks, episodes=episodes, steps=steps)
 

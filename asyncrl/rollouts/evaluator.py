@@ -64,7 +64,7 @@ class Scores:
     returns: list[float]
     lengths: list[int]
     wins: int | None = None
-    """These three are counted only against an opponent."""
+    """The episodes won. Like `draws` and `losses`, it is None unless there is an opponent."""
     draws: int | None = None
     losses: int | None = None
     statistics: dict[str, Any] = field(default_factory=dict)
@@ -102,8 +102,9 @@ class Evaluator:
     max_steps: float = math.inf
     """An episode that outlasts this many steps ends the evaluation, with `RunFailed`."""
     first_env: int = 0
+    """The index of the first env, which may have to follow those of training."""
     first_worker: int = 1
-    """These two number the envs and the workers, which may have to follow training's."""
+    """The number of the first worker, likewise."""
     first_seeded: int = 0
     """The envs' indices count from this one in their seeds."""
     is_env_proven: bool = False
@@ -189,19 +190,38 @@ class _Playthrough:
             await self._play(spaces, system.env_rpc, episodes=episodes, steps=steps)
             tasks.cancel_scope.cancel()
 
+    def _needs_lockstep(self, spaces: Spaces) -> bool:
+        """Say whether to act for all envs in one batch, so that random actions repeat from a seed.
+
+        Envs that step at their own pace, as coroutines do, are not held up for that.
+        """
+        settings = self._spec.settings
+        has_random_side = bool(spaces.policy_map and spaces.policy_map.random)
+        is_wanted = self._evaluator.explore or has_random_side or settings.deterministic
+        described = self._connections.described
+        assert described is not None
+        return is_wanted and not (described.overlaps or settings.is_vector)
+
     async def _play(
         self, spaces: Spaces, env_rpc: EnvRpc, *, episodes: float, steps: float
     ) -> None:
         """Build the policy, and act with it until the quota is met."""
         settings = self._spec.settings
         callbacks = self._callbacks
+        await self._bell.until(lambda: self._connections.described)
         agent = self._spec.agent(derive_seed(derive_seed(self._seed, "inference", 0), "policy", 0))
         with _blaming_policy():
             policy = build_policy(self._assignment.policy.value, agent, spaces)
             policy.set_weights(self._assignment.weights)
             memory = policy.initial_state(1)
         table = ChunkTable(self._indices, memory, keeps_steps=callbacks.folder is not None)
-        streams = Streams(self._connections, self._bell, self._indices, table)
+        streams = Streams(
+            self._connections,
+            self._bell,
+            self._indices,
+            table,
+            lockstep=self._needs_lockstep(spaces),
+        )
         quota = self._quota = ScoredEpisodes(
             streams,
             episodes=episodes,
@@ -366,7 +386,8 @@ class _Camera:
 
     async def take_frame(self) -> None:
         try:
-            [picture] = await self._env_rpc.ask(Query("call", "render", 0, 1, [], {}))
+            query = Query("call", "render", start=0, stop=1, arguments=[], keywords={})
+            [picture] = await self._env_rpc.ask(query)
         except CallFailed as error:
             reason = str(error).partition("\n")[0]
             raise UsageError(f"the env can't be rendered for a video: {reason}") from error

@@ -284,11 +284,11 @@ def place_members(
         as_role = Role(f"sampler {index}", run, (service,), place, restarts=math.inf)
         if has_process_per_env:
             roles.append(as_role)
-            workers += [worker.holding(range(env, env + 1), env + 1) for env in share]
+            workers += [worker.with_envs(range(env, env + 1), env + 1) for env in share]
         elif index == 0:
             roles.append(as_role)
-            workers.append(worker.holding(share, 0))
+            workers.append(worker.with_envs(share, 0))
         else:
             colocated = ColocatedActor(run, runs_user_code=True)
-            workers.append(replace(worker.holding(share, index), colocated=colocated))
+            workers.append(replace(worker.with_envs(share, index), colocated=colocated))
     return roles, workers

@@ -33,7 +33,8 @@ class Steps:
         self._count = count
         self._share = _divide_rounding_up(count, len(streams.indices))
         # An earlier call may have left an env more than its share, counting a step under way.
-        self._even = even and (streams.steps + ~streams.waiting).max() <= self._share
+        steps_with_those_under_way = streams.steps + ~streams.waiting
+        self._even = even and steps_with_those_under_way.max() <= self._share
         self._everyone = np.ones(len(streams.indices), bool)
 
     def due(self) -> Array | None:
@@ -78,7 +79,9 @@ class Episodes:
     def due(self) -> Array | None:
         self.progress = int(np.minimum(self._streams.episodes, self._shares).sum())
         due: Array = self._streams.episodes < self._shares
-        return due | self._coupled if due.any() else None
+        if not due.any():
+            return None
+        return np.ones_like(due) if self._coupled else due
 
 
 class NextEpisode:

@@ -40,7 +40,7 @@ def worker_template(
     outlasts_outages: bool = False,
     has_worked: bool = False,
 ) -> WorkerSpec:
-    """Return the spec that a set of workers share. It has no envs until `WorkerSpec.holding`.
+    """Return the spec that a set of workers share. It has no envs until `WorkerSpec.with_envs`.
 
     The last two keywords are `env_budget`'s, and the others are fields of `EnvGroupSpec`.
     """
@@ -80,7 +80,7 @@ def place_workers(
     """Deal the envs out to the workers. With no workers, they go to worker 0, in this process."""
     runs = split_evenly(spec.settings.envs, max(spec.workers, 1), first_env)
     numbered = enumerate(runs, first_worker if spec.workers else 0)
-    return [template.holding(indices, number) for number, indices in numbered if indices]
+    return [template.with_envs(indices, number) for number, indices in numbered if indices]
 
 
 def place_eval_workers(spec: TrainingSpec, template: WorkerSpec) -> list[WorkerSpec]:
@@ -98,10 +98,10 @@ def place_eval_workers(spec: TrainingSpec, template: WorkerSpec) -> list[WorkerS
     )
     template = replace(template, group=group, actions=EVAL_ACTIONS)
     if not spec.uses_processes:
-        return [template.holding(range(settings.envs, settings.envs + settings.eval_envs), 0)]
+        return [template.with_envs(range(settings.envs, settings.envs + settings.eval_envs), 0)]
     count = settings.eval_envs if settings.vectorize == "async" else settings.eval.workers
     runs = split_evenly(settings.eval_envs, min(count, settings.eval_envs), settings.envs)
-    return [template.holding(indices, n) for n, indices in enumerate(runs, spec.workers + 1)]
+    return [template.with_envs(indices, n) for n, indices in enumerate(runs, spec.workers + 1)]
 
 
 def place_inference(
@@ -167,7 +167,9 @@ def place_inference(
         run = server(worker.group.indices, worker.group.worker)
         colocated = ColocatedActor(run, unroll=traits.unroll, has_fallback=has_fallback)
         with_servers.append(replace(worker, colocated=colocated))
-    return [central] if has_fallback else [], with_servers
+    if has_fallback:
+        return [central], with_servers
+    return [], with_servers
 
 
 def acts_in_workers(spec: RunSpec, traits: SourceTraits) -> bool:
@@ -196,7 +198,7 @@ def modules_to_preload(env: object) -> list[str]:
 
 
 @contextmanager
-def sharing_cores() -> Iterator[None]:
+def limiting_threads() -> Iterator[None]:
     """Hold this process's thread pools down, and put them back afterwards."""
     with ExitStack() as stack:
         # Idle BLAS threads spin, on the very cores that the workers and the learner need.

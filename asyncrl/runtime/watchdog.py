@@ -173,7 +173,8 @@ class DeadlineWatch:
         launch = self.launch
         if launch is None or self.heartbeat.builds.sum() != launch.builds:
             return None
-        # It builds none while all those that it would try first are waiting for their next try.
+        # A worker tries only its first `CANARIES` envs until one works. It builds none while all
+        # of those are waiting for their next try.
         if (self.heartbeat.retry_at[:CANARIES] > launch.at).all():
             return None
         return Call("start", slot=0, since=launch.at)

@@ -1,7 +1,7 @@
 """Choose the checkpoint in `best/`: the one that has scored highest in a run's evaluations.
 
 With `eval.every_steps`, the evaluation loop plays the newest weights from time to time, and gives
-the result to `BestCheckpoint.consider`. The score is the metric `eval.metric`, turned about if
+the result to `BestCheckpoint.consider`. The score is the metric `eval.metric`, negated if
 `eval.goal` is `min`. A tie goes to the newer weights, and crashing never helps a score.
 """
 
@@ -100,15 +100,19 @@ class BestCheckpoint:
     def _score(self, row: Row, scores: Scores, rival: _Best | None) -> float:
         """Return what an evaluation competes with, or minus infinity if it can't win.
 
-        By return, a crashed episode counts as the worst that any evaluation has seen. By any other
-        metric, weights that crashed more often than their `rival` can't take its place.
+        `scores.returns` has one entry for each episode, of which `scores.crashed` were cut short by
+        a fault. Those are never higher than the worst that finished.
+
+        If the metric is the return, each crashed episode is counted as the worst return that any
+        evaluation has seen. No such value can stand in for another metric, so weights that crashed
+        more often than their `rival`, the best so far, can't take its place.
         """
         self._worst_return = min(self._worst_return, *scores.returns)
         score = self._read_score(row)
         if not scores.crashed:
             return score
         if self._settings.metric == _RETURN and self._settings.goal == "max":
-            finished = sorted(scores.returns)[scores.crashed :]
+            finished = sorted(scores.returns)[scores.crashed :]  # The crashed are the lowest.
             return fmean(finished + [self._worst_return] * scores.crashed)
         if rival and rival.score > -math.inf and scores.crashed > rival.crashed:
             return -math.inf

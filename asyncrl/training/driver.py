@@ -26,7 +26,7 @@ from asyncrl.roles.env_rpc import Assignments, repeat_for
 from asyncrl.roles.messages import ARCHIVE, CONTROL, REPORTS, ROUNDS
 from asyncrl.runtime.build import build_acting, build_learner, build_replay
 from asyncrl.runtime.outages import OutageWatch
-from asyncrl.runtime.placement import sharing_cores
+from asyncrl.runtime.placement import limiting_threads
 from asyncrl.runtime.system import HURRY, ActorSystem, Role
 from asyncrl.safe_text import safe_text
 from asyncrl.stats.metrics import Metrics, Row
@@ -45,7 +45,7 @@ from asyncrl.training.statistics_sync import StatisticsSync
 log = logging.getLogger("asyncrl")
 
 _STATUS_INTERVAL = 1.0
-_TELLING = 2.0  # Seconds of training, before which utilisation says little.
+_MIN_SECONDS_FOR_BOTTLENECK = 2.0  # Seconds of training, before which utilisation says little.
 _SLOW_STOP = 0.5  # After this many seconds of stopping, save without waiting for the envs.
 
 
@@ -247,7 +247,7 @@ class Driver:
         """Train and save. Return any error, so that the sinks can finish before it is raised."""
         error = None
         try:
-            with sharing_cores():
+            with limiting_threads():
                 await self._work()
         except BaseException as raised:
             error = raised
@@ -318,7 +318,7 @@ class Driver:
         row = self.metrics.row()
         bottleneck = None
         seconds = row["seconds"] - max(self.saver.totals_at_start["seconds"], 0)
-        if seconds >= _TELLING and row["cpu_percent"]:
+        if seconds >= _MIN_SECONDS_FOR_BOTTLENECK and row["cpu_percent"]:
             utilisation = self.metrics.utilisation.ratios()
             bottleneck = find_bottleneck(self._spec, utilisation, row["cpu_percent"] / 100)
         self.result = Result(

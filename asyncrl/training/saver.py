@@ -26,6 +26,8 @@ from asyncrl.training.resume import StartingPoint
 from asyncrl.training.statistics_sync import StatisticsSync
 from asyncrl.wire import WireError
 
+_BEFORE_ANY_ROW = -1  # In seconds.
+
 
 class Saver:
     """Writes a run's checkpoints and `config.yaml`, from the state that other objects own."""
@@ -45,7 +47,7 @@ class Saver:
         metrics = coordinator.metrics
         self.newest = start.path
         """The run's newest checkpoint, if it has one."""
-        seconds = metrics.seconds if start.checkpoint else -1
+        seconds = metrics.seconds if start.checkpoint else _BEFORE_ANY_ROW
         self.totals_at_start = {"seconds": seconds, **metrics.counts}
         """The run's totals as this invocation began. Rows of metrics beyond them are dropped."""
         self.best = BestCheckpoint(folder.path, spec.settings.eval, spec.stored)

@@ -26,7 +26,7 @@ from asyncrl.config.schema import Settings
 from asyncrl.config.sources import read_config
 from asyncrl.config.specs import TrainingSpec
 from asyncrl.config.training import resolve_training
-from asyncrl.errors import SharedCopies
+from asyncrl.errors import SharedCopies, UsageError
 from asyncrl.roles.env_rpc import EnvAccess
 from asyncrl.runtime.placement import modules_to_preload
 from asyncrl.secret_values import variables_in
@@ -114,7 +114,7 @@ async def train(*, config: str | Path | None = None, **settings: Any) -> Result:
 
     In a notebook, it prints its progress.
     """
-    return await keeping_copies_apart(_train, _as_layers(config, settings))
+    return await retry_with_process_per_env(_train, _as_layers(config, settings))
 
 
 def open_run(
@@ -129,11 +129,11 @@ def open_run(
 
 @asynccontextmanager
 async def start_run(given: Sequence[Layer]) -> AsyncIterator[Run]:
-    """Do as `open_run` does, for settings in layers."""
+    """Open a run from layers of settings, as `open_run` and the command do."""
     began = anyio.current_time()
     values = merge(given)
     if all(values.get(key) is None for key in ("env", "dir", "restore")):
-        registry.find_env(None, stored=False)  # Which says that an env is needed.
+        raise UsageError(registry.NO_ENV)
     # These three say where the stored settings are, and so are checked ahead of the rest.
     of_folder = {key: values[key] for key in ("dir", "restore", "trust") if key in values}
     early = check(Settings, of_folder, given)
@@ -173,7 +173,7 @@ async def start_run(given: Sequence[Layer]) -> AsyncIterator[Run]:
             driver.coordinator.stop("interrupted")
 
 
-async def keeping_copies_apart(
+async def retry_with_process_per_env(
     train: Callable[[Sequence[Layer]], Awaitable[T]], given: Sequence[Layer]
 ) -> T:
     """Call `train`; and again with a process for each env, if the copies prove to need that.

@@ -73,7 +73,7 @@ class Trunk:
             raise LinkBroken(self.reason)
         return self._calls.popleft()
 
-    async def sound(self) -> None:
+    async def measure_round_trip(self) -> None:
         """Measure `round_trip` now, and not only as the heartbeats come."""
         while len(self._round_trips) < _PINGS_KEPT and self.reason is None:
             await self._ping_and_wait()

@@ -1,6 +1,8 @@
 """A head uses the token and the certificate in its folder only if they are this user's own."""
 
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -90,3 +92,18 @@ async def test_a_pool_leaves_no_record_of_its_secrets(new_home):
     async with asyncrl.open_pool(env="CartPole-v1", workers=0, local=True, listen="0"):
         assert len(list((state_folder() / "credentials").iterdir())) == 2
     assert not list((state_folder() / "credentials").iterdir())
+
+
+def test_servers_that_start_together_get_the_same_token(tmp_path_factory, new_home):
+    new_home()
+    barrier = threading.Barrier(4)
+
+    def start(folder):
+        barrier.wait()
+        return endpoint.keep_credentials(folder, ClusterSettings(), tls=False).token
+
+    with ThreadPoolExecutor(4) as threads:
+        for _ in range(10):
+            folder = tmp_path_factory.mktemp("run")
+            tokens = set(threads.map(start, [folder] * 4))
+            assert tokens == {(folder / "token").read_text().strip()}

@@ -2,6 +2,7 @@
 
 import sys
 
+import anyio
 import pytest
 from gymnasium import spaces
 
@@ -89,6 +90,34 @@ async def test_an_evaluation_scores_each_of_its_episodes_in_full(same_step, spar
     async with asyncrl.open_evaluator(policy, **settings) as evaluator:
         scores = await evaluator.evaluate()
     assert scores.returns == scores.lengths == 6 * lengths
+
+
+class ShowsItsModeLate(Undeclared):
+    """Its observations never change, and it pays only from its 100th step on."""
+
+    calls = 0
+
+    def reset(self, seed=None, options=None):
+        time, info = super().reset()
+        return 0 * time, info
+
+    def step(self, actions):
+        time, reward, *rest = super().step(actions)
+        self.calls += 1
+        return 0 * time, reward * (self.calls >= 100), *rest
+
+
+@pytest.mark.parametrize("lengths", [[3], [3, 3]])
+async def test_an_evaluation_goes_on_when_the_mode_shows_as_all_episodes_end(lengths):
+    policy = asyncrl.RandomPolicy(
+        Undeclared.single_observation_space, Undeclared.single_action_space
+    )
+    settings = undeclared(same_step=True, sparse=False, lengths=lengths) | {"env": ShowsItsModeLate}
+    settings |= {"envs": len(lengths), "workers": 0, "episodes": 60 * len(lengths)}
+    async with asyncrl.open_evaluator(policy, **settings) as evaluator:
+        with anyio.fail_after(30):
+            scores = await evaluator.evaluate()
+    assert not scores.crashed and scores.returns[-10:] == scores.lengths[-10:] == [3] * 10
 
 
 class UndeclaredWithLogs(Undeclared):

@@ -58,11 +58,11 @@ def test_sequences_follow_one_stream_across_its_episodes(history, capacity, leng
 
 def test_a_report_batch_finds_nothing_longer_than_there_is_and_changes_no_later_sample():
     history = Histories()
-    peeked, other = (history.buffer(100, length=2) for _ in range(2))
-    assert peeked.report_batch(4, 2) is None
-    history.fill(peeked, other)
-    assert peeked.report_batch(4, 101) is None and peeked.report_batch(4, 2)
-    assert encode(peeked.sample(9)) == encode(other.sample(9))
+    reported, other = (history.buffer(100, length=2) for _ in range(2))
+    assert reported.report_batch(4, 2) is None
+    history.fill(reported, other)
+    assert reported.report_batch(4, 101) is None and reported.report_batch(4, 2)
+    assert encode(reported.sample(9)) == encode(other.sample(9))
 
 
 def test_a_frame_is_stored_once():

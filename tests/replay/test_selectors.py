@@ -56,7 +56,7 @@ def test_chances_follow_priorities_and_weights_undo_them():
         assert part.weight == pytest.approx(weights / weights.max())
 
 
-def test_a_new_item_has_the_highest_priority_and_news_of_an_evicted_one_is_ignored():
+def test_a_new_item_has_the_highest_priority_and_a_priority_for_an_evicted_one_is_ignored():
     history, buffer = filled("prioritized", alpha=1.0)
     old, before = buffer.sample(5000).keys, history.starts(70, 3)
     buffer.prioritize(old[:1], np.array([-4.0]))

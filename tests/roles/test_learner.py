@@ -1,7 +1,7 @@
 """The one learner loop: its snapshots, and a kind of replay that the runtime does not know."""
 
+import functools
 import time
-from functools import partial
 
 import numpy as np
 import pytest
@@ -9,10 +9,12 @@ import pytest
 import asyncrl
 from asyncrl.algorithms.settings import LearnSettings
 from asyncrl.data import Results
+from asyncrl.replay import Buffer, source
 from asyncrl.replay.source import ExperienceSource, LearnerBatch, SourceTraits
 from asyncrl.storage import checkpoints
 from tests.agents import Checker, Replaying
 from tests.runs import CHECKED
+from tests.simulators import Counting
 from tests.waiting import until
 
 pytestmark = pytest.mark.anyio
@@ -50,6 +52,63 @@ async def test_a_checkpoint_amid_training_holds_all_that_was_learned_before_it(t
             assert saved.snapshot.state["iterations"] >= learned
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("base", [Checker, Replaying])
+async def test_a_learner_that_never_ends_its_batch_does_not_hold_up_the_stop(tmp_path, base):
+    stuck = []
+
+    class Stuck(base):
+        def learn(self, batch):
+            yield from super().learn(batch)
+            while self.iterations >= 400:
+                stuck.append(True)
+                time.sleep(0.01)
+                yield {"loss": 0.0}
+
+    settings = CHECKED | {"algo": Stuck, "workers": 0}
+    async with asyncrl.open_run(**settings, dir=tmp_path) as run:
+        await until(lambda: stuck)
+        await run.save()
+    saved = checkpoints.load(run.result.checkpoint)
+    counter = "iterations" if base is Checker else "trained_steps"
+    assert 0 < saved.snapshot.state["iterations"] == saved.metrics["counts"][counter] < 400
+
+
+async def test_a_report_amid_the_first_iteration_does_not_end_a_short_run(tmp_path):
+    class Slow(Counting):
+        def step(self, action):
+            time.sleep(0.005)
+            return super().step(action)
+
+    class Reporting(Checker):
+        def report(self, batch):
+            return {}
+
+    settings = {"env": Slow, "algo": Reporting, "envs": 1, "workers": 0, "learn.unroll": 64}
+    result = await asyncrl.train(
+        **settings, dir=tmp_path, stop={"steps": 5}, every={"report": 0.01}
+    )
+    assert result.metrics["iterations"] == 1
+
+
+async def test_a_buffer_that_keeps_failing_ends_the_run_though_its_saved_rows_still_serve(tmp_path):
+    broken = []
+
+    class Failing(Buffer):
+        def add(self, unrolls):
+            if broken:
+                raise RuntimeError("no more rows")
+            super().add(unrolls)
+
+    settings = CHECKED | {"algo": Replaying, "workers": 0, "learn.train_ratio": -1}
+    with pytest.raises(asyncrl.RunFailed, match="no more rows"):
+        async with asyncrl.open_run(**settings, dir=tmp_path, replay={"factory": Failing}) as run:
+            await until(lambda: run.metrics()["updates"])
+            await run.save()
+            broken.append(True)
+            await until(lambda: run.metrics()["role_restarts"] > 10)
+
+
 async def test_when_snapshots_are_taken_does_not_change_the_averaged_weights(tmp_path):
     settings = {"env": "CartPole-v1", "envs": 2, "workers": 0, "seed": 0, "deterministic": True}
     settings |= {"learn": {"unroll": 8, "epochs": 1, "weight_averaging": 0.5}}
@@ -59,6 +118,24 @@ async def test_when_snapshots_are_taken_does_not_change_the_averaged_weights(tmp
         result = await asyncrl.train(**settings, dir=folder, stop=stop, every={"save": every})
         weights.append(checkpoints.load(result.checkpoint).snapshot.weights)
     np.testing.assert_equal(*weights)
+
+
+async def test_the_example_of_an_experience_source_works(tmp_path):
+    lines = [line[4:] for line in source.__doc__.splitlines() if line.startswith("    ")]
+    names = vars(source) | {"asyncrl": asyncrl, "functools": functools}
+    exec("\n".join(lines), names)
+    seen = []
+
+    class Reader(Checker):
+        Settings = names["Settings"]
+
+        def learn(self, batch):
+            seen.append(int(batch.valid.sum()))
+            yield {"loss": 0.0}
+
+    settings = CHECKED | {"algo": Reader, "workers": 0}
+    result = await asyncrl.train(**settings, dir=tmp_path, stop={"updates": 20})
+    assert len(seen) >= 20 and sum(seen) == result.metrics["trained_steps"] > 0
 
 
 class Totals(ExperienceSource):
@@ -98,7 +175,7 @@ class Totalling(Checker):
         unroll: int = 4
 
         def experience_source(self, options):
-            return partial(Totals, self.unroll)
+            return functools.partial(Totals, self.unroll)
 
     def learn(self, batch):
         yield {"total": batch.values[0]}

@@ -74,7 +74,7 @@ class Recorder:
 async def test_a_factory_makes_the_agent_and_a_ratio_gives_it_replay(tmp_path, learn):
     settings = {"env": Counting, "env_config.length": 2, "learn": learn}
     async with asyncrl.open_run(**settings, algo=lambda spec: Plain(spec, 5), dir=tmp_path) as run:
-        # The workers' news of episodes may come after the updates on them.
+        # The workers' reports of episodes may come after the updates on them.
         await until(lambda: run.metrics()["updates"] >= 3 and run.metrics()["episodes"])
     row = run.result.metrics
     assert (row["episode_return"], row["is_replayed"]) == (10, bool(learn))

@@ -60,15 +60,17 @@ async def test_the_role_that_is_made_slow_is_named(tmp_path, settings, busiest, 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("algo", BUILT_IN)
 def test_what_a_busy_learner_is_told_to_change_can_be_changed(algo, device):
-    def plan(settings):
+    def make_spec(settings):
         chosen = find_env("CartPole-v1", stored=False), find_algorithm(algo, stored=False)
         given = Layer("the test", {"device": device} | settings)
         return resolve_training(SettingLayers(given=[given]), *chosen)
 
-    advice = find_bottleneck(plan({}), dict(zip(NAMES, (0.1, 0.1, 0.9), strict=False)), cores=1)
+    advice = find_bottleneck(
+        make_spec({}), dict(zip(NAMES, (0.1, 0.1, 0.9), strict=False)), cores=1
+    )
     assert "was the learner" in advice
     for key in re.findall(r"(?:raise|lower) ([\w.]+)", advice):
-        plan({key: 2})
+        make_spec({key: 2})
 
 
 @pytest.mark.parametrize(

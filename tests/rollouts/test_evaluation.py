@@ -176,3 +176,14 @@ def test_a_loaded_policy_carries_its_memory_and_checks_its_input(folder):
     assert action == 5 and policy.predict([0, 0, 6, 1], state)[1]["seen"] == 2
     with pytest.raises(asyncrl.UsageError, match=r"predict was given an observation of shape"):
         policy.predict([0, 0])
+
+
+async def test_sampled_actions_repeat_from_the_seed_on_several_workers():
+    env = gymnasium.make("CartPole-v1")
+    settings = {"env": "CartPole-v1", "envs": 4, "workers": 2, "seed": 1, "episodes": 24}
+    returns = []
+    for _ in range(3):
+        policy = asyncrl.RandomPolicy(env.observation_space, env.action_space, seed=0)
+        async with asyncrl.open_evaluator(policy, explore=True, **settings) as player:
+            returns.append((await player.evaluate()).returns)
+    assert returns[0] == returns[1] == returns[2] and len(set(returns[0])) > 1

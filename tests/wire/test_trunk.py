@@ -62,7 +62,7 @@ async def test_pixels_are_compressed_and_noise_is_not(tmp_path):
 
 async def test_heartbeats_keep_an_idle_trunk_and_measure_it(tmp_path):
     async with open_trunks(tmp_path, timeout=0.2) as (near, far):
-        await near.sound()
+        await near.measure_round_trip()
         await anyio.sleep(0.5)
         assert near.reason is far.reason is None and near.round_trip > 0
 
