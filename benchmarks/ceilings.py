@@ -20,6 +20,7 @@ def _dense(*sizes: int) -> list[int]:
 _LAYERS = {
     "ppo-cartpole": (_dense(4, 64, 64, 2), _dense(4, 64, 64, 1)),
     "ppo-cheetah": (_dense(17, 64, 64, 6), _dense(17, 64, 64, 1)),
+    "ppo-lstm": ([4 * 256, 64 * 256, *_dense(68, 64, 64, 2)], [0, *_dense(68, 64, 64, 1)]),
     "ppo-wide": (_dense(4, 128, 3), []),
     "ppo-pong": ([400 * 32 * 256, 81 * 64 * 512, 49 * 64 * 576, *_dense(3136, 512, 7)], []),
 }

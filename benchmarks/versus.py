@@ -12,23 +12,24 @@ from ceilings import ceiling
 from contestants import OURS, Measure, install, measure
 from peers.workloads import SOLVE, THROUGHPUT, UPDATES
 
-SB3, RLLIB, FACTORY = PEERS = "sb3", "rllib", "sample_factory"
+SB3, SBX, RLLIB, FACTORY = PEERS = "sb3", "sbx", "rllib", "sample_factory"
 _OUTCLASSED, _SEEDS = 0.55, 5
 
 
 def list_entries(workload: str) -> list[tuple[str, dict]]:
     sb3 = [(SB3, {"threads": count}) for count in (1, 2)]
-    if workload == "ppo-wide":  # Its yardstick is another workload.
+    if workload in ("ppo-wide", "ppo-lstm"):  # The first has another workload as its yardstick.
         return [(OURS, {}), *sb3]
     if workload in UPDATES:
-        return [(OURS, {}), *sb3, (RLLIB, {"threads": 2})]
+        return [(OURS, {}), *sb3, (SBX, {}), (RLLIB, {"threads": 2})]
     if workload == SOLVE:
         return [(OURS, {}), *sb3, (RLLIB, {"runners": 0, "threads": 1}), (FACTORY, {})]
     ours = [{"workers": count} for count in (1, 2)]
     ours += [{"workers": 2, "learn.max_lag": 0}] * (workload == "ppo-cartpole")
+    sbx = [(SBX, {})] * (workload != "ppo-pong")  # Its PPO has no convolutions.
     rllib = [(RLLIB, {"runners": runners, "threads": 2}) for runners in (0, 2)]
     factory = [(FACTORY, {"workers": count}) for count in (0, 2)]
-    return [*((OURS, setting) for setting in ours), *sb3, *rllib, *factory]
+    return [*((OURS, setting) for setting in ours), *sb3, *sbx, *rllib, *factory]
 
 
 def race(workload: str, rounds: int, peers: list[str]) -> None:
@@ -45,7 +46,7 @@ def race(workload: str, rounds: int, peers: list[str]) -> None:
         ceilings += [ceiling(workload)] if workload != SOLVE else []
         least = _OUTCLASSED * max(speed(own[:1]) for own in theirs) if seed else 0
         for (library, setting), own in zip(entries, results, strict=True):
-            if library in (OURS, SB3) or not seed or speed(own[:1]) >= least:
+            if library in (OURS, SB3, SBX) or not seed or speed(own[:1]) >= least:
                 name = "ppo-cartpole" if workload == "ppo-wide" and library != OURS else workload
                 own.append(measure(library, name, seed, setting))
 

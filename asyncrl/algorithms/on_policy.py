@@ -14,12 +14,13 @@ from asyncrl.algorithms.torch_learner import TorchLearner
 from asyncrl.data import AgentSpec, Unrolls
 from asyncrl.data.trees import Array, Tree, tree_map
 from asyncrl.errors import UsageError
-from asyncrl.nets.actor_critic import ActorCritic, Memory
+from asyncrl.nets.actor_critic import ActorCritic
 from asyncrl.nets.heads import ActionHeads
 from asyncrl.nets.moments import ReturnScaler
 from asyncrl.nets.observed import Observed, take
 from asyncrl.nets.optimizer import FlatAdam
 from asyncrl.nets.policy import DensePolicy
+from asyncrl.nets.recurrent import Memory
 from asyncrl.nets.tensors import to_numpy
 
 

@@ -9,6 +9,8 @@ are laid over one another in this order, and the later wins:
 4. what the caller suggests, such as the settings that a policy object needs;
 5. what a run has stored;
 6. what the user gives, in files, flags or arguments.
+
+`stop` is the exception. It is taken whole from the last layer that has one, and never from 4.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -52,7 +54,7 @@ def resolve(
     """
     preset_env = env if isinstance(env, Component) else None
     presets = _presets(layers, preset_env, algorithm, preset_sections)
-    settings, learn = _validate(layers, presets, schema, algorithm)
+    settings, learn = _merge_and_check(layers, presets, schema, algorithm)
     settings = adjust(settings)
 
     settings, encoder = registry.with_encoder(settings, stored=layers.is_stored("model.encoder"))
@@ -169,7 +171,7 @@ def _only(sections: Collection[str], layer: Layer) -> Layer:
     return replace(layer, values=values)
 
 
-def _validate(
+def _merge_and_check(
     layers: SettingLayers, presets: list[Layer], schema: type[Schema], algorithm: Component | None
 ) -> tuple[Schema, LearnSettings | None]:
     """Merge all the layers and check them. With an algorithm, check `learn` by its `Settings`."""

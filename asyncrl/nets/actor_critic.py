@@ -13,8 +13,9 @@ from asyncrl.nets.dense import are_plain, dense, is_unchanged
 from asyncrl.nets.encoders import Encoder
 from asyncrl.nets.features import Features
 from asyncrl.nets.heads import ActionHeads
-from asyncrl.nets.memory import Cell, memory_cell
+from asyncrl.nets.memory import memory_cell
 from asyncrl.nets.observed import Observed, take
+from asyncrl.nets.recurrent import Memory
 from asyncrl.nets.tensors import choose_device, to_numpy
 
 
@@ -92,30 +93,3 @@ class ActorCritic(nn.Module):
             tensors |= dict(self.memory.named_parameters("memory"))
         weights = {name: to_numpy(tensor) for name, tensor in tensors.items()}
         return weights | (self.encoder.policy_weights() if self.encoder else {})
-
-
-class Memory(nn.Module):
-    """A recurrent cell, run over whole unrolls. `state` is where the last call left it."""
-
-    def __init__(self, cell: Cell, inputs: int, generator: torch.Generator) -> None:
-        super().__init__()
-        self._cell = cell
-        self.state: Tensor | None = None
-        self.input, self.recurrent, self.bias = (
-            nn.Parameter(torch.zeros(shape)) for shape in cell.shapes(inputs).values()
-        )
-        for weight in (self.input, self.recurrent):
-            for gate in weight.detach().split(cell.size, 1):
-                gate.copy_(nn.init.orthogonal_(torch.empty(gate.shape), generator=generator))
-        # The second gate of either cell keeps the past. Left ajar, it lets gradients reach back.
-        nn.init.constant_(self.bias[cell.size : 2 * cell.size], 2.0)
-
-    def forward(self, x: Tensor, state: Tensor, is_first: Tensor) -> Tensor:
-        """Map [T * B, inputs] to [T * B, size], forgetting all before each first row."""
-        projected = torch.addmm(self.bias, x, self.input).view(*is_first.shape, -1)
-        states = []
-        for step_input, keeps in zip(projected, (~is_first).float()[..., None], strict=True):
-            state = self._cell(step_input, state * keeps, self.recurrent)
-            states.append(state)
-        self.state = state.detach()
-        return torch.cat(states)[:, : self._cell.size]

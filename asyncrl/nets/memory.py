@@ -13,19 +13,19 @@ class Cell:
     """
 
     def __init__(self, model: Mapping[str, Any]) -> None:
-        self._is_lstm = model["memory"] == "lstm"
+        self.is_lstm = model["memory"] == "lstm"
         self.size: int = model["memory_size"]
-        self.state_size = self.size * (2 if self._is_lstm else 1)
+        self.state_size = self.size * (2 if self.is_lstm else 1)
 
     def shapes(self, inputs: int) -> dict[str, tuple[int, ...]]:
         """Return the shape of each weight. `projected` is `x @ input + bias`."""
-        gates = self.size * (4 if self._is_lstm else 3)
+        gates = self.size * (4 if self.is_lstm else 3)
         return {"input": (inputs, gates), "recurrent": (self.size, gates), "bias": (gates,)}
 
     def __call__(self, projected: Values, state: Values, recurrent: Values) -> Values:
         """Return the next state, [N, state_size]."""
         xp, size = library(state), self.size
-        if self._is_lstm:
+        if self.is_lstm:
             gates = projected + state[:, :size] @ recurrent
             opened = sigmoid(gates[:, : 3 * size])
             enter, keep, show = opened[:, :size], opened[:, size:-size], opened[:, -size:]

@@ -37,7 +37,8 @@ class UnrollQueue(ExperienceSource[Unrolls]):
         self._deterministic = deterministic
         self._scorekeeper = Scorekeeper(envs)
         self._guest_streams: set[int] = set()
-        self._acting = set(range(envs))  # Every stream is expected, until it is known to be down.
+        # The streams that owe an unroll. At first that is all, until some are known to be down.
+        self._acting = set(range(envs))
         self._queue: deque[Unrolls] = deque()
         self._queued = 0  # Unrolls, of which one entry of `_queue` may hold several.
         self._in_next_batch: set[int] = set()

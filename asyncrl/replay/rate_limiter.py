@@ -19,6 +19,8 @@ class RateLimiter:
     Each step after the first `warmup` earns `ratio` rows, and a batch costs `batch_rows`. The
     learner waits until it has earned a batch. The envs wait while it has `ahead` earned batches
     left to train on. As `ahead` is at least 1, the two never both wait.
+
+    The settings behind these are `learn.train_ratio`, `learn.warmup` and `learn.ahead`.
     """
 
     def __init__(self, *, ratio: float, batch_rows: int, warmup: int, ahead: int) -> None:

@@ -7,11 +7,15 @@ learner loop and the coordinator are the same for all of them.
 To write a new kind of replay, subclass `ExperienceSource`, and have the algorithm's `Settings`
 return it. This is a whole one, which hands each unroll to an off-policy learner once:
 
+    from asyncrl.data.rows import Batch, Unrolls
+    from asyncrl.replay.source import ExperienceSource, LearnerBatch, SourceTraits
+
     class PassThrough(ExperienceSource[Unrolls]):
         def __init__(self, unroll):
             super().__init__(SourceTraits(unroll=unroll, iteration_steps=1000))
             self.queue = []
-            self.is_learning = True  # Until the learner's first feedback.
+            self.is_learning = False
+            self.env_steps = 0
 
         def add(self, experience, sender):
             self.queue.append(experience)
@@ -21,26 +25,34 @@ return it. This is a whole one, which hands each unroll to an off-policy learner
 
         def feedback(self, feedback):
             self.is_learning = False
+            self.env_steps = feedback.trained_steps  # The clock of the learner's schedules.
 
         def next_batches(self):
             if self.is_learning or not self.queue:
                 return []
             self.is_learning = True
             unrolls = self.queue.pop(0)
-            batch = Batch(**vars(unrolls), valid=unrolls.stepped, env_steps=0)
+            batch = Batch(**vars(unrolls), valid=unrolls.stepped, env_steps=self.env_steps)
             return [LearnerBatch(batch, {"trained_steps": int(batch.valid.sum())})]
 
         def report_batches(self):
             return {}
 
-    class Settings(asyncrl.algorithms.settings.LearnSettings):  # The algorithm's own `Settings`.
-        unroll: int = 8
+    class MyAlgorithm(...):
+        class Settings(asyncrl.algorithms.settings.LearnSettings):
+            unroll: int = 8
 
-        def experience_source(self, options):  # `options` are the run's `SourceOptions`.
-            return functools.partial(PassThrough, self.unroll)
+            def experience_source(self, options):  # `options` are the run's `SourceOptions`.
+                return functools.partial(PassThrough, self.unroll)
 
 That partial may be called in another process, so give it plain values. A source that has state to
 keep across a resume also writes `open` and `save`.
+
+`Unrolls` are columns, [T + 1, B], of T steps of B streams and a last row to bootstrap from:
+`observation`, `reward`, `is_first`, `is_last` and `is_terminal`. `action`, `extras` and `version`
+are [T, B], and so is `stepped`, which is true where an action was carried out. A source must give
+what its algorithm's `learn` takes. That is a `Batch` for PPO and the other on-policy ones, and
+`Transitions` for DQN, SAC, TD3 and DDPG. `Sequences` are for recurrent learners of your own.
 
 Nothing else has to change. To change only how a buffer stores or samples its rows, there is a
 shorter way: subclass `asyncrl.replay.Buffer`, and name the class in the setting `replay.factory`.
@@ -174,9 +186,10 @@ class ExperienceSource(ABC, Generic[Experience]):
     source makes envs wait by holding grants back, and the learner by holding batches back.
 
     The replay role builds a new source each time it starts, and calls `open`. Then it passes on
-    each message as it comes, and after each it calls `grant` and then `next_batches`. All calls
-    are made in one event loop. A source is also built once just for its `traits`, so `__init__`
-    should check its arguments, and leave large arrays to `open`.
+    each message as it comes, and after each it calls `grant`, and then, if a learner has given
+    feedback, `next_batches`. All calls are made in one event loop. A source is also built once
+    just for its `traits`, so `__init__` should check its arguments, and leave large arrays to
+    `open`.
     """
 
     def __init__(self, traits: SourceTraits) -> None:

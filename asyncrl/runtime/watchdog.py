@@ -261,7 +261,7 @@ class Watchdog:
     async def _run_process(self, forks: ForkServer, actor: Actor) -> None:
         """Start the worker's process, and hold it to its deadlines until it ends."""
         group = self._spec.group
-        colocated = self._deaths.colocated
+        colocated = self._deaths.colocated  # The inference server inside this worker, if any.
         in_halves = (
             colocated is None and not group.deterministic and len(self.indices) >= _HALVES_FROM
         )

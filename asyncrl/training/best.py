@@ -31,6 +31,8 @@ log = logging.getLogger("asyncrl")
 
 CRASHED = f"{EVAL}crashed_episodes"
 _RETURN = f"{EVAL}episode_return"
+# After a crash the score is not `eval.metric` as it stands, so the manifest of the best holds it.
+_SCORE_WITH_CRASHES = f"{EVAL}score_with_crashes"
 _SETTINGS_OF_A_SCORE = ("env", "env_config", "explore", "metric", "goal")  # In `eval`.
 
 
@@ -54,7 +56,7 @@ class BestCheckpoint:
         self._folder = run / BEST
         self._settings = settings
         self._best: _Best | None = None
-        self._worst_return = math.inf  # Of any episode in any evaluation.
+        self._worst_return = math.inf  # Of any episode that this invocation has evaluated.
         self._why_stale = self._read_folder(stored)
 
     @property
@@ -79,6 +81,8 @@ class BestCheckpoint:
         score = self._score(row, scores, rival=self._best)
         if score == -math.inf or (self._best and score < self._best.score):
             return
+        if score != self._read_score(row):
+            row = {**row, _SCORE_WITH_CRASHES: score}
         with anyio.CancelScope(shield=True):
             await anyio.to_thread.run_sync(self._write, checkpoint, row)
         self._best = _Best(checkpoint=checkpoint, score=score, crashed=scores.crashed)
@@ -103,9 +107,9 @@ class BestCheckpoint:
         `scores.returns` has one entry for each episode, of which `scores.crashed` were cut short by
         a fault. Those are never higher than the worst that finished.
 
-        If the metric is the return, each crashed episode is counted as the worst return that any
-        evaluation has seen. No such value can stand in for another metric, so weights that crashed
-        more often than their `rival`, the best so far, can't take its place.
+        If the metric is the return, each crashed episode is counted as the worst return seen so
+        far. No such value can stand in for another metric, so weights that crashed more often than
+        their `rival`, the best so far, can't take its place.
         """
         self._worst_return = min(self._worst_return, *scores.returns)
         score = self._read_score(row)
@@ -144,14 +148,16 @@ class BestCheckpoint:
             checkpoint = checkpoints.load(paths[-1])
             row = checkpoints.metrics_of(paths[-1])
             float(row.get(checkpoint.settings["eval"]["metric"]) or 0)
+            float(row.get(_SCORE_WITH_CRASHES, 0))
         except (UsageError, LookupError, TypeError, ValueError):  # A manifest has no checksum.
             return "is damaged"
         old = checkpoint.settings
         if old["seed"] != stored["seed"] or not is_same_env(old, stored):
-            return "is of another env or env_config"
+            return "is of another env, env_config or seed"
         for key in _SETTINGS_OF_A_SCORE:
             if not are_equal(old["eval"].get(key), stored["eval"].get(key)):
                 return "was chosen under other settings of eval"
         crashed = row.get(CRASHED) or 0
-        self._best = _Best(checkpoint=checkpoint, score=self._read_score(row), crashed=crashed)
+        score = float(row.get(_SCORE_WITH_CRASHES, self._read_score(row)))
+        self._best = _Best(checkpoint=checkpoint, score=score, crashed=crashed)
         return None

@@ -7,6 +7,7 @@ from statistics import fmean
 
 import torch
 import workloads
+from sb3_contrib import RecurrentPPO
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
@@ -14,10 +15,14 @@ from workloads import SOLVED, WARM_UP_STEPS, WARM_UP_UPDATES, WINDOW, make_env, 
 
 
 def throughput(work: workloads.Throughput, seed: int, threads: int) -> float:
-    """Its default networks are the workloads'."""
+    """Its default networks are the workloads'. The one with an LSTM is sb3-contrib's."""
     torch.set_num_threads(threads)
     kind, policy = (SubprocVecEnv, "CnnPolicy") if work.has_pixels else (DummyVecEnv, "MlpPolicy")
-    model = PPO(
+    algorithm = PPO
+    if work.lstm:
+        shared = {"lstm_hidden_size": work.lstm, "shared_lstm": True, "enable_critic_lstm": False}
+        algorithm, policy = partial(RecurrentPPO, policy_kwargs=shared), "MlpLstmPolicy"
+    model = algorithm(
         policy,
         kind([partial(make_env, work.env)] * work.envs),
         n_steps=work.unroll,

@@ -23,6 +23,8 @@ class Throughput:
     epochs: int = 4
     minibatch: int = 512
     warm_up: int = 3
+    lstm: int = 0
+    """The size of an LSTM before the two nets, which they share."""
 
     @property
     def batch(self) -> int:
@@ -48,6 +50,9 @@ THROUGHPUT = {
     "ppo-cartpole": Throughput("CartPole-v1", envs=64, unroll=32),
     "ppo-wide": Throughput("CartPole-v1", envs=4096, unroll=64, epochs=1, minibatch=32_768),
     "ppo-cheetah": Throughput("HalfCheetah-v5", envs=16, unroll=128),
+    "ppo-lstm": Throughput(
+        "CartPole-v1", envs=8, unroll=128, epochs=10, minibatch=256, warm_up=2, lstm=64
+    ),
     "ppo-pong": Throughput("ALE/Pong-v5", envs=8, unroll=128, minibatch=256, warm_up=1),
 }
 UPDATES = {
@@ -82,7 +87,7 @@ def rate(advance: Callable[[], float], warm_up: int) -> float:
             return (last - first) / seconds
 
 
-def drive(throughput: Callable, updates: Callable | None, solve: Callable) -> None:
+def drive(throughput: Callable, updates: Callable | None, solve: Callable | None) -> None:
     """Do what the arguments say: WORKLOAD SEED SETTING RESULT_FILE, of which SETTING is JSON.
 
     The result is a rate, or for `solve`, the time of day at which it was solved.

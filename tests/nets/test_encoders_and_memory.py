@@ -14,6 +14,7 @@ from asyncrl.data.trees import tree_map
 from asyncrl.nets.encoders import Encoder
 from asyncrl.nets.features import image_axes
 from asyncrl.nets.memory import Cell
+from asyncrl.nets.recurrent import Memory
 from asyncrl.storage import checkpoints
 from tests.encoders import Reader
 from tests.tasks import Recall, Spot, Wordy
@@ -40,6 +41,45 @@ def test_a_cell_equals_torchs(kind):
     torch.testing.assert_close(cell(*arguments), expected)
     in_numpy = cell(*(value.detach().numpy() for value in arguments))
     np.testing.assert_allclose(in_numpy, expected.detach(), atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["gru", "lstm"])
+@pytest.mark.parametrize("seed", range(12))
+def test_memory_over_unrolls_equals_a_loop_over_its_cell_in_outputs_and_gradients(kind, seed):
+    rng, generator = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
+    length, width = [1, 2, 16, 17, 40, 129][seed % 6], int(rng.integers(1, 6))
+    cell = Cell({"memory": kind, "memory_size": int(rng.integers(1, 20))})
+    memory = Memory(cell, 3, generator)
+    memory.bias.data.normal_(generator=generator)
+    x = torch.randn(length * width, 3, generator=generator, requires_grad=True)
+    start = torch.randn(width, cell.state_size, generator=generator)
+    # Some streams never begin an episode, and some begin one at every row.
+    is_first = torch.tensor(rng.random((length, width)) < rng.choice([0, 0.1, 0.5, 1], width))
+
+    state, outputs = start, []
+    for row, clears in zip(x.view(length, width, 3), is_first, strict=True):
+        state = cell(row @ memory.input + memory.bias, state * ~clears[:, None], memory.recurrent)
+        outputs.append(state[:, : cell.size])
+    expected, actual = torch.cat(outputs), memory(x, start, is_first)
+    torch.testing.assert_close(actual, expected)
+    with torch.no_grad():
+        torch.testing.assert_close(memory(x, start, is_first), expected)
+    upstream, leaves = torch.randn(expected.shape, generator=generator), [x, *memory.parameters()]
+    gradients = (torch.autograd.grad(output, leaves, upstream) for output in (actual, expected))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["gru", "lstm"])
+def test_nothing_at_all_of_an_episode_reaches_the_next(kind):
+    cell = Cell({"memory": kind, "memory_size": 8})
+    memory = Memory(cell, 3, torch.Generator().manual_seed(0))
+    is_first, later = torch.arange(9)[:, None] == 4, torch.ones(5, 3)
+    earlier = torch.full((4, 3), 1e6, requires_grad=True)
+    state = torch.zeros(1, cell.state_size)
+    after_much = memory(torch.cat([earlier, later]), state + 50, is_first)[4:]
+    after_little = memory(torch.cat([torch.zeros(4, 3), later]), state, is_first)[4:]
+    assert torch.equal(after_much, after_little)
+    assert not torch.autograd.grad(after_much.sum(), earlier)[0].any()
 
 
 @pytest.mark.parametrize("memory", ["none", "gru", "lstm"])
