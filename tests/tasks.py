@@ -32,9 +32,10 @@ class Recall(gymnasium.Env):
 class Spot(gymnasium.Env):
     """One step: say which half of a noisy image has a bright square in it, for a reward of 1."""
 
-    def __init__(self, channels_first=False, continuous=False):
+    def __init__(self, channels_first=False, continuous=False, zoom=1):
+        self.zoom = zoom
         self.order = (2, 0, 1) if channels_first else (0, 1, 2)
-        shape = np.empty((20, 24, 3)).transpose(self.order).shape
+        shape = np.empty((20 * zoom, 24 * zoom, 3)).transpose(self.order).shape
         self.observation_space = spaces.Box(0, 255, shape, np.uint8)
         self.action_space = spaces.Box(0, 1, ()) if continuous else spaces.Discrete(2)
 
@@ -43,7 +44,7 @@ class Spot(gymnasium.Env):
         self.side, row, column = self.np_random.integers([2, 16, 8])
         image = self.np_random.integers(64, size=(20, 24, 3), dtype=np.uint8)
         image[row : row + 4, 12 * self.side + column :][:, :4] = 255
-        self.image = image.transpose(self.order)
+        self.image = image.repeat(self.zoom, 0).repeat(self.zoom, 1).transpose(self.order)
         return self.image, {}
 
     def step(self, action):

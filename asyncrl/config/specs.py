@@ -51,7 +51,7 @@ class RunSpec(Generic[Schema]):
     def most_threads(self) -> int:
         """How many threads the learner may try, or 0 if its count is to stay as it is."""
         settings = self.settings
-        if settings.learner.threads or settings.deterministic or settings.device != "cpu":
+        if settings.learner.threads or settings.deterministic:
             return 0
         return min(granted_cpus(), _MAX_THREADS)
 

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from asyncrl.data import AgentSpec
 from asyncrl.data.trees import Array
-from asyncrl.nets.dense import are_plain, dense, is_unchanged
+from asyncrl.nets.dense import are_plain, dense, dense_from_bfloat16, is_unchanged
 from asyncrl.nets.encoders import Encoder
 from asyncrl.nets.features import Features
 from asyncrl.nets.heads import ActionHeads
+from asyncrl.nets.images import Images
 from asyncrl.nets.memory import memory_cell
 from asyncrl.nets.observed import Observed, take
 from asyncrl.nets.recurrent import Memory
@@ -63,16 +64,23 @@ class ActorCritic(nn.Module):
         if self.memory:
             x = torch.cat([x, self.memory(x, observed.state, observed.is_first)], 1)
             x = x if observed.chosen is None else take(x, observed.chosen)
+        run = dense_from_bfloat16 if self._has_bfloat16_inputs(observed) else dense
         if self.critic is None:
-            hidden = dense(x, list(self.actor), self.activation, activate_last=True)
+            hidden = run(x, list(self.actor), self.activation, activate_last=True)
             outputs, value = self.action(hidden), self.value(hidden)
         else:
             outputs, value = (
-                dense(x, [*trunk, head], self.activation, activate_last=False)
+                run(x, [*trunk, head], self.activation, activate_last=False)
                 for trunk, head in ((self.actor, self.action), (self.critic, self.value))
             )
         parameters = self.heads.parameters(outputs, self.log_std, observed.mask, self.temperature)
         return parameters, value.view(-1)
+
+    def _has_bfloat16_inputs(self, observed: Observed) -> bool:
+        """Say whether all that the dense layers read was computed in bfloat16."""
+        images = getattr(self.encoder, "module", None)
+        has_others = self.memory is not None or observed.features.shape[1] > 0
+        return isinstance(images, Images) and images.uses_bfloat16 and not has_others
 
     def acts_in_numpy(self) -> bool:
         """Say whether `policy_weights` is all there is to how it acts."""

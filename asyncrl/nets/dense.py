@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from asyncrl.nets.precision import in_bfloat16
 from asyncrl.nets.stack import Gradients, Stack, suits_numpy
 
 TORCH_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -30,6 +31,18 @@ def dense(
     for number, layer in enumerate(layers):
         x = TORCH_ACTIVATIONS[activation](layer(x)) if number < activated else layer(x)
     return x
+
+
+def dense_from_bfloat16(
+    x: Tensor, layers: Sequence[nn.Module], activation: str, *, activate_last: bool
+) -> Tensor:
+    """`dense`, for a CNN's thousands of bfloat16 features: the first hidden layer is so too."""
+    has_hidden = len(layers) > (0 if activate_last else 1)
+    if has_hidden and are_plain(layers[:1]):
+        with in_bfloat16():
+            x = layers[0](x)
+        x, layers = TORCH_ACTIVATIONS[activation](x.float()), layers[1:]
+    return dense(x, layers, activation, activate_last=activate_last)
 
 
 def are_plain(layers: Sequence[nn.Module]) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from itertools import islice
 from typing import Any
 
@@ -14,6 +15,7 @@ from asyncrl.data.spaces import leaves
 from asyncrl.data.trees import Tree, follow
 from asyncrl.errors import UsageError
 from asyncrl.nets.features import PICTURE_SIDE, image_axes, is_standardized_image
+from asyncrl.nets.precision import has_bfloat16, in_bfloat16
 
 # Each layer's channels, kernel and stride. The first is Mnih et al.'s (2015).
 _NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
@@ -33,6 +35,7 @@ class Images(nn.Module):
         images: list[Any] = leaves(space)
         self._paths = [path for path, _ in images]
         self.networks = nn.ModuleList(_Convolutions(image, model) for _, image in images)
+        self.uses_bfloat16 = all(network.uses_bfloat16 for network in self.networks)
 
     def forward(self, observation: Tree) -> Tensor:
         """Return the features of all the images, side by side."""
@@ -76,16 +79,19 @@ class _Convolutions(nn.Module):
             self._gain = math.sqrt(_BOARD_FEATURES / (channels * math.prod(shrunk)))
         _, kernel, stride = layers[0]
         is_bytes = space.dtype == np.uint8 and not is_standardized
+        # Bytes lose next to nothing in bfloat16, and a small image would gain no speed.
+        self.uses_bfloat16 = is_bytes and min(sides) >= PICTURE_SIDE and has_bfloat16(model)
         is_stack = is_bytes and len(space.shape) == 3 and axes == (1, 2)
         self._has_patches = is_stack and stride == _PATCH == math.gcd(kernel, stride, *sides)
 
     def forward(self, images: Tensor) -> Tensor:
         is_bytes = images.is_cpu and images.dtype == torch.uint8
         is_fast = self._has_patches and is_bytes and not torch.compiler.is_exporting()
-        x = self._begin_in_patches(images) if is_fast else self._begin(images)
-        for layer in islice(self.layers, 1, None):
-            x = layer(x)
-        features = x.permute(0, 2, 3, 1).flatten(1)
+        with in_bfloat16() if self.uses_bfloat16 else nullcontext():
+            x = self._begin_in_patches(images) if is_fast else self._begin(images)
+            for layer in islice(self.layers, 1, None):
+                x = layer(x)
+        features = x.permute(0, 2, 3, 1).flatten(1).float()
         return features if self._gain == 1 else features * self._gain
 
     def _begin(self, images: Tensor) -> Tensor:
@@ -99,7 +105,8 @@ class _Convolutions(nn.Module):
         """`_begin`, with each 4x4 patch as one pixel, so that bytes are moved four at a time."""
         words = images.contiguous().view(torch.int32).unflatten(2, (-1, _PATCH))
         words = words.permute(0, 2, 4, 1, 3).flatten(3).contiguous()  # [N, H / 4, W / 4, C * 4]
-        x = words.view(torch.uint8).float().permute(0, 3, 1, 2)
+        dtype = torch.bfloat16 if self.uses_bfloat16 else torch.float32
+        x = words.view(torch.uint8).to(dtype).permute(0, 3, 1, 2)
         weight, bias = self.layers[0].parameters()
         kernel = nn.functional.pixel_unshuffle(weight * self._scale, _PATCH)
         return nn.functional.conv2d(x, kernel, bias)

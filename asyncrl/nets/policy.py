@@ -1,6 +1,7 @@
 """Act in NumPy, so that a worker needs no torch unless it has an encoder or a user's network."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from itertools import count, takewhile
 from typing import Any
 
@@ -57,6 +58,8 @@ class NumPyPolicy:
     acts_in_workers = True
 
     def __init__(self, spec: AgentSpec) -> None:
+        # A policy acts in float32, and so alike on every machine.
+        spec = replace(spec, model={**spec.model, "bfloat16": False})
         self.rng = np.random.default_rng(spec.seed)
         self.model = spec.model
         self.features = Features(spec.observation_space, spec.model)

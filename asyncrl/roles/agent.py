@@ -77,7 +77,9 @@ class Agent:
         if self._followers:
             self._followers.send(Begin(begin.spaces, self._plain_state(), {}))
         self._tuner = None
-        if spec.most_threads > spec.agent.threads and hasattr(self._learner, "set_threads"):
+        is_on_cpu = str(getattr(self._learner, "device", "cpu")) == "cpu"
+        has_choice = spec.most_threads > spec.agent.threads
+        if is_on_cpu and has_choice and hasattr(self._learner, "set_threads"):
             self._tuner = ThreadTuner(
                 spec.agent.threads, spec.most_threads, self._learner.set_threads
             )

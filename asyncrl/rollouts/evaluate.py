@@ -248,6 +248,8 @@ def _resolve_for_checkpoint(
         "record": None,  # Evaluation is not to mix its episodes with those that training recorded.
         "eval.max_steps": step_limit(max_steps, checkpoint.metrics["recent"]),
     }
+    if stored["device"] != "cpu":  # The host that trained it may have had GPUs that this one lacks.
+        stored["device"] = "auto"
     layers = SettingLayers(given=given, stored=Layer("the checkpoint", stored))
     asked = merge(given)
 
@@ -269,7 +271,7 @@ def _refuse_changes(stored: dict[str, Any], settings: Settings, asked: dict[str,
     trained = {key: stored[key] for key in ("model", "learn")}
     now = {"model": settings.model.model_dump(), "learn": settings.learn}
     for name, _, _ in differences(trained, now):
-        if name not in ("model.temperature", "model.encoder"):
+        if name not in ("model.temperature", "model.encoder", "model.bfloat16"):
             raise UsageError(f"'{name}' is not a setting that evaluation can change. Leave it out.")
     for key in (asked.get("eval") or {}).keys() - {"explore", "attributes", "max_steps"}:
         if settings.eval.model_dump()[key] != stored.get("eval", {}).get(key):

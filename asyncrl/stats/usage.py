@@ -32,6 +32,11 @@ class Usage:
         return {name: round(value, 1) for name, value in values.items()}
 
 
+def count_gpus() -> int:
+    """Return how many NVIDIA GPUs the machine has, without opening any."""
+    return len(_find_gpus())
+
+
 def _measure_gpus() -> dict[str, float]:
     values: dict[str, float] = {}
     if gpus := _find_gpus():

@@ -21,6 +21,7 @@ _MODEL_1 = {
     "mask": False,
     "max_bound": 1e6,
     "cnn_padding": False,
+    "bfloat16": False,
     "board_side": 0,
     "encoder_training": False,
 }

@@ -6,19 +6,22 @@ from asyncrl.actors.platform import granted_cpus
 from asyncrl.config.registry import declared
 from asyncrl.config.specs import TrainingSpec
 from asyncrl.runtime.placement import acts_in_workers
+from asyncrl.stats.usage import count_gpus
 from asyncrl.stats.utilisation import ENVS_BUSY, INFERENCE_BUSY, LEARNER_BUSY
 
 _BUSY = 0.6  # A role that is busy for less of the time mostly waits for the others.
 _TAKING_TURNS = 0.25  # If both sides are busy for more, and never at once, each holds the other up.
 _FULL = 0.85  # Of the CPUs.
+_SLOW_UPDATE = 0.005  # Seconds. A quicker update is mostly calls into torch, which a GPU needs too.
 
 
 def find_bottleneck(
-    spec: TrainingSpec, utilisation: Mapping[str, float], cores: float
+    spec: TrainingSpec, utilisation: Mapping[str, float], cores: float, update_rate: float
 ) -> str | None:
     """Return a line of advice, unless some role has not been heard from.
 
     `utilisation` is of the whole invocation, and `cores` is how many it kept busy of late.
+    `update_rate` is the learner's updates a second.
     """
     if not {ENVS_BUSY, INFERENCE_BUSY, LEARNER_BUSY} <= utilisation.keys():
         return None
@@ -38,12 +41,13 @@ def find_bottleneck(
             remedy = "set learn.max_lag=1"
     elif learner >= sampling:
         what = "the learner"
-        remedy = _relieve_learner(spec, has_room=has_room)
+        is_slow = learner > _SLOW_UPDATE * update_rate
+        remedy = _relieve_learner(spec, has_room=has_room, has_slow_updates=is_slow)
     elif inference > envs:
         what = "inference"
         remedy = "raise envs, so that it acts for more at once"
         if not (is_colocated or settings.deterministic):
-            remedy = "set inference.place=worker, or device=cuda"
+            remedy = "set inference.place=worker"
     else:
         what = "the envs"
         remedy = "raise workers and envs" if has_room else "add hosts, with listen"
@@ -61,7 +65,7 @@ def _acts_where_envs_step(spec: TrainingSpec) -> bool:
     return not spec.uses_processes or acts_in_workers(spec, spec.traits)
 
 
-def _relieve_learner(spec: TrainingSpec, *, has_room: bool) -> str:
+def _relieve_learner(spec: TrainingSpec, *, has_room: bool, has_slow_updates: bool) -> str:
     settings = spec.settings
     ways = []
     if has_room and settings.learner.threads and not settings.deterministic:
@@ -69,8 +73,10 @@ def _relieve_learner(spec: TrainingSpec, *, has_room: bool) -> str:
     work = "epochs" if spec.traits.on_policy else "train_ratio"
     if work in settings.learn:
         ways.append(f"lower learn.{work}")
-    if settings.device == "cpu":
-        ways.append("set device=cuda")
-    elif declared(spec.algorithm, "shares_batches"):
-        ways.append("raise learners")
+    shares_batches = declared(spec.algorithm, "shares_batches")
+    if has_slow_updates and (shares_batches or work in settings.learn):  # It takes gradient steps.
+        if settings.device == "cpu" and count_gpus():
+            ways.append("set device=cuda")
+        elif shares_batches and count_gpus() > settings.learners:
+            ways.append("raise learners")
     return ", or ".join(ways) or "use a smaller model"

@@ -320,7 +320,8 @@ class Driver:
         seconds = row["seconds"] - max(self.saver.totals_at_start["seconds"], 0)
         if seconds >= _MIN_SECONDS_FOR_BOTTLENECK and row["cpu_percent"]:
             utilisation = self.metrics.utilisation.ratios()
-            bottleneck = find_bottleneck(self._spec, utilisation, row["cpu_percent"] / 100)
+            cores, update_rate = row["cpu_percent"] / 100, row["updates"] / row["seconds"]
+            bottleneck = find_bottleneck(self._spec, utilisation, cores, update_rate)
         self.result = Result(
             dir=self.folder.path,
             checkpoint=self.saver.newest or self.folder.path,

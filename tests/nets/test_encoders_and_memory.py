@@ -153,12 +153,27 @@ async def test_only_a_memory_solves_a_recall_task(tmp_path, memory):
     [
         ("ppo", {"learn": {"unroll": 32, "epochs": 4}, "env_config.channels_first": True}),
         ("dqn", {"learn": {"warmup": 100, "epsilon": 0.02, "batch": 32}, "model.hidden": [32]}),
+        # These are pictures, which train in bfloat16 on a CPU that has it.
+        ("ppo", {"learn": {"unroll": 32, "epochs": 4}, "env_config.zoom": 2}),
+        ("dqn", {"learn": {"warmup": 100, "epsilon": 0.02, "batch": 32}, "env_config.zoom": 2}),
     ],
 )
 async def test_a_task_is_learned_from_pixels(tmp_path, algo, settings):
     stop = {"return": 0.95, "steps": 20_000}
     await asyncrl.train(env=Spot, algo=algo, dir=tmp_path, stop=stop, **LEARNING | settings)
     assert (await asyncrl.evaluate(tmp_path, episodes=50)).mean_return > 0.9
+
+
+async def test_a_run_that_was_trained_on_a_gpu_evaluates_without_one(tmp_path):
+    settings = {"learn": {"unroll": 8, "epochs": 1}, "stop": {"iterations": 1}, "envs": 2}
+    result = await asyncrl.train(env=Spot, dir=tmp_path, **LEARNING | settings)
+    on_cpu = await asyncrl.evaluate(tmp_path, episodes=6)
+    checkpoint = checkpoints.load(result.checkpoint)
+    moved = dataclasses.replace(checkpoint, settings=checkpoint.settings | {"device": "cuda:7"})
+    checkpoints.save(result.checkpoint.parent, moved, result.metrics)
+    assert (await asyncrl.evaluate(tmp_path, episodes=6)).returns == on_cpu.returns
+    with pytest.raises(asyncrl.UsageError, match="no such GPU"):
+        await asyncrl.evaluate(tmp_path, episodes=6, device="cuda:7")
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import re
 import time
+from functools import partial
 
 import pytest
 
@@ -57,20 +58,36 @@ async def test_the_role_that_is_made_slow_is_named(tmp_path, settings, busiest, 
     assert f"{busiest}. To go" in result.bottleneck and remedy in result.bottleneck
 
 
+def make_spec(algo, settings):
+    chosen = find_env("CartPole-v1", stored=False), find_algorithm(algo, stored=False)
+    return resolve_training(SettingLayers(given=[Layer("the test", settings)]), *chosen)
+
+
+def advise_busy_learner(monkeypatch, algo, device, gpus, update_rate=10):
+    monkeypatch.setattr("asyncrl.training.bottleneck.count_gpus", lambda: gpus)
+    shares = dict(zip(NAMES, (0.1, 0.1, 0.9), strict=False))
+    return find_bottleneck(make_spec(algo, {"device": device}), shares, 1, update_rate)
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("algo", BUILT_IN)
-def test_what_a_busy_learner_is_told_to_change_can_be_changed(algo, device):
-    def make_spec(settings):
-        chosen = find_env("CartPole-v1", stored=False), find_algorithm(algo, stored=False)
-        given = Layer("the test", {"device": device} | settings)
-        return resolve_training(SettingLayers(given=[given]), *chosen)
-
-    advice = find_bottleneck(
-        make_spec({}), dict(zip(NAMES, (0.1, 0.1, 0.9), strict=False)), cores=1
-    )
+def test_what_a_busy_learner_is_told_to_change_can_be_changed(monkeypatch, algo, device):
+    advice = advise_busy_learner(monkeypatch, algo, device, gpus=2)
     assert "was the learner" in advice
     for key in re.findall(r"(?:raise|lower) ([\w.]+)", advice):
-        make_spec({key: 2})
+        make_spec(algo, {"device": device, key: 2})
+
+
+def test_a_gpu_is_advised_only_where_there_is_one_and_it_would_help(monkeypatch):
+    advise = partial(advise_busy_learner, monkeypatch)
+    assert "cuda" in advise("ppo", "cpu", gpus=1) and "cuda" in advise("sac", "cpu", gpus=1)
+    assert "cuda" not in advise("ppo", "cpu", gpus=0)
+    assert "cuda" not in advise("ppo", "cpu", gpus=1, update_rate=1000)
+    assert "cuda" not in advise("es", "cpu", gpus=1)
+    assert "raise learners" in advise("ppo", "cuda", gpus=2)
+    assert "raise learners" not in advise("ppo", "cuda", gpus=1)
+    assert advise("ppo", "auto", gpus=0) == advise("ppo", "cpu", gpus=0)
+    assert make_spec("sac", {"device": "auto"}).most_threads == make_spec("sac", {}).most_threads
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,11 @@ import pytest
 from gymnasium.spaces import Discrete
 
 import asyncrl
+from asyncrl.config.schema import EvalSettings
 from asyncrl.data import Decision
 from asyncrl.roles.worker_reports import WorkerReports
 from asyncrl.storage import checkpoints
+from asyncrl.training.best import BestCheckpoint
 from tests.runs import call, in_turn, on_asyncio, on_trio, read_lines
 from tests.shops import Clerk, Shop, SlowShop, UnevenShop
 from tests.waiting import until
@@ -228,6 +230,23 @@ async def test_surviving_episodes_cannot_win_and_rows_say_which_weights_were_sco
                 break
     assert row["eval/crashed_episodes"] == 3 and 0 < row["eval/env_steps"] <= row["env_steps"]
     assert asyncrl.load_policy(run.result.best).weights["action"] == 3
+
+
+async def test_a_score_that_crashes_lowered_is_the_same_after_a_resume(tmp_path):
+    settings = {"env": Tipster, "algo": Peaking, "envs": 2, "workers": 0, "dir": tmp_path}
+    checkpoint = checkpoints.load((await asyncrl.train(**settings, stop={"steps": 1})).checkpoint)
+
+    async def consider(best, returns, crashed=0):
+        scores = asyncrl.Scores(returns=returns, lengths=[1] * len(returns), crashed=crashed)
+        await best.consider(checkpoint, {"eval/episode_return": scores.mean_return}, scores)
+        return checkpoints.metrics_of(best.path())["eval/episode_return"]
+
+    first = BestCheckpoint(tmp_path, EvalSettings(), checkpoint.settings)
+    await consider(first, [0, 0])
+    assert await consider(first, [10, 10], crashed=1) == 10  # It competes with 5.
+    resumed = BestCheckpoint(tmp_path, EvalSettings(), checkpoint.settings)
+    assert await consider(resumed, [4, 4]) == 10
+    assert await consider(resumed, [6, 6]) == 6
 
 
 async def test_evaluations_follow_a_curriculum_and_an_easy_best_score_does_not_stand(
