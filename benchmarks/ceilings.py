@@ -65,7 +65,7 @@ def multiplications() -> float:
 
 
 def ceiling(workload: str) -> float:
-    """Return its rate, were nothing done but env steps and matrix products."""
+    """Return its rate, were nothing done but env steps and float32 matrix products."""
     if updates := UPDATES.get(workload):
         products = _PASSES[updates.algo] * updates.batch * 256 * 256
         stepping = updates.steps_per_update / on_all_cpus(bare_steps, updates.env)

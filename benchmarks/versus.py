@@ -26,14 +26,14 @@ def list_entries(workload: str) -> list[tuple[str, dict]]:
         return [(OURS, {}), *sb3, (RLLIB, {"runners": 0, "threads": 1}), (FACTORY, {})]
     ours = [{"workers": count} for count in (1, 2)]
     ours += [{"workers": 2, "learn.max_lag": 0}] * (workload == "ppo-cartpole")
-    sbx = [(SBX, {})] * (workload != "ppo-pong")  # Its PPO has no convolutions.
+    ours += [{"workers": 2, "model.bfloat16": False}] * (workload == "ppo-pong")
     rllib = [(RLLIB, {"runners": runners, "threads": 2}) for runners in (0, 2)]
     factory = [(FACTORY, {"workers": count}) for count in (0, 2)]
-    return [*((OURS, setting) for setting in ours), *sb3, *sbx, *rllib, *factory]
+    return [*((OURS, setting) for setting in ours), *sb3, (SBX, {}), *rllib, *factory]
 
 
 def race(workload: str, rounds: int, peers: list[str]) -> None:
-    """An entry of the two slow starters is run only once, if that leaves it far behind a peer."""
+    """An entry of a slow starter is run only once, if that leaves it far behind another peer."""
     entries = [entry for entry in list_entries(workload) if entry[0] in (OURS, *peers)]
     results: list[list[Measure]] = [[] for _ in entries]
     theirs = [own for (library, _), own in zip(entries, results, strict=True) if library != OURS]
@@ -46,7 +46,7 @@ def race(workload: str, rounds: int, peers: list[str]) -> None:
         ceilings += [ceiling(workload)] if workload != SOLVE else []
         least = _OUTCLASSED * max(speed(own[:1]) for own in theirs) if seed else 0
         for (library, setting), own in zip(entries, results, strict=True):
-            if library in (OURS, SB3, SBX) or not seed or speed(own[:1]) >= least:
+            if library in (OURS, SB3) or not seed or speed(own[:1]) >= least:
                 name = "ppo-cartpole" if workload == "ppo-wide" and library != OURS else workload
                 own.append(measure(library, name, seed, setting))
 

@@ -30,6 +30,7 @@ class GradientPolicy(DensePolicy):
 
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
+        self._learner_spec = spec  # Unlike acting, its gradients may be in bfloat16.
         self._observations = SharedMoments(self.features.measured.shape)
         self._rewards = SharedMoments()
 
@@ -40,7 +41,7 @@ class GradientPolicy(DensePolicy):
         It is made at the first digest, so that only training needs the learner's class.
         """
         find_algorithm = self._spec.find_algorithm or (lambda: A3C)
-        copy: A3C = find_algorithm()(replace(self._spec, threads=torch.get_num_threads()))
+        copy: A3C = find_algorithm()(replace(self._learner_spec, threads=torch.get_num_threads()))
         copy.inputs.moments = self._observations
         copy.scale_rewards.moments = self._rewards
         return copy

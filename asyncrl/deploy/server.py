@@ -24,7 +24,7 @@ from asyncrl.algorithms.joint_policy import build_policy
 from asyncrl.cluster.endpoint import can_keep_credentials, keep_credentials
 from asyncrl.concurrency import open_tasks
 from asyncrl.config.cluster_schema import TlsSettings
-from asyncrl.config.layers import Layer, check, merge
+from asyncrl.config.layers import Layer, check, differences, merge
 from asyncrl.config.schema import InferenceSettings, Seed
 from asyncrl.data.seeds import derive_seed
 from asyncrl.deploy.clients import Clients
@@ -37,6 +37,7 @@ from asyncrl.roles.batching import Batching
 from asyncrl.runtime.placement import limiting_threads
 from asyncrl.stats.faults import Fault, FaultLog
 from asyncrl.storage import checkpoints
+from asyncrl.storage.compatibility import OF_LEARNING_ONLY
 from asyncrl.storage.layout import TOKEN
 from asyncrl.storage.load_policy import TrainedPolicy, open_policy
 from asyncrl.wire.addresses import Address, listen_at, own_ip
@@ -144,7 +145,8 @@ def _credentials_folder(in_run: Path, settings: ServerSettings, *, tls: bool) ->
 
 def _differ_only_in_weights(first: TrainedPolicy, second: TrainedPolicy) -> bool:
     keys = ("algo", "model", "wrappers")
-    same_settings = all(first.settings[key] == second.settings[key] for key in keys)
+    old, new = ({key: policy.settings[key] for key in keys} for policy in (first, second))
+    same_settings = all(name in OF_LEARNING_ONLY for name, _, _ in differences(old, new))
     return same_settings and first.spaces == second.spaces
 
 

@@ -34,6 +34,7 @@ from asyncrl.rollouts.user_policy import UserPolicy, assignments_for, check_poli
 from asyncrl.runtime.placement import limiting_threads, modules_to_preload
 from asyncrl.storage import checkpoints
 from asyncrl.storage.checkpoints import Checkpoint
+from asyncrl.storage.compatibility import OF_LEARNING_ONLY
 from asyncrl.storage.layout import CONFIG
 from asyncrl.storage.load_policy import check_checkpoint, policy_class
 from asyncrl.storage.trust import TO_PLAY
@@ -271,7 +272,7 @@ def _refuse_changes(stored: dict[str, Any], settings: Settings, asked: dict[str,
     trained = {key: stored[key] for key in ("model", "learn")}
     now = {"model": settings.model.model_dump(), "learn": settings.learn}
     for name, _, _ in differences(trained, now):
-        if name not in ("model.temperature", "model.encoder", "model.bfloat16"):
+        if name not in ("model.temperature", "model.encoder", *OF_LEARNING_ONLY):
             raise UsageError(f"'{name}' is not a setting that evaluation can change. Leave it out.")
     for key in (asked.get("eval") or {}).keys() - {"explore", "attributes", "max_steps"}:
         if settings.eval.model_dump()[key] != stored.get("eval", {}).get(key):

@@ -1,7 +1,9 @@
 """What a run takes of its machine."""
 
+import os
 from contextlib import suppress
 from functools import cache
+from itertools import takewhile
 from time import monotonic
 
 import psutil
@@ -33,8 +35,13 @@ class Usage:
 
 
 def count_gpus() -> int:
-    """Return how many NVIDIA GPUs the machine has, without opening any."""
-    return len(_find_gpus())
+    """Return how many of the machine's NVIDIA GPUs this process may use, without opening any."""
+    count, visible = len(_find_gpus()), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return count
+    # CUDA reads the list only as far as the first entry that is not a GPU's, such as -1.
+    named = takewhile(lambda name: name.strip()[:1].isalnum(), visible.split(","))
+    return min(count, len(list(named)))
 
 
 def _measure_gpus() -> dict[str, float]:

@@ -16,7 +16,8 @@ from asyncrl.storage.checkpoints import Checkpoint
 
 _FIXED = ("env", "wrappers", "algo", "seed", "model")
 """The settings that a resumed run can't change."""
-_FREE = ("model.bfloat16",)  # Among those, but of no consequence for what is stored.
+OF_LEARNING_ONLY = ("model.bfloat16",)
+"""The exceptions within `model`, which have no bearing on what is stored, or on how it acts."""
 _NAMING_CODE = ("env", "algo", "wrappers", "model.encoder")
 
 
@@ -24,7 +25,7 @@ def refuse_another_run(folder: Path, old: Mapping[str, Any], new: Mapping[str, A
     """Raise `UsageError` if `new`, which may be partial, describes a different experiment."""
     fixed = [key for key in _FIXED if key in new]
     for name, before, after in differences({k: old[k] for k in fixed}, {k: new[k] for k in fixed}):
-        if name in _FREE or (name in _NAMING_CODE and _is_same_code(before, after)):
+        if name in OF_LEARNING_ONLY or (name in _NAMING_CODE and _is_same_code(before, after)):
             continue
         raise UsageError(
             f"{folder} holds a run with {name}={before}, so it can't go on with {name}={after}. "

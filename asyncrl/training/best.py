@@ -52,12 +52,19 @@ class BestCheckpoint:
     as `best-1/`, and a new one starts.
     """
 
-    def __init__(self, run: Path, settings: EvalSettings, stored: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        run: Path,
+        settings: EvalSettings,
+        stored: Mapping[str, Any],
+        worst_return: float | None = None,
+    ) -> None:
         self._folder = run / BEST
         self._settings = settings
         self._best: _Best | None = None
-        self._worst_return = math.inf  # Of any episode that this invocation has evaluated.
         self._why_stale = self._read_folder(stored)
+        self.worst_return = None if self._why_stale else worst_return
+        """Of any episode in any evaluation. The run's checkpoints keep it for a resume."""
 
     @property
     def checkpoint(self) -> Checkpoint | None:
@@ -111,13 +118,14 @@ class BestCheckpoint:
         far. No such value can stand in for another metric, so weights that crashed more often than
         their `rival`, the best so far, can't take its place.
         """
-        self._worst_return = min(self._worst_return, *scores.returns)
+        earlier = [] if self.worst_return is None else [self.worst_return]
+        self.worst_return = worst = min([*earlier, *scores.returns])
         score = self._read_score(row)
         if not scores.crashed:
             return score
         if self._settings.metric == _RETURN and self._settings.goal == "max":
             finished = sorted(scores.returns)[scores.crashed :]  # The crashed are the lowest.
-            return fmean(finished + [self._worst_return] * scores.crashed)
+            return fmean(finished + [worst] * scores.crashed)
         if rival and rival.score > -math.inf and scores.crashed > rival.crashed:
             return -math.inf
         return score

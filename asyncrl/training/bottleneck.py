@@ -74,9 +74,10 @@ def _relieve_learner(spec: TrainingSpec, *, has_room: bool, has_slow_updates: bo
     if work in settings.learn:
         ways.append(f"lower learn.{work}")
     shares_batches = declared(spec.algorithm, "shares_batches")
+    first_gpu = int(settings.device.partition(":")[2] or 0)
     if has_slow_updates and (shares_batches or work in settings.learn):  # It takes gradient steps.
         if settings.device == "cpu" and count_gpus():
             ways.append("set device=cuda")
-        elif shares_batches and count_gpus() > settings.learners:
+        elif shares_batches and count_gpus() > first_gpu + settings.learners:
             ways.append("raise learners")
     return ", or ".join(ways) or "use a smaller model"

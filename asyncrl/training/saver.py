@@ -26,6 +26,7 @@ from asyncrl.training.resume import StartingPoint
 from asyncrl.training.statistics_sync import StatisticsSync
 from asyncrl.wire import WireError
 
+_WORST_RETURN = "worst_eval_return"  # Among a checkpoint's metrics.
 _BEFORE_ANY_ROW = -1  # In seconds.
 
 
@@ -50,7 +51,8 @@ class Saver:
         seconds = metrics.seconds if start.checkpoint else _BEFORE_ANY_ROW
         self.totals_at_start = {"seconds": seconds, **metrics.counts}
         """The run's totals as this invocation began. Rows of metrics beyond them are dropped."""
-        self.best = BestCheckpoint(folder.path, spec.settings.eval, spec.stored)
+        worst_return = start.checkpoint.metrics.get(_WORST_RETURN) if start.checkpoint else None
+        self.best = BestCheckpoint(folder.path, spec.settings.eval, spec.stored, worst_return)
         self._spec = spec
         self._folder = folder
         self._coordinator = coordinator
@@ -109,6 +111,7 @@ class Saver:
         if self._confirmation.confirmed:
             snapshot = replace(snapshot, weights=self._confirmation.confirmed.weights)
         metrics = coordinator.metrics.save()
+        metrics[_WORST_RETURN] = self.best.worst_return
         metrics["counts"] |= coordinator.newest.learners_counts
         assigned = dict(self._env_rpc.assigned)
         assigned.pop(wrapper_statistics.ATTRIBUTE, None)

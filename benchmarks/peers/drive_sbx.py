@@ -4,17 +4,18 @@ from functools import partial
 
 import workloads
 from sbx import DQN, PPO, SAC
-from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 from workloads import WARM_UP_STEPS, make_env, rate
 
 UPDATES_IN_A_CALL = 64  # It compiles them as one loop, which is its fastest way.
 
 
 def throughput(work: workloads.Throughput, seed: int) -> float:
+    """Its default networks are the workloads', but that it runs the CNN once for each head."""
+    kind, policy = (SubprocVecEnv, "CnnPolicy") if work.has_pixels else (DummyVecEnv, "MlpPolicy")
     model = PPO(
-        "MlpPolicy",
-        DummyVecEnv([partial(make_env, work.env)] * work.envs),
-        policy_kwargs={"net_arch": [64, 64]},
+        policy,
+        kind([partial(make_env, work.env)] * work.envs),
         n_steps=work.unroll,
         n_epochs=work.epochs,
         batch_size=work.minibatch,

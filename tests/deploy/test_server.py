@@ -184,6 +184,9 @@ async def test_newer_checkpoints_are_taken_up_without_dropping_a_client(abacus, 
         await until(lambda: "passed over" in caplog.text)
         checkpoints.save(run, replace(old, settings=old.settings | {"wrappers": ["A"]}), {})
         await until(lambda: "other spaces, wrappers" in caplog.text)
+        old = replace(
+            old, settings=old.settings | {"model": old.settings["model"] | {"bfloat16": False}}
+        )
         path = checkpoints.save(
             run, replace(old, snapshot=Snapshot({"lessons": np.array(7)}, {})), {}
         )

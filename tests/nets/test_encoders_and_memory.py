@@ -170,7 +170,8 @@ async def test_a_run_that_was_trained_on_a_gpu_evaluates_without_one(tmp_path):
     on_cpu = await asyncrl.evaluate(tmp_path, episodes=6)
     checkpoint = checkpoints.load(result.checkpoint)
     moved = dataclasses.replace(checkpoint, settings=checkpoint.settings | {"device": "cuda:7"})
-    checkpoints.save(result.checkpoint.parent, moved, result.metrics)
+    checkpoints.save(tmp_path, moved, result.metrics)
+    assert checkpoints.find(tmp_path).settings["device"] == "cuda:7"
     assert (await asyncrl.evaluate(tmp_path, episodes=6)).returns == on_cpu.returns
     with pytest.raises(asyncrl.UsageError, match="no such GPU"):
         await asyncrl.evaluate(tmp_path, episodes=6, device="cuda:7")

@@ -12,6 +12,7 @@ from asyncrl.config.layers import Layer, SettingLayers
 from asyncrl.config.registry import find_algorithm, find_env
 from asyncrl.config.training import resolve_training
 from asyncrl.roles.threads import ThreadTuner
+from asyncrl.stats.usage import count_gpus
 from asyncrl.stats.utilisation import NAMES
 from asyncrl.training.bottleneck import find_bottleneck
 from tests.agents import Checker, Replaying
@@ -86,6 +87,7 @@ def test_a_gpu_is_advised_only_where_there_is_one_and_it_would_help(monkeypatch)
     assert "cuda" not in advise("es", "cpu", gpus=1)
     assert "raise learners" in advise("ppo", "cuda", gpus=2)
     assert "raise learners" not in advise("ppo", "cuda", gpus=1)
+    assert "raise learners" not in advise("ppo", "cuda:1", gpus=2)
     assert advise("ppo", "auto", gpus=0) == advise("ppo", "cpu", gpus=0)
     assert make_spec("sac", {"device": "auto"}).most_threads == make_spec("sac", {}).most_threads
 
@@ -119,3 +121,12 @@ def test_threads_are_given_back_once_they_no_longer_help():
             tuner.note(1, took)
             late += [counts[-1]] * (now > until - 20)
         assert max(set(late), key=late.count) == min(step, key=step.get)
+
+
+@pytest.mark.parametrize(
+    ("visible", "expected"), [("", 0), ("-1", 0), ("3", 1), ("0, 2,-1,1", 2), ("GPU-8932f937", 1)]
+)
+def test_only_the_gpus_that_a_job_was_granted_are_counted(monkeypatch, visible, expected):
+    monkeypatch.setattr("asyncrl.stats.usage._find_gpus", lambda: [object()] * 4)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert count_gpus() == expected

@@ -249,6 +249,18 @@ async def test_a_score_that_crashes_lowered_is_the_same_after_a_resume(tmp_path)
     assert await consider(resumed, [6, 6]) == 6
 
 
+async def test_the_worst_return_that_stands_for_a_crash_outlasts_a_resume(tmp_path, monkeypatch):
+    own = {"eval": {"every_steps": 50, "episodes": 1}, "envs": 2, "workers": 0, "every.log": 0.01}
+    own |= {"env": Tipster, "algo": Peaking, "dir": tmp_path}
+    for is_past_it, expected in ((True, 5), (False, 9)):
+        monkeypatch.setattr(Peaking, "is_past_it", is_past_it)
+        async with asyncrl.open_run(**own) as run:
+            async for row in run:
+                if row.get("eval/episode_return") == expected:
+                    break
+        assert checkpoints.load(run.result.checkpoint).metrics["worst_eval_return"] == 5
+
+
 async def test_evaluations_follow_a_curriculum_and_an_easy_best_score_does_not_stand(
     tmp_path, monkeypatch
 ):
