@@ -26,7 +26,8 @@ def list_entries(workload: str) -> list[tuple[str, dict]]:
         return [(OURS, {}), *sb3, (RLLIB, {"runners": 0, "threads": 1}), (FACTORY, {})]
     ours = [{"workers": count} for count in (1, 2)]
     ours += [{"workers": 2, "learn.max_lag": 0}] * (workload == "ppo-cartpole")
-    ours += [{"workers": 2, "model.bfloat16": False}] * (workload == "ppo-pong")
+    if workload == "ppo-pong":  # The peers are all float32.
+        ours = [*ours, {"workers": 2, "model.bfloat16": False}]
     rllib = [(RLLIB, {"runners": runners, "threads": 2}) for runners in (0, 2)]
     factory = [(FACTORY, {"workers": count}) for count in (0, 2)]
     return [*((OURS, setting) for setting in ours), *sb3, (SBX, {}), *rllib, *factory]

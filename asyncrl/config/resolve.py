@@ -72,10 +72,11 @@ def resolve(
     if policy is None:
         policy = registry.policy_of(algorithm) if algorithm else Component(None, "random")
 
+    trains_on_atari = bool(algorithm and preset_env and _is_atari(preset_env.value))
     return RunSpec(
         settings=settings,
         seed=seed_or_random(settings.seed),
-        workers=count_workers(settings) if env else 0,
+        workers=count_workers(settings, has_busy_learner=trains_on_atari) if env else 0,
         recipe=recipe,
         watch=resolve_watch(settings, stored=layers.is_stored("record.writer")),
         policy=policy,
@@ -114,7 +115,7 @@ def algorithm_preset(algorithm: Component, env: Component | None) -> Layer:
 
 def env_preset(env: Component | None, vectorize: Any = None) -> Layer:
     """Return an Atari game's standard preprocessing. Its rewards are left for learners to clip."""
-    if env is None or not (isinstance(env.value, EnvSpec) and _is_atari(env.value)):
+    if env is None or not _is_atari(env.value):
         return Layer("the preset", {})
     source = f"the preset for {env.name}"
     if getattr(vectorize, "value", vectorize) == "vector_entry_point":  # It preprocesses by itself.
@@ -123,16 +124,16 @@ def env_preset(env: Component | None, vectorize: Any = None) -> Layer:
     return Layer(source, {"env_config": {"frameskip": 1}, "wrappers": wrappers})
 
 
-def usual_workers() -> int:
+def usual_workers(*, has_busy_learner: bool = False) -> int:
     """Return a worker for each CPU but the learner's.
 
     Of two CPUs, half is too much to keep for a learner that mostly waits for its envs.
     """
     cpus = granted_cpus()
-    return cpus - 1 if cpus > 2 else cpus
+    return cpus - 1 if cpus > (1 if has_busy_learner else 2) else cpus
 
 
-def count_workers(settings: Settings) -> int:
+def count_workers(settings: Settings, *, has_busy_learner: bool = False) -> int:
     """Return how many workers to start, which is never more than there are envs."""
     if settings.vectorize == "async":
         if settings.envs + settings.eval_envs > MAX_WORKERS:
@@ -144,7 +145,8 @@ def count_workers(settings: Settings) -> int:
     elif settings.workers is not None:
         workers = min(settings.workers, settings.envs)
     else:
-        workers = min(1 if settings.is_vector else usual_workers(), settings.envs)
+        usual = 1 if settings.is_vector else usual_workers(has_busy_learner=has_busy_learner)
+        workers = min(usual, settings.envs)
     if not settings.launcher:
         limits.check_envs(settings, workers)
     return workers
@@ -203,8 +205,10 @@ def _algorithm_finder(
     return registry.algorithm_finder(layers.value("algo"), stored=layers.is_stored("algo"))
 
 
-def _is_atari(spec: EnvSpec) -> bool:
+def _is_atari(spec: object) -> bool:
     """Say whether an env is an Atari game, even by an older id such as `PongNoFrameskip-v4`."""
+    if not isinstance(spec, EnvSpec):
+        return False
     return spec.namespace == "ALE" or str(spec.entry_point).startswith("ale_py.")
 
 

@@ -325,7 +325,8 @@ class Settings(Section):
     time."""
     workers: int | None = Field(None, ge=0, le=MAX_WORKERS)
     """Env processes, at most `envs`; 0 keeps the envs in this one. Unset, it is the CPUs, less one
-    if there are over two. For an env as cheap as CartPole, one is enough."""
+    if there are over two, or for training on Atari, over one. For an env as cheap as CartPole, one
+    is enough."""
     learners: int = Field(1, ge=1, le=64)
     """Processes that share each batch, and average their gradients."""
     vectorize: Vectorize = "sync"

@@ -130,3 +130,11 @@ def test_only_the_gpus_that_a_job_was_granted_are_counted(monkeypatch, visible, 
     monkeypatch.setattr("asyncrl.stats.usage._find_gpus", lambda: [object()] * 4)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert count_gpus() == expected
+
+
+@pytest.mark.parametrize(("cpus", "usual", "on_atari"), [(1, 1, 1), (2, 2, 1), (4, 3, 3)])
+def test_a_learner_of_atari_is_left_a_cpu_even_of_two(monkeypatch, cpus, usual, on_atari):
+    monkeypatch.setattr("asyncrl.config.resolve.granted_cpus", lambda: cpus)
+    for env, expected in (("MountainCar-v0", usual), ("ALE/Pong-v5", on_atari)):
+        chosen = find_env(env, stored=False), find_algorithm("ppo", stored=False)
+        assert resolve_training(SettingLayers(given=[]), *chosen).workers == expected
