@@ -38,7 +38,7 @@ return it. This is a whole one, which hands each unroll to an off-policy learner
         def report_batches(self):
             return {}
 
-    class MyAlgorithm(...):
+    class MyAlgorithm:  # With `learn` and the rest of a learner's methods.
         class Settings(asyncrl.algorithms.settings.LearnSettings):
             unroll: int = 8
 

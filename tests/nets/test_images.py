@@ -18,7 +18,7 @@ from asyncrl.nets.observed import Observed
 )
 def test_patches_give_the_features_and_gradients_of_the_plain_convolution(shape, layers):
     torch.manual_seed(0)
-    model = ModelSettings(cnn=layers, normalize_images=False).model_dump()
+    model = ModelSettings(cnn=layers, normalize_images=False, bfloat16=False).model_dump()
     encoder = Images(spaces.Box(0, 255, shape, "uint8"), model)
     [network], images, results = encoder.networks, torch.randint(256, (6, *shape)).byte()[::2], []
     assert network._has_patches

@@ -122,12 +122,12 @@ async def test_when_snapshots_are_taken_does_not_change_the_averaged_weights(tmp
 
 async def test_the_example_of_an_experience_source_works(tmp_path):
     lines = [line[4:] for line in source.__doc__.splitlines() if line.startswith("    ")]
-    names = vars(source) | {"asyncrl": asyncrl, "functools": functools}
+    names = {"asyncrl": asyncrl, "functools": functools}
     exec("\n".join(lines), names)
     seen = []
 
     class Reader(Checker):
-        Settings = names["Settings"]
+        Settings = names["MyAlgorithm"].Settings
 
         def learn(self, batch):
             seen.append(int(batch.valid.sum()))
