@@ -14,7 +14,6 @@ import torch
 from pydantic import Field
 
 from asyncrl.algorithms.on_policy import GradientSettings, OnPolicyLearner
-from asyncrl.algorithms.returns import generalized_advantages
 from asyncrl.algorithms.settings import DigestSettings, Fraction, Schedule, load_presets
 from asyncrl.data import AgentSpec, Results, Unrolls
 from asyncrl.data.trees import Array
@@ -84,14 +83,7 @@ class A3C(OnPolicyLearner):
         """Compute the loss's gradient on some unrolls. This runs in a worker's copy."""
         outputs = self.forward(unrolls)
         value = to_numpy(outputs.value)
-        advantage = generalized_advantages(
-            reward=self.rewards(unrolls),
-            value=value,
-            is_terminal=unrolls.is_terminal[1:],
-            stepped=unrolls.stepped,
-            gamma=self.settings.gamma,
-            lam=self.settings.gae_lambda,
-        )
+        advantage = self.generalized_advantages(unrolls, value)
         target = advantage + value[:-1]
         loss, metrics = self.actor_critic_loss(outputs, advantage, target, unrolls.stepped)
         return {

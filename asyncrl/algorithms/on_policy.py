@@ -9,6 +9,7 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
+from asyncrl.algorithms import returns
 from asyncrl.algorithms.settings import Fraction, Schedule, SteadyingSettings, value_at
 from asyncrl.algorithms.torch_learner import TorchLearner
 from asyncrl.data import AgentSpec, Unrolls
@@ -126,6 +127,17 @@ class OnPolicyLearner(TorchLearner):
         if settings.normalize_rewards:
             reward = self.scale_rewards(unrolls.streams, reward, unrolls.stepped, settings.gamma)
         return reward
+
+    def generalized_advantages(self, unrolls: Unrolls, value: Array) -> Array:
+        """Return each action's advantage by GAE, [T, B], given each row's value, [T + 1, B]."""
+        return returns.generalized_advantages(
+            reward=self.rewards(unrolls),
+            value=value,
+            is_terminal=unrolls.is_terminal[1:],
+            stepped=unrolls.stepped,
+            gamma=self.settings.gamma,
+            lam=self.settings.gae_lambda,
+        )
 
     def forward(self, unrolls: Unrolls, only: Array | None = None) -> Outputs:
         """Run the network on every unroll, or `only` on those at these indices in the batch."""

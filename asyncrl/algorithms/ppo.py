@@ -20,7 +20,6 @@ from torch import Tensor
 from asyncrl.algorithms.direct import still_has
 from asyncrl.algorithms.direct.ppo import DirectPPO
 from asyncrl.algorithms.on_policy import GradientSettings, OnPolicyLearner
-from asyncrl.algorithms.returns import generalized_advantages
 from asyncrl.algorithms.settings import OnPolicySettings, Schedule, load_presets, value_at
 from asyncrl.data import Batch
 from asyncrl.data.trees import Array
@@ -153,14 +152,7 @@ class PPO(OnPolicyLearner):
 
     def estimate(self, batch: Batch, value: Array, log_importance: Array) -> tuple[Array, Array]:
         """Return each action's advantage, and the target for the value before it, [T, B]."""
-        advantage = generalized_advantages(
-            reward=self.rewards(batch),
-            value=value,
-            is_terminal=batch.is_terminal[1:],
-            stepped=batch.stepped,
-            gamma=self.settings.gamma,
-            lam=self.settings.gae_lambda,
-        )
+        advantage = self.generalized_advantages(batch, value)
         return advantage, advantage + value[:-1]
 
     def split(self, wanted: Array, size: int, *, shuffle: bool) -> list[Array]:

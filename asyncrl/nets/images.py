@@ -79,7 +79,7 @@ class _Convolutions(nn.Module):
             self._gain = math.sqrt(_BOARD_FEATURES / (channels * math.prod(shrunk)))
         _, kernel, stride = layers[0]
         is_bytes = space.dtype == np.uint8 and not is_standardized
-        # Bytes lose next to nothing in bfloat16, and a small image would gain no speed.
+        # Only pictures: bytes lose next to nothing in bfloat16, and a large CNN gains most.
         self.uses_bfloat16 = is_bytes and min(sides) >= PICTURE_SIDE and has_bfloat16(model)
         is_stack = is_bytes and len(space.shape) == 3 and axes == (1, 2)
         self._has_patches = is_stack and stride == _PATCH == math.gcd(kernel, stride, *sides)
