@@ -47,12 +47,18 @@ def install(peer: str) -> None:
     done.write_text(requirements.read_text())
 
 
-def measure(library: str, workload: str, seed: int, setting: dict) -> Measure:
-    python = [sys.executable] if library == OURS else [*_ALONE, "-", VENVS / library / "bin/python"]
+def measure(
+    library: str, workload: str, seed: int, setting: dict, *, own_venv: bool = True
+) -> Measure:
+    """Without `own_venv`, a peer must be installed beside asyncrl."""
+    python = [sys.executable]
+    if own_venv and library != OURS:
+        python = [*_ALONE, "-", VENVS / library / "bin/python"]
     with TemporaryDirectory() as name:
         home = Path(name)
         (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         env = os.environ | {"HOME": name} | {f"RAY_{switch}": "0" for switch in _RAY_OFF}
+        env.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))  # So that starts are warm.
         env["PYTHONPATH"] = os.pathsep.join([str(DRIVERS), env.get("PYTHONPATH", name)])
         env.pop("PYTHONDONTWRITEBYTECODE", None)
         arguments = workload, str(seed), json.dumps(setting), home / "result"

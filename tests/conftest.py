@@ -7,6 +7,9 @@ import psutil
 import pytest
 from hypothesis import settings
 
+from asyncrl.engine.library import load_library
+from asyncrl.engine.target import this_cpu
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 os.environ.pop("ASYNCRL_TOKEN", None)  # A developer's own would make `serve` ask for it.
@@ -16,8 +19,18 @@ atexit.register(_state.cleanup)
 os.environ["XDG_STATE_HOME"] = _state.name
 
 
+def pytest_sessionstart(session):
+    if not hasattr(session.config, "workerinput"):  # Compile the kernels once, before any test.
+        load_library(this_cpu())
+
+
 def pytest_collection_finish():
     gc.freeze()  # Or each full collection would go through all of torch.
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("there is no CUDA GPU")
 
 
 def pytest_generate_tests(metafunc):

@@ -25,6 +25,8 @@ LAYERS = [
     ["roles"],
     ["algorithms"],
     ["nets"],
+    ["tracing"],
+    ["engine"],
     ["envs", "replay"],
     ["data", "stats"],
     ["actors"],

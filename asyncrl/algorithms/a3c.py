@@ -89,24 +89,25 @@ class A3C(OnPolicyLearner):
         return {
             "gradient": to_numpy(self.optimizer.gradient(loss)),
             "buffers": [to_numpy(buffer) for buffer in self._buffers()],
-            "metrics": metrics,
+            "metrics": {name: float(x) for name, x in (metrics | {"loss": loss.detach()}).items()},
         }
 
-    def learn(self, batch: Results) -> Iterator[dict[str, float]]:
+    def learn(self, batch: Results) -> Iterator[dict[str, Any]]:
         """Apply each worker's gradient in turn, and merge its statistics."""
         self.env_steps = batch.env_steps
         lr = self.step_size()
         for result in batch.values:
             self.inputs.moments.merge(result["observations"])
             self.scale_rewards.moments.merge(result["rewards"])
-            norm = math.nan
-            if math.isfinite(result["metrics"]["loss"]):
-                for buffer, values in zip(self._buffers(), result["buffers"], strict=True):
-                    buffer.copy_(self.tensor(values))
-                gradient = self.tensor(result["gradient"])
-                norm = self.optimizer.apply(gradient, lr, self.settings.max_grad_norm)
-            metrics = result["metrics"] | {"grad_norm": norm, "lr": lr}
-            yield metrics if math.isfinite(norm) else {"loss": math.nan}
+            metrics = result["metrics"]
+            if not math.isfinite(metrics["loss"]):
+                yield {"loss": math.nan}
+                continue
+            gradient, buffers = self.tensors((result["gradient"], tuple(result["buffers"])))
+            for buffer, values in zip(self._buffers(), buffers, strict=True):
+                buffer.copy_(values)
+            step = self.optimizer.apply(gradient, metrics["loss"], lr, self.settings.max_grad_norm)
+            yield metrics | {"loss": step.loss, "grad_norm": step.grad_norm, "lr": lr}
 
     def weights(self) -> dict[str, Array]:
         """Return the acting weights, and all else that a worker needs to compute a gradient."""

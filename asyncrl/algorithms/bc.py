@@ -5,12 +5,13 @@ The envs only show how well the clone plays. What they give is never learned fro
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
+import torch
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
+from torch import Tensor
 
 from asyncrl.algorithms.on_policy import OnPolicyLearner
 from asyncrl.algorithms.settings import OnPolicySettings, Schedule, load_presets, value_at
@@ -76,7 +77,7 @@ class BC(OnPolicyLearner):
         self._starts, self._length = np.concatenate(starts), length
         self._ends = np.repeat(ends, list(map(len, starts)))
 
-    def learn(self, batch: Batch) -> Iterator[dict[str, float]]:
+    def learn(self, batch: Batch) -> Iterator[dict[str, Any]]:
         """Take `learn.steps` gradient steps on the dataset. Of `batch`, only the clock is used."""
         settings = self.settings
         lr, bonus = (value_at(own, batch.env_steps) for own in (settings.lr, settings.entropy))
@@ -84,15 +85,18 @@ class BC(OnPolicyLearner):
         for _ in range(settings.steps):
             windows = self.rng.integers(len(self._starts), size=count)
             rows = self._starts[windows] + np.arange(self._length)[:, None]  # [T, B]
-            valid = self.tensor((rows < self._ends[windows]).ravel())
-            rows = np.minimum(rows, self._ends[windows] - 1)
-            parameters, _ = self.network(self._observe(rows))
-            log_prob = self.heads.log_prob(parameters, self.tensor(self._samples[rows.ravel()]))
-            entropy = self.heads.entropy(parameters)[valid].mean()
-            loss = -log_prob[valid].mean() - bonus * entropy
-            norm = self.optimizer.step(loss, lr, settings.max_grad_norm)
-            metrics = {"loss": loss.item(), "entropy": entropy.item(), "grad_norm": norm, "lr": lr}
-            yield metrics if math.isfinite(norm) else {"loss": math.nan}
+            valid = np.flatnonzero(rows < self._ends[windows])
+            observed, sample, index = self._upload(np.minimum(rows, self._ends[windows] - 1), valid)
+            parameters, _ = self.network(observed)
+            log_prob = self.heads.log_prob(parameters, sample).index_select(0, index).mean()
+            entropy = self.heads.entropy(parameters).index_select(0, index).mean()
+            step = self.optimizer.step(-log_prob - bonus * entropy, lr, settings.max_grad_norm)
+            yield {
+                "loss": step.loss,
+                "entropy": entropy.detach(),
+                "grad_norm": step.grad_norm,
+                "lr": lr,
+            }
 
     def _check_masks(self, rows: Array) -> None:
         if not self.heads.allows(tree_get(self._observations, rows), self._samples[rows]):
@@ -101,19 +105,23 @@ class BC(OnPolicyLearner):
                 "policy can clone. Record a player that keeps to the masks."
             )
 
-    def _observe(self, rows: Array) -> Observed:
+    def _upload(self, rows: Array, valid: Array) -> tuple[Observed, Tensor, Tensor]:
+        """Return the observations and samples of the dataset's `rows`, [T, B], and `valid`."""
         observation = tree_get(self._observations, rows.ravel())
-        allowed = self.heads.mask(observation, rows.size)
-        observed = Observed(
-            self.tensor(self.inputs(observation, rows.size)),
+        state = is_first = None
+        if self._cell:
+            state = np.zeros((rows.shape[1], self._cell.state_size), np.float32)
+            is_first = torch.zeros(rows.shape, dtype=torch.bool)  # A window is of one episode.
+        arrays = (
+            self.inputs(observation, rows.size),
             self.inputs.encoded(observation),
-            None if allowed is None else self.tensor(allowed),
+            self.heads.mask(observation, rows.size),
+            state,
+            self._samples[rows.ravel()],
+            valid,
         )
-        if self._cell is None:
-            return observed
-        state = np.zeros((rows.shape[1], self._cell.state_size), np.float32)
-        is_first = np.zeros(rows.shape, bool)  # A window lies within one episode.
-        return replace(observed, state=self.tensor(state), is_first=self.tensor(is_first))
+        features, encoded, mask, start, sample, index = self.tensors(arrays)
+        return Observed(features, encoded, mask, start, is_first), sample, index
 
 
 def _read_dataset(folder: str | list[str] | None, spec: AgentSpec) -> EpisodeDataset:

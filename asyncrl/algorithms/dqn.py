@@ -4,7 +4,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,9 +11,12 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from asyncrl.algorithms.direct import still_has
-from asyncrl.algorithms.direct.dqn import DirectDQN
-from asyncrl.algorithms.off_policy import OffPolicyLearner, ValueSettings, one_network
+from asyncrl.algorithms.off_policy import (
+    OffPolicyLearner,
+    TransitionTensors,
+    ValueSettings,
+    one_network,
+)
 from asyncrl.algorithms.settings import (
     BatchSize,
     Schedule,
@@ -23,11 +25,13 @@ from asyncrl.algorithms.settings import (
     value_at,
 )
 from asyncrl.data import AgentSpec, Transitions
-from asyncrl.data.trees import Array
+from asyncrl.data.trees import Array, Tree
 from asyncrl.nets.actions import DiscreteHead
 from asyncrl.nets.ensemble import Ensemble, Target
-from asyncrl.nets.tensors import to_numpy
+from asyncrl.nets.optimizer import Scalar
 from asyncrl.nets.value_policies import GreedyPolicy
+
+_NO_LIMIT = 1e18  # The square of a larger error would overflow anyway.
 
 
 class DQN(OffPolicyLearner):
@@ -64,71 +68,60 @@ class DQN(OffPolicyLearner):
         outputs = self.discrete_head.size
         if self.settings.dueling:
             outputs += 1  # The state's value.
-        self.network = Ensemble(self.size, outputs, spec.model, self.generator)
+        self.network = Ensemble(self.size, outputs, spec.model, self.generator, self.engine)
         self.add("q", self.network, with_target=True, encodes=True)
         if self.encoder and list(self.encoder.parameters()):
             self.targets["encoder"] = Target(self.encoder)
 
     def learn(self, batch: Transitions) -> Iterator[dict[str, Any]]:
-        """Take one gradient step, and copy the network to its target when that is due."""
+        """Make one update, and copy the network to its target when that is due."""
         settings = self.settings
-        optimizer = self.optimizers["q"]
-        batch = self.prepare(batch)
-        lr = self.step_size()
-        if self._direct:
-            loss, gradients, value, error = self._direct.loss(batch)
-            norm = optimizer.step_along(loss, gradients, lr, settings.max_grad_norm)
-        else:
-            # A subclass's tuple may go on after these three.
-            loss_tensor, value_tensor, error_tensor = self.loss(batch)[:3]
-            norm = optimizer.step(loss_tensor, lr, settings.max_grad_norm)
-            loss = loss_tensor.item()
-            value = to_numpy(value_tensor)
-            error = to_numpy(error_tensor)
-        if not math.isfinite(norm):
-            yield {"loss": math.nan}
-            return
-
-        self.updates += 1
+        [metrics] = super().learn(batch)
         if self.updates % settings.target_every == 0:
             for target in self.targets.values():
                 target.polyak_update(tau=1.0)
-        yield {
-            "loss": loss,
-            "value": float(value.sum()) / len(value),
-            "grad_norm": norm,
-            "epsilon": value_at(settings.epsilon, self.env_steps),
-            "lr": lr,
-            "priorities": self.data_parallel.gather(self.tensor(np.abs(error))),
+        yield metrics | {"epsilon": value_at(settings.epsilon, self.env_steps)}
+
+    def update(self, batch: TransitionTensors, lr: Scalar) -> dict[str, Any]:
+        """Take one gradient step, and return the metrics."""
+        loss, value, error = self.loss(batch)[:3]  # A subclass's tuple may go on after these.
+        step = self.optimizers["q"].step(loss, lr, self.settings.max_grad_norm)
+        return {
+            "loss": step.loss,
+            "value": value.detach().mean(),
+            "grad_norm": step.grad_norm,
+            "priorities": error.detach().abs(),
         }
 
-    def loss(self, batch: Transitions) -> tuple[Tensor, Tensor, Tensor]:
+    def loss(self, batch: TransitionTensors) -> tuple[Tensor, Tensor, Tensor]:
         """Return the loss, the value of each action that was taken, [B], and its TD error, [B]."""
-        tensors = self.unpack(batch)
-        next_obs = tensors.next_obs
         with torch.no_grad():
-            target_features = next_obs
-            target_encoder = self.targets.get("encoder")
-            if target_encoder:
-                target_features = self.encode(next_obs, batch.next_observation, target_encoder)
-            next_values = self.values(self.targets["q"](target_features))
-            # In double Q-learning the online network chooses the action that the target values.
-            ranking = self.values(self.network(next_obs)) if self.settings.double else next_values
-            forbidden = self.discrete_head.forbidden(batch.next_observation, len(next_obs))
-            if forbidden is not None:
-                ranking = ranking.masked_fill(self.tensor(forbidden), -math.inf)
-            next_action = ranking.argmax(1, keepdim=True)
-            next_value = next_values.gather(1, next_action)[:, 0]
-            target = tensors.reward.addcmul(tensors.discount, next_value)
+            next_features = self.encode(batch.next_obs, self.targets.get("encoder"))
+            next_values = self.values(self.targets["q"](next_features))
+            ranking = next_values
+            if (
+                self.settings.double
+            ):  # The online network chooses the action that the target values.
+                ranking = self.values(self.network(self.encode(batch.next_obs)))
+            if batch.forbidden is not None:
+                ranking = ranking.masked_fill(batch.forbidden, -math.inf)
+            next_value = next_values.gather(1, ranking.argmax(1, keepdim=True)).view(-1)
+            target = batch.reward.addcmul(batch.discount, next_value)
 
-        action = self.tensor(self.discrete_head.from_action(batch.action)[:, None])
-        value = self.values(self.network(tensors.obs)).gather(1, action).view(-1)
+        value = self.values(self.network(self.encode(batch.obs))).gather(1, batch.action).view(-1)
         error = value - target
         # The Huber loss. With no limit, it is half the squared error throughout.
-        limit = self.settings.huber or math.inf
-        slope = error.detach().clamp(-limit, limit)
-        loss = (slope * (error - slope / 2)) @ tensors.weight / len(target)
-        return loss, value, error
+        limit = self.settings.huber or _NO_LIMIT
+        losses = torch.nn.functional.huber_loss(value, target, reduction="none", delta=limit)
+        return (losses * batch.weight).mean(), value, error
+
+    def action_columns(self, batch: Transitions) -> dict[str, Tree]:
+        """Return the index of each action, and which actions the next observation rules out."""
+        head = self.discrete_head
+        return {
+            "action": head.from_action(batch.action)[:, None],
+            "forbidden": head.forbidden(batch.next_observation, len(batch.keys)),
+        }
 
     def values(self, outputs: Tensor) -> Tensor:
         """Turn the network's outputs into the value of each action, [N, actions]."""
@@ -140,7 +133,7 @@ class DQN(OffPolicyLearner):
 
     def acts_in_numpy(self) -> bool:
         """Say whether the built-in policy can act, which also needs `values` to be unchanged."""
-        return super().acts_in_numpy() and still_has(self, [_VALUES])
+        return super().acts_in_numpy() and getattr(self.values, "__func__", None) is _VALUES
 
     def act_on(self, features: Tensor) -> Tensor:
         """Return the value of each action, [N, actions]."""
@@ -151,25 +144,5 @@ class DQN(OffPolicyLearner):
         epsilon = np.array(value_at(self.settings.epsilon, self.env_steps))
         return self.policy_weights() | {"epsilon": epsilon}
 
-    @cached_property
-    def _direct(self) -> DirectDQN | None:
-        """The faster NumPy version of `loss`, or None if a subclass has changed what that does.
 
-        It is made at the first update, when any subclass has put its own networks in place.
-        """
-        if not (self.is_dense() and still_has(self, _REPLACED_BY_DIRECT)):
-            return None
-        return DirectDQN(
-            network=self.network.stack(),
-            target=self.targets["q"].network.stack(),
-            inputs=self.inputs,
-            discrete_head=self.discrete_head,
-            double=self.settings.double,
-            dueling=self.settings.dueling,
-            huber=self.settings.huber,
-        )
-
-
-# The original methods, noted on import, before anything can patch them.
-_VALUES = DQN.values
-_REPLACED_BY_DIRECT = DQN.loss, _VALUES, DQN.unpack
+_VALUES = DQN.values  # Noted on import, before anything can patch it.

@@ -20,9 +20,10 @@ from asyncrl.data.trees import Array, Tree, tree_get
 from asyncrl.errors import UsageError
 from asyncrl.nets.heads import ActionHeads
 from asyncrl.nets.inputs import Inputs
+from asyncrl.nets.layers import Layers
 from asyncrl.nets.memory import memory_cell
 from asyncrl.nets.moments import SharedMoments
-from asyncrl.nets.policy import DensePolicy, Layers
+from asyncrl.nets.policy import DensePolicy
 
 Weights = Mapping[str, Array]
 _SPREAD_DECAY = 0.8  # How much of a fall in the returns' variance a generation ignores.
@@ -84,7 +85,7 @@ class TrialPolicy(DensePolicy):
         """Act with each stream's perturbed network; or unless `explore`, with the plain one."""
         if not explore:
             return super().act(rows, state, explore)
-        features = self.inputs(rows)
+        features, _ = self.observe(rows)
         outputs = []
         states = []
         columns = rows.streams, rows.reward, rows.is_first, rows.is_last

@@ -1,8 +1,7 @@
 """IMPALA (Espeholt et al., 2018): one gradient step for each batch, corrected by V-trace."""
 
-import math
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from pydantic import Field, PositiveFloat
@@ -12,7 +11,7 @@ from asyncrl.algorithms.returns import vtrace
 from asyncrl.algorithms.settings import Fraction, OnPolicySettings, Schedule, load_presets
 from asyncrl.data import Batch
 from asyncrl.data.trees import Array
-from asyncrl.nets.tensors import to_numpy
+from asyncrl.nets.tensors import to_arrays
 
 
 class IMPALA(OnPolicyLearner):
@@ -35,7 +34,7 @@ class IMPALA(OnPolicyLearner):
         "loss", "policy_loss", "value_loss", "entropy", "rho", "grad_norm", "lr",
     )  # fmt: skip
 
-    def learn(self, batch: Batch) -> Iterator[dict[str, float]]:
+    def learn(self, batch: Batch) -> Iterator[dict[str, Any]]:
         """Take one gradient step on the whole batch."""
         if not batch.valid.any():
             return
@@ -46,12 +45,13 @@ class IMPALA(OnPolicyLearner):
         outputs = self.forward(batch, only=own_unrolls)
         valid = batch.valid[:, columns]
         self.data_parallel.weigh(valid.sum())
+        estimates = to_arrays({"value": outputs.value, "log_prob": outputs.log_prob})
         target, advantage, rho = vtrace(
             reward=self.rewards(batch)[:, columns],
-            value=to_numpy(outputs.value),
+            value=estimates["value"],
             is_terminal=batch.is_terminal[1:, columns],
             stepped=batch.stepped[:, columns],
-            log_ratio=to_numpy(outputs.log_prob) - batch.extras["log_prob"][:, columns],
+            log_ratio=estimates["log_prob"] - batch.extras["log_prob"][:, columns],
             gamma=settings.gamma,
             lam=settings.gae_lambda,
             max_rho=settings.max_rho,
@@ -59,9 +59,13 @@ class IMPALA(OnPolicyLearner):
         )
         loss, metrics = self.actor_critic_loss(outputs, rho * advantage, target, valid)
         lr = self.step_size()
-        norm = self.optimizer.step(loss, lr, settings.max_grad_norm)
-        metrics |= {"rho": rho[valid].mean(), "grad_norm": norm, "lr": lr}
-        yield metrics if math.isfinite(norm) else {"loss": math.nan}
+        step = self.optimizer.step(loss, lr, settings.max_grad_norm)
+        yield metrics | {
+            "loss": step.loss,
+            "rho": rho[valid].mean(),
+            "grad_norm": step.grad_norm,
+            "lr": lr,
+        }
 
     def _own_unrolls(self, batch: Batch) -> Array | None:
         """Return the indices of this learner's shard of the unrolls, or None if it is alone."""

@@ -39,6 +39,8 @@ class JointLearner:
         for member in self._members.values():
             if hasattr(member, "weight_keys"):
                 self.weight_keys = member.weight_keys
+            if hasattr(member, "start_engine"):
+                self.start_engine = member.start_engine
 
     def learn(self, batch: Batch) -> Iterator[Mapping[str, Any]]:
         """Split a joint batch by policy, and train each policy on its own agents' rows.

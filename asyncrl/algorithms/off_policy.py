@@ -1,6 +1,7 @@
 """The base class of DQN, DDPG, TD3 and SAC: their networks, inputs and saved state."""
 
-from collections.abc import Mapping
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -11,14 +12,21 @@ from torch import Tensor, nn
 from asyncrl.algorithms.settings import SteadyingSettings, TransitionSettings
 from asyncrl.algorithms.torch_learner import TorchLearner
 from asyncrl.data import AgentSpec, Transitions
+from asyncrl.data.samples import PRIORITIES
 from asyncrl.data.trees import Array, Tree, tree_get
 from asyncrl.errors import UsageError
-from asyncrl.nets.dense import is_unchanged
 from asyncrl.nets.encoders import Encoder
 from asyncrl.nets.ensemble import Ensemble, Target
+from asyncrl.nets.modules import is_unchanged
 from asyncrl.nets.moments import RewardScaler
-from asyncrl.nets.optimizer import FlatAdam
-from asyncrl.nets.tensors import to_numpy
+from asyncrl.nets.observed import Observed
+from asyncrl.nets.optimizer import FlatAdam, Scalar
+from asyncrl.nets.tensors import to_arrays, to_numpy
+
+_EPSILON = 1e-8  # Adam's.
+# Replay gives each row many times over, so later only some batches join the observation statistics.
+_MEASURED_AT_FIRST = 16
+_MEASURE_EVERY = 8
 
 
 class ValueSettings(SteadyingSettings, TransitionSettings):
@@ -32,15 +40,18 @@ class ValueSettings(SteadyingSettings, TransitionSettings):
 class TransitionTensors:
     """A batch of transitions as tensors on the learner's device.
 
-    The observations are features, as networks read them. The target for a transition's value is
-    `reward + discount * value(next_obs)`.
+    The target for a transition's value is `reward + discount * value(next_obs)`.
     """
 
-    obs: Tensor  # [B, size]. Gradients pass through it to the encoder.
-    next_obs: Tensor  # [B, size], without gradients.
+    obs: Observed
+    next_obs: Observed
+    action: Tensor  # DQN's index, [B, 1]; or else from -1 to 1, [B, entries].
     reward: Tensor  # [B]
     discount: Tensor  # [B]
     weight: Tensor  # [B]: the importance weights of prioritised replay.
+    noise: tuple[Tensor, ...] = ()  # Standard normal, each like `action`.
+    forbidden: Tensor | None = None  # [B, actions]: what the masks of `next_obs` rule out.
+    trains_actor: bool = True  # False while TD3's actor waits for its turn.
 
 
 class OffPolicyLearner(TorchLearner):
@@ -90,9 +101,7 @@ class OffPolicyLearner(TorchLearner):
             self.targets[name] = Target(network)
         if encodes:
             self._values_name = name
-        self.optimizers[name] = FlatAdam(
-            network.parameters(), eps=1e-8, data_parallel=self.data_parallel
-        )
+        self.optimizers[name] = self.make_optimizer(network.parameters(), _EPSILON)
 
     def built_in_modules(self) -> nn.Module:
         return self.networks
@@ -114,10 +123,24 @@ class OffPolicyLearner(TorchLearner):
                     parameters += self.encoder.parameters()
                 parameters += self.added.parameters()
             if type(optimizer) is FlatAdam and not optimizer.trains(parameters):
-                self.optimizers[name] = FlatAdam(
-                    parameters, eps=1e-8, data_parallel=self.data_parallel
-                )
+                self.optimizers[name] = self.make_optimizer(parameters, _EPSILON)
         self.targets = {name: Target(self.networks[name]) for name in self.targets}
+
+    def learn(self, batch: Transitions) -> Iterator[dict[str, Any]]:
+        """Make one update from `batch`."""
+        tensors = self.unpack(self.prepare(batch))
+        self.updates += 1
+        metrics = self.run_update(self.update, tensors, lr=self.step_size())
+        metrics[PRIORITIES] = self.data_parallel.gather(metrics[PRIORITIES])
+        yield metrics
+
+    @abstractmethod
+    def update(self, batch: TransitionTensors, lr: Scalar) -> dict[str, Any]:
+        """Step the optimisers and the targets, and return the metrics, priorities among them."""
+
+    @abstractmethod
+    def action_columns(self, batch: Transitions) -> dict[str, Tree]:
+        """Return the arrays for `TransitionTensors.action`, and any of its optional fields."""
 
     def shape_rewards(self, batch: Transitions) -> Array:
         """Return each transition's reward, [B], in the env's units. Override it to shape."""
@@ -129,7 +152,8 @@ class OffPolicyLearner(TorchLearner):
         Of several learners, each measures the whole batch and gets back only its own shard.
         """
         self.env_steps = batch.env_steps
-        self.inputs.measure(batch.observation, len(batch.keys))
+        if self.updates < _MEASURED_AT_FIRST or self.updates % _MEASURE_EVERY == 0:
+            self.inputs.measure(batch.observation, len(batch.keys))
         reward = self.shape_rewards(batch)
         if self.settings.normalize_rewards:
             reward = self.scale_rewards(reward)
@@ -142,23 +166,21 @@ class OffPolicyLearner(TorchLearner):
     def unpack(self, batch: Transitions) -> TransitionTensors:
         """Turn a batch into the tensors that a loss reads."""
         count = len(batch.keys)
-        obs = self.tensor(self.inputs(batch.observation, count))
-        next_obs = self.tensor(self.inputs(batch.next_observation, count))
-        if self.encoder:
-            obs = self.encode(obs, batch.observation, self.encoder)
-            with torch.no_grad():
-                next_obs = self.encode(next_obs, batch.next_observation, self.encoder)
-        # One array is one transfer to the device.
-        numbers = np.array([batch.reward, batch.discount, batch.weight], np.float32)
-        reward, discount, weight = self.tensor(numbers)
-        return TransitionTensors(
-            obs=obs, next_obs=next_obs, reward=reward, discount=discount, weight=weight
+        obs, next_obs = (
+            (self.inputs(observation, count), self.inputs.encoded(observation))
+            for observation in (batch.observation, batch.next_observation)
         )
+        columns = self.action_columns(batch)
+        for name in ("reward", "discount", "weight"):
+            columns[name] = np.asarray(getattr(batch, name), np.float32)
+        obs, next_obs, columns = self.tensors((obs, next_obs, columns))
+        return TransitionTensors(Observed(*obs), Observed(*next_obs), **columns)
 
-    def encode(self, features: Tensor, observation: Tree, encoder: Encoder | Target) -> Tensor:
-        """Return the flat ones of `features`, followed by what `encoder` makes of the rest."""
-        encoded = encoder(self.inputs.encoded(observation))
-        return torch.cat([features[:, : self.inputs.size], encoded], 1)
+    def encode(self, observed: Observed, encoder: Target | None = None) -> Tensor:
+        """Return what the networks read, [N, size]: the flat features, and then the encoder's."""
+        if self.encoder is None:
+            return observed.features
+        return torch.cat([observed.features, (encoder or self.encoder)(observed.encoded)], 1)
 
     def policy_weights(self) -> dict[str, Array]:
         """Return what a policy needs in order to give the acting network's outputs."""
@@ -167,31 +189,24 @@ class OffPolicyLearner(TorchLearner):
             return self.own_weights() | self.inputs.weights()
         weights = network.policy_weights() | self.inputs.weights()
         if self.encoder:
-            weights |= self.encoder.policy_weights()
+            weights |= to_arrays(self.encoder.policy_tensors())
         return weights
 
     def acts_in_numpy(self) -> bool:
         """Say whether the built-in policy computes what the acting network does."""
         encoder = self.encoder
         has_plain_encoder = not encoder or (isinstance(encoder, Encoder) and encoder.is_as_built())
-        return is_unchanged(self._acting_network(), Ensemble) and has_plain_encoder
+        network = self._acting_network()
+        return is_unchanged(network, Ensemble) and not network.normalizations and has_plain_encoder
 
     @torch.no_grad()
     def act_in_torch(self, features: Array, encoded: Tree) -> Array:
         """Return the acting network's outputs, [N, outputs]."""
-        x = self.tensor(features)
-        if self.encoder:
-            x = torch.cat([x, self.encoder(encoded)], 1)
-        return to_numpy(self.act_on(x))
+        return to_numpy(self.act_on(self.encode(Observed(*self.tensors((features, encoded))))))
 
     def act_on(self, features: Tensor) -> Tensor:
         """Run the acting network on features, [N, size], and return [N, outputs]."""
         return one_network(self._acting_network()(features))
-
-    def is_dense(self) -> bool:
-        """Say whether every network is made of the built-in dense layers alone, on the CPU."""
-        networks = [n for n in self.networks.values() if type(n) is not nn.ParameterDict]
-        return self.device.type == "cpu" and all(is_unchanged(n, Ensemble) for n in networks)
 
     def _acting_network(self) -> nn.Module:
         return self.networks[next(iter(self.network_attributes))]
@@ -202,7 +217,7 @@ class OffPolicyLearner(TorchLearner):
             "network": self.save_modules(),
             "rewards": self.scale_rewards.moments.save(),
             "observations": self.inputs.moments.save(),
-            "targets": {name: to_numpy(target.values) for name, target in self.targets.items()},
+            "targets": {name: target.save() for name, target in self.targets.items()},
             "optimizers": {name: optimizer.save() for name, optimizer in self.optimizers.items()},
             "progress": [self.env_steps, self.updates],
             "rng": self.rng.bit_generator.state,
@@ -219,7 +234,7 @@ class OffPolicyLearner(TorchLearner):
         for name, optimizer in self.optimizers.items():
             optimizer.load(state["optimizers"][name])
         for name, target in self.targets.items():
-            target.values.copy_(torch.tensor(state["targets"][name]))
+            target.load(state["targets"][name])
             # Before any update, the weights may be another run's. Buffers are always copied.
             target.polyak_update(0.0 if self.updates else 1.0)
 

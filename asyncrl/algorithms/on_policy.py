@@ -18,11 +18,13 @@ from asyncrl.errors import UsageError
 from asyncrl.nets.actor_critic import ActorCritic
 from asyncrl.nets.heads import ActionHeads
 from asyncrl.nets.moments import ReturnScaler
-from asyncrl.nets.observed import Observed, take
+from asyncrl.nets.observed import Observed
 from asyncrl.nets.optimizer import FlatAdam
 from asyncrl.nets.policy import DensePolicy
 from asyncrl.nets.recurrent import Memory
 from asyncrl.nets.tensors import to_numpy
+
+_EPSILON = 1e-5  # Adam's.
 
 
 class GradientSettings(SteadyingSettings):
@@ -67,7 +69,7 @@ class OnPolicyLearner(TorchLearner):
         super().__init__(spec)
         self.heads = ActionHeads.of(spec)
         self.network = ActorCritic(spec, self.inputs.features, self.heads)
-        self.optimizer = FlatAdam(self.network.parameters(), data_parallel=self.data_parallel)
+        self.optimizer = self.make_optimizer(self.network.parameters(), _EPSILON)
         self.scale_rewards = ReturnScaler()
         self.has_memory = spec.model["memory"] != "none"
 
@@ -79,7 +81,7 @@ class OnPolicyLearner(TorchLearner):
         super().finish_building()
         parameters = [*self.network.parameters(), *self.added.parameters()]
         if type(self.optimizer) is FlatAdam and not self.optimizer.trains(parameters):
-            self.optimizer = FlatAdam(parameters, data_parallel=self.data_parallel)
+            self.optimizer = self.make_optimizer(parameters, _EPSILON)
         memories = [part for part in self.network.modules() if isinstance(part, Memory)]
         if self.has_memory and len(memories) != 1:
             raise UsageError(
@@ -101,18 +103,18 @@ class OnPolicyLearner(TorchLearner):
             self.heads.warn_of_empty(allowed[stepped])
         self.inputs.measure(observation, count, stepped)
         encoded = self.inputs.encoded(observation)
-        observed = Observed(
-            features=self.tensor(self.inputs(observation, count)),
-            encoded=tree_map(lambda values: values.reshape(count, *values.shape[2:]), encoded),
-            mask=None if allowed is None else self.tensor(allowed),
-        )
-        if self.has_memory:
-            observed = replace(
-                observed, state=self.tensor(unrolls.state), is_first=self.tensor(unrolls.is_first)
-            )
         # The row to bootstrap from has no action; a filler lets one pass cover all rows.
         taken = unrolls.extras["sample"]
-        return observed, self.tensor(np.concatenate([taken, taken[-1:]]).reshape(count, -1))
+        arrays = (
+            self.inputs(observation, count),
+            tree_map(lambda values: values.reshape(count, *values.shape[2:]), encoded),
+            allowed,
+            unrolls.state if self.has_memory else None,
+            np.concatenate([taken, taken[-1:]]).reshape(count, -1),
+        )
+        features, encoded, mask, state, sample = self.tensors(arrays)
+        is_first = torch.tensor(unrolls.is_first) if self.has_memory else None
+        return Observed(features, encoded, mask, state, is_first), sample
 
     def shape_rewards(self, unrolls: Unrolls) -> Array:
         """Return the reward for each action, [T, B], in the env's units. Override it to shape."""
@@ -145,8 +147,8 @@ class OnPolicyLearner(TorchLearner):
         shape = unrolls.reward.shape
         if only is not None:
             rows = np.arange(len(sample)).reshape(shape)[:, only]
-            observed = observed[rows.ravel()]
-            sample = take(sample, rows.ravel())
+            observed, index = observed.select(rows.ravel())
+            sample = sample.index_select(0, index)
             shape = rows.shape
         parameters, value = self.network(observed)
         log_prob = self.heads.log_prob(parameters, sample)
@@ -159,25 +161,27 @@ class OnPolicyLearner(TorchLearner):
 
     def actor_critic_loss(
         self, outputs: Outputs, advantage: Array, target: Array, valid: Array
-    ) -> tuple[Tensor, dict[str, float]]:
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the actor-critic loss over the `valid` actions, and its metrics.
 
         That is the plain policy gradient's loss, plus the value's, less an entropy bonus. The
         arrays are [T, B].
         """
-        is_valid = self.tensor(valid)
-        valid_advantage = self.tensor(advantage[valid].astype(np.float32))
-        valid_target = self.tensor(target[valid].astype(np.float32))
-        policy_loss = -(outputs.log_prob[is_valid] * valid_advantage).mean()
-        value_loss = torch.nn.functional.mse_loss(outputs.value[:-1][is_valid], valid_target)
-        entropy = outputs.entropy[is_valid].mean()
+        numbers = np.array([advantage[valid], target[valid]], np.float32)
+        index, (valid_advantage, valid_target) = self.tensors((np.flatnonzero(valid), numbers))
+        log_prob, value, entropy = (
+            x.reshape(-1).index_select(0, index)
+            for x in (outputs.log_prob, outputs.value, outputs.entropy)
+        )
+        policy_loss = -(log_prob * valid_advantage).mean()
+        value_loss = torch.nn.functional.mse_loss(value, valid_target)
+        entropy = entropy.mean()
         entropy_weight = value_at(self.settings.entropy, self.env_steps)
         loss = policy_loss + self.settings.value_weight * value_loss - entropy_weight * entropy
         return loss, {
-            "policy_loss": policy_loss.item(),
-            "value_loss": value_loss.item(),
-            "entropy": entropy.item(),
-            "loss": loss.item(),
+            "policy_loss": policy_loss.detach(),
+            "value_loss": value_loss.detach(),
+            "entropy": entropy.detach(),
         }
 
     @torch.no_grad()
@@ -185,11 +189,10 @@ class OnPolicyLearner(TorchLearner):
         self, features: Array, encoded: Tree, mask: Array | None, state: Tree
     ) -> tuple[list[Any], Tree]:
         """Return the parameters of the rows' actions, in NumPy, and the next state of memory."""
-        allowed = None if mask is None else self.tensor(mask)
-        observed = Observed(self.tensor(features), encoded, allowed)
+        observed = Observed(*self.tensors((features, encoded, mask)))
         if self._memory:
             # The caller has already cleared the memory of streams whose episodes begin.
-            is_first = self.tensor(np.zeros((1, len(features)), bool))
+            is_first = torch.zeros((1, len(features)), dtype=torch.bool)
             observed = replace(observed, state=self.tensor(state), is_first=is_first)
         parameters, _ = self.network(observed)
         if self._memory and self._memory.state is not None:

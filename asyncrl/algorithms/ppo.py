@@ -7,23 +7,21 @@ statistics. With no lag and no normalising, that is the textbook loss.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from asyncrl.algorithms.direct import still_has
-from asyncrl.algorithms.direct.ppo import DirectPPO
 from asyncrl.algorithms.on_policy import GradientSettings, OnPolicyLearner
 from asyncrl.algorithms.settings import OnPolicySettings, Schedule, load_presets, value_at
 from asyncrl.data import Batch
 from asyncrl.data.trees import Array
-from asyncrl.nets.observed import Observed, take
+from asyncrl.nets.observed import Observed
+from asyncrl.nets.optimizer import Scalar
 from asyncrl.nets.tensors import to_numpy
 
 _MAX_IMPORTANCE = 2.0  # Where the importance weight for the acting policy is clipped.
@@ -33,18 +31,12 @@ _ROWS_PER_PASS = 1 << 14
 _ENCODED_ROWS_PER_PASS = 1 << 8
 
 
-class _StepResult(NamedTuple):
-    """What one gradient step reports."""
-
-    grad_norm: float
-    metrics: dict[str, float]
-
-
 @dataclass(frozen=True)
 class Minibatch:
     """The rows that `PPO.loss` reads, [N, ...]. Indexing it selects rows.
 
-    `log_prob` is under the weights that the batch began with, and `target` is the value's.
+    `log_prob` is under the weights that the batch began with, and `target` is the value's. The
+    last two are one number each: the values that those schedules now have.
     """
 
     observed: Observed
@@ -52,14 +44,19 @@ class Minibatch:
     log_prob: Tensor
     advantage: Tensor
     target: Tensor
+    clip: Tensor
+    entropy_weight: Tensor | None  # None for 0.
 
     def __getitem__(self, rows: Array) -> "Minibatch":
+        observed, index = self.observed.select(rows)
         return Minibatch(
-            observed=self.observed[rows],
-            sample=take(self.sample, rows),
-            log_prob=take(self.log_prob, rows),
-            advantage=take(self.advantage, rows),
-            target=take(self.target, rows),
+            observed=observed,
+            sample=self.sample.index_select(0, index),
+            log_prob=self.log_prob.index_select(0, index),
+            advantage=self.advantage.index_select(0, index),
+            target=self.target.index_select(0, index),
+            clip=self.clip,
+            entropy_weight=self.entropy_weight,
         )
 
 
@@ -87,7 +84,7 @@ class PPO(OnPolicyLearner):
         "loss", "policy_loss", "value_loss", "entropy", "kl", "clipped", "grad_norm", "lr",
     )  # fmt: skip
 
-    def learn(self, batch: Batch) -> Iterator[dict[str, float]]:
+    def learn(self, batch: Batch) -> Iterator[dict[str, Any]]:
         """Estimate advantages once, and then take a gradient step for each minibatch."""
         if not batch.valid.any():
             return
@@ -95,36 +92,37 @@ class PPO(OnPolicyLearner):
         self.env_steps = batch.env_steps
         rows = self.prepare(batch)
         lr = self.step_size()
-        step = self._make_direct_step(rows, lr) or partial(self._step, rows, lr)
         for _ in range(settings.epochs):
             for indices in self.split(batch.valid, settings.minibatch, shuffle=True):
-                shard = self.data_parallel.shard(len(indices))
-                norm, metrics = step(indices[shard])
-                loss = metrics["loss"] if math.isfinite(norm) else math.nan
-                yield metrics | {"loss": loss, "grad_norm": norm, "lr": lr}
+                minibatch = rows[indices[self.data_parallel.shard(len(indices))]]
+                yield self.run_update(self.update, minibatch, lr=lr)
+
+    def update(self, rows: Minibatch, lr: Scalar) -> dict[str, Any]:
+        """Take a gradient step on a minibatch, and return the metrics."""
+        loss, metrics = self.loss(rows)
+        step = self.optimizer.step(loss, lr, self.settings.max_grad_norm)
+        return metrics | {"loss": step.loss, "grad_norm": step.grad_norm}
 
     def loss(self, rows: Minibatch) -> tuple[Tensor, dict[str, Tensor]]:
         """Return what to minimise, and scalars to report."""
-        clip = value_at(self.settings.clip, self.env_steps)
-        bonus = value_at(self.settings.entropy, self.env_steps)
         parameters, value = self.network(rows.observed)
 
         log_ratio = self.heads.log_prob(parameters, rows.sample) - rows.log_prob
         ratio = log_ratio.exp()
-        clipped = ratio.clamp(1 - clip, 1 + clip)
+        clipped = ratio.clamp(1 - rows.clip, 1 + rows.clip)
         policy_loss = -torch.min(ratio * rows.advantage, clipped * rows.advantage).mean()
         value_loss = torch.nn.functional.mse_loss(value, rows.target)
         loss = policy_loss.add(value_loss, alpha=self.settings.value_weight)
-        with torch.set_grad_enabled(bonus > 0):
+        with torch.set_grad_enabled(rows.entropy_weight is not None):
             entropy = self.heads.entropy(parameters).mean()
-        if bonus > 0:
-            loss = loss - bonus * entropy
+        if rows.entropy_weight is not None:
+            loss = loss - rows.entropy_weight * entropy
 
         with torch.no_grad():
             return loss, {
-                "policy_loss": policy_loss,
-                "value_loss": value_loss,
-                "entropy": entropy,
+                "policy_loss": policy_loss.detach(),
+                "value_loss": value_loss.detach(),
+                "entropy": entropy.detach(),
                 "kl": (ratio - log_ratio).mean() - 1,
                 "clipped": (ratio != clipped).float().mean(),
             }
@@ -134,20 +132,25 @@ class PPO(OnPolicyLearner):
         """Update the normalisers, estimate advantages, and return the batch's rows, flattened."""
         shape = batch.reward.shape
         observed, sample = self.observe(batch)
-        log_prob, value = self._evaluate(observed, sample, shape)
-        log_importance = to_numpy(log_prob).reshape(shape)[:-1] - batch.extras["log_prob"]
-        advantage, target = self.estimate(batch, to_numpy(value).reshape(shape), log_importance)
+        evaluated = self._evaluate(observed, sample, shape)
+        log_prob, value = to_numpy(evaluated).reshape(2, *shape)
+        log_importance = log_prob[:-1] - batch.extras["log_prob"]
+        advantage, target = self.estimate(batch, value, log_importance)
         if self.settings.normalize_advantages:
             valid_advantage = advantage[batch.valid]
             if len(valid_advantage) > 1:
                 advantage = (advantage - valid_advantage.mean()) / (valid_advantage.std() + 1e-8)
         advantage *= np.exp(np.minimum(log_importance, math.log(_MAX_IMPORTANCE)))
+        entropy_weight = value_at(self.settings.entropy, self.env_steps)
+        estimates = self.tensor(np.array([advantage.ravel(), target.ravel()], np.float32))
         return Minibatch(
             observed=observed,
             sample=sample,
-            log_prob=log_prob,
-            advantage=self.tensor(advantage.astype(np.float32).ravel()),
-            target=self.tensor(target.astype(np.float32).ravel()),
+            log_prob=evaluated[0],
+            advantage=estimates[0],
+            target=estimates[1],
+            clip=self.scalar(value_at(self.settings.clip, self.env_steps)),
+            entropy_weight=self.scalar(entropy_weight) if entropy_weight > 0 else None,
         )
 
     def estimate(self, batch: Batch, value: Array, log_importance: Array) -> tuple[Array, Array]:
@@ -170,54 +173,14 @@ class PPO(OnPolicyLearner):
         groups = np.array_split(streams, min(count, len(streams)))
         return [rows[np.isin(rows % wanted.shape[1], group)] for group in groups]
 
-    def _step(self, rows: Minibatch, lr: float, indices: Array) -> _StepResult:
-        """Take a gradient step on the rows at `indices`, by autograd."""
-        loss, metrics = self.loss(rows[indices])
-        norm = self.optimizer.step(loss, lr, self.settings.max_grad_norm)
-        scalars = metrics | {"loss": loss}
-        return _StepResult(norm, {name: torch.as_tensor(x).item() for name, x in scalars.items()})
-
-    def _make_direct_step(
-        self, rows: Minibatch, lr: float
-    ) -> Callable[[Array], _StepResult] | None:
-        """Return a faster `_step` in NumPy, or None if the loss or the network rules that out."""
-        if not still_has(self, _REPLACED_BY_DIRECT):
-            return None
-        direct = DirectPPO.of(self.network)
-        if direct is None:
-            return None
-        settings = self.settings
-        columns = _as_arrays(rows.observed, rows.sample, rows.log_prob, rows.advantage, rows.target)
-        clip = value_at(settings.clip, self.env_steps)
-        bonus = value_at(settings.entropy, self.env_steps)
-
-        def step(indices: Array) -> _StepResult:
-            minibatch = [None if column is None else column.take(indices, 0) for column in columns]
-            gradients, metrics = direct.loss(minibatch, clip, bonus, settings.value_weight)
-            norm = self.optimizer.step_along(metrics["loss"], gradients, lr, settings.max_grad_norm)
-            return _StepResult(norm, metrics)
-
-        return step
-
     def _evaluate(self, observed: Observed, sample: Tensor, shape: tuple[int, ...]) -> Tensor:
         """Return the log probability and the value of every row, as [2, rows]."""
-        direct = DirectPPO.of(self.network)
-        if direct is not None:
-            return self.tensor(direct.evaluate(*_as_arrays(observed, sample)))
         results = torch.empty((2, len(sample)), device=self.device)
         log_prob, value = results  # Views, which fill `results`.
         has_encoder = self.inputs.features.encoded_space is not None
         rows_per_pass = _ENCODED_ROWS_PER_PASS if has_encoder else _ROWS_PER_PASS
         for rows in self.split(np.ones(shape, bool), rows_per_pass, shuffle=False):
-            parameters, value[rows] = self.network(observed[rows])
-            log_prob[rows] = self.heads.log_prob(parameters, take(sample, rows))
+            selection, index = observed.select(rows)
+            parameters, value[index] = self.network(selection)
+            log_prob[index] = self.heads.log_prob(parameters, sample.index_select(0, index))
         return results
-
-
-_REPLACED_BY_DIRECT = (PPO.loss,)  # Noted on import, before anything can patch it.
-
-
-def _as_arrays(observed: Observed, sample: Tensor, *more: Tensor) -> list[Array | None]:
-    """Return the columns that `DirectPPO` takes: features, samples, masks, and then `more`."""
-    tensors = observed.features, sample, observed.mask, *more
-    return [None if tensor is None else tensor.numpy() for tensor in tensors]

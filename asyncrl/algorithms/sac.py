@@ -1,8 +1,7 @@
 """Soft Actor-Critic, with a learned temperature (Haarnoja et al., 2018)."""
 
 import math
-from collections.abc import Iterator, Mapping
-from functools import cached_property
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,14 +9,19 @@ import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 
-from asyncrl.algorithms.direct import still_has
-from asyncrl.algorithms.direct.sac import DirectSAC
-from asyncrl.algorithms.off_policy import OffPolicyLearner, ValueSettings, each_critic, one_network
+from asyncrl.algorithms.off_policy import (
+    OffPolicyLearner,
+    TransitionTensors,
+    ValueSettings,
+    each_critic,
+    one_network,
+)
 from asyncrl.algorithms.settings import BatchSize, Fraction, Schedule, TrainRatio, load_presets
 from asyncrl.data import AgentSpec, Transitions
-from asyncrl.data.trees import Array
+from asyncrl.data.trees import Array, Tree
 from asyncrl.nets.actions import ContinuousHead
-from asyncrl.nets.ensemble import Ensemble
+from asyncrl.nets.ensemble import Ensemble, frozen
+from asyncrl.nets.optimizer import Scalar
 from asyncrl.nets.value_policies import LOG_STD_RANGE, SquashedPolicy
 
 
@@ -54,94 +58,78 @@ class SAC(OffPolicyLearner):
         self.target_entropy = settings.target_entropy
         if self.target_entropy is None:
             self.target_entropy = -action_size
-        self.actor = Ensemble(self.size, 2 * action_size, spec.model, self.generator)
+        self.actor = Ensemble(self.size, 2 * action_size, spec.model, self.generator, self.engine)
         self.critics = Ensemble(
-            self.size + action_size, 1, spec.model, self.generator, count=settings.critics
+            self.size + action_size,
+            1,
+            spec.model,
+            self.generator,
+            self.engine,
+            count=settings.critics,
         )
         self.log_alpha = nn.Parameter(torch.tensor(math.log(settings.alpha)))
         self.add("actor", self.actor)
         self.add("critics", self.critics, with_target=True, encodes=True)
         self.add("temperature", nn.ParameterDict({"log_alpha": self.log_alpha}))
 
-    def learn(self, batch: Transitions) -> Iterator[dict[str, Any]]:
-        """Make one update, in NumPy where that computes the same as `update`."""
-        batch = self.prepare(batch)
-        lr = self.step_size()
-        alpha = math.exp(self.log_alpha.item())
-        update = self._direct.update if self._direct else self.update
-        metrics = update(batch, lr, alpha)
-        if metrics is None:
-            yield {"loss": math.nan}
-            return
-        self.updates += 1
-        priorities = self.data_parallel.gather(metrics["priorities"])
-        yield metrics | {"alpha": alpha, "lr": lr, "priorities": priorities}
-
-    def update(self, batch: Transitions, lr: float, alpha: float) -> dict[str, Any] | None:
+    def update(self, batch: TransitionTensors, lr: Scalar) -> dict[str, Any]:
         """Step the critics, the actor and the temperature, and return the metrics.
 
-        If the critics' loss is not finite, nothing changes and the result is None.
+        If the critics' loss is not finite, nothing changes.
         """
         optimizers = self.optimizers
+        alpha = self.log_alpha.detach().exp()
         loss, errors, obs = self.critic_loss(batch)
-        if not math.isfinite(optimizers["critics"].step(loss, lr)):
-            return None
-        self.targets["critics"].polyak_update(self.settings.tau)
+        critic_step = optimizers["critics"].step(loss, lr)
+        self.targets["critics"].polyak_update(self.settings.tau * critic_step.taken)
 
         obs = obs.detach()  # Only the critics' loss trains the encoder.
-        action, log_prob = self.rsample(obs)
+        action, log_prob = self.rsample(obs, batch.noise[1])
         entropy = -log_prob.mean()
-        value = each_critic(self.critics(torch.cat([obs, action], 1))).min(0).values.mean()
-        actor_loss = -value.add(entropy, alpha=alpha)
-        optimizers["actor"].step(actor_loss, lr)
-        temperature_loss = self.log_alpha * (entropy.item() - self.target_entropy)
-        optimizers["temperature"].step(temperature_loss, lr)
+        with frozen(self.critics):
+            value = each_critic(self.critics(torch.cat([obs, action], 1))).min(0).values.mean()
+        actor_loss = -value.addcmul(alpha, entropy)
+        optimizers["actor"].step(actor_loss, lr, after=critic_step)
+        entropy = entropy.detach()
+        temperature_loss = self.log_alpha * (entropy - self.target_entropy)
+        optimizers["temperature"].step(temperature_loss, lr, after=critic_step)
 
         return {
-            "loss": loss.item(),
-            "actor_loss": actor_loss.item(),
-            "value": value.item(),
-            "entropy": entropy.item(),
+            "loss": critic_step.loss,
+            "actor_loss": actor_loss.detach(),
+            "value": value.detach(),
+            "entropy": entropy,
+            "alpha": alpha,
             "priorities": errors.detach().abs().mean(0),
         }
 
-    def critic_loss(self, batch: Transitions) -> tuple[Tensor, Tensor, Tensor]:
+    def critic_loss(self, batch: TransitionTensors) -> tuple[Tensor, Tensor, Tensor]:
         """Return the critics' loss, their errors [critics, B], and the observations' features."""
-        tensors = self.unpack(batch)
         with torch.no_grad():
-            next_action, next_log_prob = self.rsample(tensors.next_obs)
-            next_values = self.targets["critics"](torch.cat([tensors.next_obs, next_action], 1))
+            next_obs = self.encode(batch.next_obs)
+            next_action, next_log_prob = self.rsample(next_obs, batch.noise[0])
+            next_values = self.targets["critics"](torch.cat([next_obs, next_action], 1))
             next_value = each_critic(next_values).amin(0) - self.log_alpha.exp() * next_log_prob
-            target = tensors.reward.addcmul(tensors.discount, next_value)
-        action = self.tensor(batch.extras["unit"])
-        values = each_critic(self.critics(torch.cat([tensors.obs, action], 1)))
-        errors = values - target
-        loss = (errors.square() * tensors.weight).mean()
-        return loss, errors, tensors.obs
+            target = batch.reward.addcmul(batch.discount, next_value)
+        obs = self.encode(batch.obs)
+        errors = each_critic(self.critics(torch.cat([obs, batch.action], 1))) - target
+        return (errors * errors * batch.weight).mean(), errors, obs
 
-    def rsample(self, features: Tensor) -> tuple[Tensor, Tensor]:
+    def rsample(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Return reparameterised samples of the actor's actions, and their log-probabilities."""
         distribution = self.continuous_head.distribution
         mean, log_std = one_network(self.actor(features)).chunk(2, 1)
         parameters = mean, log_std.clamp(*LOG_STD_RANGE)
-        sample = distribution.sample(parameters, self.data_parallel.noise(self.rng))
+        sample = distribution.rsample(parameters, noise)
         return sample.tanh(), distribution.log_prob(parameters, sample)
+
+    def action_columns(self, batch: Transitions) -> dict[str, Tree]:
+        """Return the actions, and the noise for sampling at `next_obs` and then at `obs`."""
+        action = batch.extras["unit"]
+        noise = tuple(self.data_parallel.noise(self.rng, *action.shape) for _ in range(2))
+        return {"action": action, "noise": noise}
 
     def weights(self) -> dict[str, Array]:
         """Return the actor's weights, and whether the policy is still to explore uniformly."""
         exploration = {"untrained": np.array(not self.updates)}
         return self.policy_weights() | exploration
-
-    @cached_property
-    def _direct(self) -> DirectSAC | None:
-        """The faster NumPy version of `update`, or None if a subclass has changed what that does.
-
-        It is made at the first update, when any subclass has put its own networks in place.
-        """
-        if not (self.is_dense() and still_has(self, _REPLACED_BY_DIRECT)):
-            return None
-        return DirectSAC(self)
-
-
-# The original methods, noted on import, before anything can patch them.
-_REPLACED_BY_DIRECT = SAC.update, SAC.critic_loss, SAC.rsample, SAC.unpack

@@ -138,7 +138,8 @@ class ModelSettings(Section):
     cnn_padding: bool = True
     """Pad an image where strides would otherwise miss its last rows or columns."""
     bfloat16: bool = True
-    """Train a picture's CNN with bfloat16 products, on a CPU that has them. Acting is float32."""
+    """Train wide hidden layers and a picture's CNN with [bfloat16 products](engine.md#precision),
+    on a CPU that has them. Acting is float32."""
     board_side: int = Field(32, ge=0)
     """With `cnn` unset, an image whose shorter side is at most this keeps its resolution."""
     encoder: Any = None

@@ -1,6 +1,5 @@
 """Twin Delayed DDPG (Fujimoto et al., 2018)."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
@@ -9,7 +8,13 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from asyncrl.algorithms.off_policy import OffPolicyLearner, ValueSettings, each_critic, one_network
+from asyncrl.algorithms.off_policy import (
+    OffPolicyLearner,
+    TransitionTensors,
+    ValueSettings,
+    each_critic,
+    one_network,
+)
 from asyncrl.algorithms.settings import (
     BatchSize,
     Fraction,
@@ -19,9 +24,10 @@ from asyncrl.algorithms.settings import (
     value_at,
 )
 from asyncrl.data import AgentSpec, Transitions
-from asyncrl.data.trees import Array
+from asyncrl.data.trees import Array, Tree
 from asyncrl.nets.actions import ContinuousHead
-from asyncrl.nets.ensemble import Ensemble
+from asyncrl.nets.ensemble import Ensemble, frozen
+from asyncrl.nets.optimizer import Scalar
 from asyncrl.nets.value_policies import NoisyPolicy
 
 
@@ -58,62 +64,74 @@ class TD3(OffPolicyLearner):
         super().__init__(spec)
         settings = self.settings
         action_size = ContinuousHead(spec.action_space).size
-        self.actor = Ensemble(self.size, action_size, spec.model, self.generator)
+        self.actor = Ensemble(self.size, action_size, spec.model, self.generator, self.engine)
         self.critics = Ensemble(
-            self.size + action_size, 1, spec.model, self.generator, count=settings.critics
+            self.size + action_size,
+            1,
+            spec.model,
+            self.generator,
+            self.engine,
+            count=settings.critics,
         )
-        self._mean_value = math.nan
         self.add("actor", self.actor, with_target=True)
         self.add("critics", self.critics, with_target=True, encodes=True)
 
     def learn(self, batch: Transitions) -> Iterator[dict[str, Any]]:
-        """Step the critics; and every `policy_delay` updates, the actor and the targets too."""
-        settings = self.settings
-        batch = self.prepare(batch)
-        lr = self.step_size()
-        loss, errors, obs = self.critic_loss(batch)
-        if not math.isfinite(self.optimizers["critics"].step(loss, lr)):
-            yield {"loss": math.nan}
-            return
+        """Make one update."""
+        [metrics] = super().learn(batch)
+        yield metrics | {"noise": value_at(self.settings.noise, self.env_steps)}
 
-        self.updates += 1
-        metrics = {"loss": loss.item(), "value": self._mean_value}
-        if self.updates % settings.policy_delay == 0:
-            obs = obs.detach()  # Only the critics' loss trains the encoder.
-            action = one_network(self.actor(obs)).tanh()
-            first_critic_value = each_critic(self.critics(torch.cat([obs, action], 1)))[0]
-            actor_loss = -first_critic_value.mean()
-            self.optimizers["actor"].step(actor_loss, lr)
-            metrics["actor_loss"] = actor_loss.item()
-            for target in self.targets.values():
-                target.polyak_update(settings.tau)
-        yield metrics | {
-            "noise": value_at(settings.noise, self.env_steps),
-            "lr": lr,
-            "priorities": self.data_parallel.gather(errors.detach().abs().mean(0)),
+    def update(self, batch: TransitionTensors, lr: Scalar) -> dict[str, Any]:
+        """Step the critics; and when it is their turn, the actor and the targets too.
+
+        If the critics' loss is not finite, nothing changes.
+        """
+        loss, errors, obs, values = self.critic_loss(batch)
+        critic_step = self.optimizers["critics"].step(loss, lr)
+        metrics = {
+            "loss": critic_step.loss,
+            "value": values.detach().mean(),
+            "priorities": errors.detach().abs().mean(0),
         }
+        if not batch.trains_actor:
+            return metrics
 
-    def critic_loss(self, batch: Transitions) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the critics' loss, their errors [critics, B], and the observations' features."""
+        obs = obs.detach()  # Only the critics' loss trains the encoder.
+        action = one_network(self.actor(obs)).tanh()
+        with frozen(self.critics):
+            first_critic_value = each_critic(self.critics(torch.cat([obs, action], 1)))[0]
+        actor_loss = -first_critic_value.mean()
+        self.optimizers["actor"].step(actor_loss, lr, after=critic_step)
+        for target in self.targets.values():
+            target.polyak_update(self.settings.tau * critic_step.taken)
+        return metrics | {"actor_loss": actor_loss.detach()}
+
+    def critic_loss(self, batch: TransitionTensors) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return the critics' loss, errors [critics, B], the observations' features, and values."""
         settings = self.settings
-        tensors = self.unpack(batch)
-        action = self.tensor(batch.extras["unit"])
+        with torch.no_grad():
+            # Target policy smoothing: clipped noise on the target actor's action.
+            limit = settings.target_noise_clip
+            noise = (batch.noise[0] * settings.target_noise).clamp(-limit, limit)
+            next_obs = self.encode(batch.next_obs)
+            next_action = one_network(self.targets["actor"](next_obs)).tanh()
+            next_action = (next_action + noise).clamp(-1, 1)
+            next_values = self.targets["critics"](torch.cat([next_obs, next_action], 1))
+            target = batch.reward.addcmul(batch.discount, each_critic(next_values).amin(0))
 
-        # Target policy smoothing: clipped noise on the target actor's action.
-        rng = self.data_parallel.noise(self.rng)
-        noise = self.tensor(rng.standard_normal(action.shape, np.float32))
-        limit = settings.target_noise_clip
-        noise = (noise * settings.target_noise).clamp(-limit, limit)
-        next_action = one_network(self.targets["actor"](tensors.next_obs)).tanh()
-        next_action = (next_action + noise).clamp(-1, 1)
-        next_values = self.targets["critics"](torch.cat([tensors.next_obs, next_action], 1))
-        target = tensors.reward.addcmul(tensors.discount, each_critic(next_values).amin(0))
-
-        values = each_critic(self.critics(torch.cat([tensors.obs, action], 1)))
-        self._mean_value = values.detach().mean().item()
+        obs = self.encode(batch.obs)
+        values = each_critic(self.critics(torch.cat([obs, batch.action], 1)))
         errors = values - target
-        loss = (errors.square() * tensors.weight).mean()
-        return loss, errors, tensors.obs
+        return (errors * errors * batch.weight).mean(), errors, obs, values
+
+    def action_columns(self, batch: Transitions) -> dict[str, Tree]:
+        """Return the actions, the noise for the target's, and whether it is the actor's turn."""
+        action = batch.extras["unit"]
+        return {
+            "action": action,
+            "noise": (self.data_parallel.noise(self.rng, *action.shape),),
+            "trains_actor": (self.updates + 1) % self.settings.policy_delay == 0,
+        }
 
     def weights(self) -> dict[str, Array]:
         """Return the actor's weights, with what the policy needs in order to explore."""

@@ -1,7 +1,7 @@
 """The base of the learners that use torch: their device, step size, and what a subclass adds."""
 
 from abc import ABCMeta, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -11,12 +11,16 @@ from torch import Tensor, nn
 
 from asyncrl.algorithms.settings import value_at
 from asyncrl.data import AgentSpec
-from asyncrl.data.trees import Array
+from asyncrl.data.trees import Array, Tree
+from asyncrl.engine.library import load_library
 from asyncrl.errors import UsageError
 from asyncrl.nets.data_parallel import DataParallelGroup
+from asyncrl.nets.dense import choose_engine
 from asyncrl.nets.inputs import Inputs
+from asyncrl.nets.optimizer import FlatAdam
 from asyncrl.nets.policy import OWN_NETWORK
-from asyncrl.nets.tensors import choose_device, to_numpy, to_tensor
+from asyncrl.nets.tensors import choose_device, set_up_gpu, to_arrays, to_tensor, to_tensors
+from asyncrl.nets.traces import make_tracer
 
 _FINAL_LR = 0.02  # As a fraction of the initial one.
 _ADDED = "added."  # Begins the stored names of the weights that a subclass added.
@@ -41,19 +45,23 @@ class TorchLearner(metaclass=_FinishesAfterInit):
     weight_keys: ClassVar[tuple[str, ...]] = ("network", "observations")
 
     def __init__(self, spec: AgentSpec) -> None:
-        self.set_threads(spec.threads)
+        torch.set_num_threads(spec.threads)
         self.settings = self.Settings(**spec.learn)
         self.device = choose_device(spec.device)
+        self.engine = choose_engine(spec)
         self.rng = np.random.default_rng(spec.seed)
         self.inputs = Inputs(spec)
         self.data_parallel = DataParallelGroup(spec)
         self.env_steps = 0
         self._budget = spec.budget
+        self._spec = spec
+        if self.device.type == "cuda":
+            set_up_gpu(deterministic=spec.deterministic)
 
     @classmethod
     def for_acting(cls, spec: AgentSpec) -> Self:
         """Build a learner in `eval()` mode, with which a policy runs a subclass's own network."""
-        learner = cls(replace(spec, threads=torch.get_num_threads()))
+        learner = cls(replace(spec, threads=torch.get_num_threads(), engine="torch"))
         learner.built_in_modules().eval()
         learner.added.eval()
         return learner
@@ -72,6 +80,20 @@ class TorchLearner(metaclass=_FinishesAfterInit):
                 if isinstance(member, nn.Module | nn.Parameter) and member not in known:
                     setattr(added, label, member)
         self.added = added.to(self.device)
+        self.tracer = make_tracer(self._spec, self.device, self.engine, [built_in, self.added])
+
+    def start_engine(self) -> str:
+        """Load the kernels, if it has any, and return a description of what it computes with."""
+        if self.engine:
+            load_library(self.engine.target)
+            return str(self.engine)
+        if self.device.type == "cuda":
+            return f"torch on {self.device}, {torch.cuda.get_device_name(self.device)}"
+        return "plain torch"
+
+    def make_optimizer(self, parameters: Iterable[nn.Parameter], eps: float) -> FlatAdam:
+        """Return Adam for `parameters`, which averages gradients with any other learners."""
+        return FlatAdam(parameters, eps, self.data_parallel, self.engine)
 
     def step_size(self) -> float:
         """Return the learning rate at `env_steps`.
@@ -86,22 +108,34 @@ class TorchLearner(metaclass=_FinishesAfterInit):
             lr = [[decay_start, lr], [self._budget, _FINAL_LR * lr]]
         return value_at(lr, self.env_steps)
 
-    def set_threads(self, count: int) -> None:
-        """Set how many CPU threads torch uses, for the whole process."""
-        torch.set_num_threads(count)
+    def run_update(
+        self, update: Callable[..., dict[str, Any]], *arguments: Any, lr: float
+    ) -> dict[str, Any]:
+        """Call `update(*arguments, lr)`, from a trace if it can, and return its metrics."""
+        if self.tracer is None:
+            return update(*arguments, lr) | {"lr": lr}
+        return self.tracer.call(update, *arguments, self.scalar(lr)) | {"lr": lr}
+
+    def scalar(self, number: float) -> Tensor:
+        """Return a number as a tensor on the learner's device, with no transfer."""
+        return torch.scalar_tensor(number, dtype=torch.float32, device=self.device)
 
     def tensor(self, array: Array) -> Tensor:
         """Return `array` as a tensor on the learner's device."""
         return to_tensor(array, self.device)
 
+    def tensors(self, tree: Tree) -> Any:
+        """Return each array in `tree` as a tensor on the learner's device, in one transfer."""
+        return to_tensors(tree, self.device)
+
     def save_modules(self) -> dict[str, Array]:
         """Return a copy of every module's state, by name."""
-        return {name: to_numpy(tensor) for name, tensor in self._tensors().items()}
+        return to_arrays(self._module_state())
 
     @torch.no_grad()
     def load_modules(self, saved: Mapping[str, Array]) -> None:
         """Undo `save_modules`. What a subclass has added since then stays as it was built."""
-        tensors = self._tensors()
+        tensors = self._module_state()
         needed = {name for name in tensors if not name.startswith(_ADDED)}
         for name in sorted(needed | saved.keys()):
             if name not in saved or name not in tensors or saved[name].shape != tensors[name].shape:
@@ -122,7 +156,7 @@ class TorchLearner(metaclass=_FinishesAfterInit):
         own = [name for name in weights if name.startswith(OWN_NETWORK)]
         self.load_modules({name.removeprefix(OWN_NETWORK): weights[name] for name in own})
 
-    def _tensors(self) -> dict[str, Tensor]:
+    def _module_state(self) -> dict[str, Tensor]:
         return self.built_in_modules().state_dict() | self.added.state_dict(prefix=_ADDED)
 
 

@@ -220,8 +220,12 @@ class LearnerSettings(Section):
     place: Literal["main", "process", "guest"] = "main"
     """`main`, `process` or `guest`."""
     threads: int | None = Field(None, ge=1, le=1 << 10)
-    """How many threads torch learns with. Unset, it is the CPUs less `workers`, from 1 to 4; and a
-    learner that is the bottleneck now and then tries up to 4, and keeps the faster count."""
+    """How many threads the learner has. Unset, it is the CPUs less `workers`, from 1 to 4."""
+    engine: Literal["kernels", "torch"] = "kernels"
+    """What runs dense layers, memory and Adam on a CPU: [`kernels`](engine.md) or
+    plain `torch`."""
+    trace: bool = True
+    """Run updates from a [trace](engine.md#traced-updates), where that computes the same."""
 
 
 class FaultSettings(Section):
@@ -312,7 +316,7 @@ class Settings(Section):
     deterministic: bool = False
     """Give the same weights for any number of workers. For PPO, APPO and IMPALA."""
     device: str = Field("cpu", pattern=r"^(cpu|auto|cuda(:\d+)?)$")
-    """The learner's: `cpu`, `cuda`, `cuda:N` or `auto`. CUDA is untested."""
+    """The learner's: `cpu`, `cuda`, `cuda:N` or `auto`. See [GPUs](gpus.md)."""
     listen: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
     """`HOST:PORT` or `[::]:PORT`, for guests to join. A bare port is on loopback, and port 0 is any
     free one."""

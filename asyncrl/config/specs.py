@@ -47,14 +47,6 @@ class RunSpec(Generic[Schema]):
         """Whether envs are kept out of this process. A head may have only evaluation envs."""
         return self.workers > 0 or (not self.settings.envs and self.settings.workers != 0)
 
-    @property
-    def most_threads(self) -> int:
-        """How many threads the learner may try, or 0 if its count is to stay as it is."""
-        settings = self.settings
-        if settings.learner.threads or settings.deterministic:
-            return 0
-        return min(granted_cpus(), _MAX_THREADS)
-
     def agent(self, seed: int) -> AgentTemplate:
         """Return what a policy or a learner is built from, but for the spaces."""
         settings = self.settings
@@ -66,6 +58,10 @@ class RunSpec(Generic[Schema]):
             threads=settings.learner.threads or self._usual_threads(),
             budget=settings.limits.get("steps", settings.limits.get("env_steps")),
             find_algorithm=self.find_algorithm,
+            deterministic=settings.deterministic,
+            trace=settings.learner.trace,
+            is_beside_envs=not self.uses_processes,
+            engine=settings.learner.engine,
         )
 
     def _usual_threads(self) -> int:

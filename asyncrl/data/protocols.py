@@ -40,6 +40,14 @@ class AgentSpec:
     """The env steps after which the run is to stop, if it has `stop.steps`."""
     find_algorithm: Callable[[], Any] | None = None
     """Returns the learner's class, for a policy that needs a part of it. That may import torch."""
+    deterministic: bool = False
+    """Whether the same seed must give the very same run."""
+    trace: bool = True
+    """The setting `learner.trace`."""
+    is_beside_envs: bool = False
+    """Whether envs are stepped in the main process, where they may be using the GPU."""
+    engine: str = "kernels"
+    """The setting `learner.engine`."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,10 @@ class AgentTemplate:
     rank: int = 0
     budget: float | None = None
     find_algorithm: Callable[[], Any] | None = None
+    deterministic: bool = False
+    trace: bool = True
+    is_beside_envs: bool = False
+    engine: str = "kernels"
 
     def spec(self, spaces: Spaces) -> AgentSpec:
         """Complete the spec with an env's spaces, and fill in any `${env:NAME}` in it."""

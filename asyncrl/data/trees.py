@@ -1,6 +1,8 @@
 """A tree is an array, or dicts and tuples of trees. Nested observations and actions are trees."""
 
-from collections.abc import Callable, Iterator
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -58,6 +60,32 @@ def as_array(value: Any) -> Array:
         return np.array(value, object)
     array = np.asarray(value)
     return array.astype(object) if array.dtype.kind == "U" else array
+
+
+def is_on_gpu(value: Any) -> bool:
+    """Say whether `value` is a torch tensor that the host must wait for."""
+    return not getattr(value, "is_cpu", True)
+
+
+def fetch(values: Sequence[Any]) -> list[Any]:
+    """Return `values`, with each tensor that is on a GPU as an array.
+
+    All those of one dtype come in one transfer, so that the host waits only once.
+    """
+    fetched = list(values)
+    groups: dict[Any, list[int]] = defaultdict(list)
+    for index, value in enumerate(values):
+        if is_on_gpu(value):
+            groups[value.device, value.dtype].append(index)
+    for indices in groups.values():
+        joined = sys.modules["torch"].cat([values[index].reshape(-1) for index in indices])
+        flat = as_array(joined.float() if str(joined.dtype) == "torch.bfloat16" else joined)
+        start = 0
+        for index in indices:
+            stop = start + values[index].numel()
+            fetched[index] = flat[start:stop].reshape(values[index].shape)
+            start = stop
+    return fetched
 
 
 def follow(tree: Tree, path: Path) -> Tree:

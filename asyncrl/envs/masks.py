@@ -106,7 +106,12 @@ class WithMask(ProxyWrapper):
         return changed(self.env.reset(*arguments, **keywords), self._after_reset)
 
     def step(self, action: Any) -> Any:
-        return changed(self.env.step(action), self._after_step)
+        result = self.env.step(action)
+        if self._read_mask is None and type(result) is tuple and len(result) == 5:
+            info = result[4]
+            if type(info) is dict and self._key not in info:  # The usual case is spared four calls.
+                return result
+        return changed(result, self._after_step)
 
     def found_mask_key(self) -> str | None:
         """Return the name of the mask that it adds, if it adds one."""

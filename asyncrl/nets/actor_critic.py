@@ -1,6 +1,7 @@
 """A network with a policy head and a value head, which share its encoder and its memory."""
 
 import math
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -9,15 +10,16 @@ from torch import Tensor, nn
 
 from asyncrl.data import AgentSpec
 from asyncrl.data.trees import Array
-from asyncrl.nets.dense import are_plain, dense, dense_from_bfloat16, is_unchanged
+from asyncrl.nets.dense import are_plain, choose_engine, dense
 from asyncrl.nets.encoders import Encoder
 from asyncrl.nets.features import Features
 from asyncrl.nets.heads import ActionHeads
 from asyncrl.nets.images import Images
 from asyncrl.nets.memory import memory_cell
-from asyncrl.nets.observed import Observed, take
+from asyncrl.nets.modules import is_unchanged
+from asyncrl.nets.observed import Observed
 from asyncrl.nets.recurrent import Memory
-from asyncrl.nets.tensors import choose_device, to_numpy
+from asyncrl.nets.tensors import choose_device, to_arrays
 
 
 class ActorCritic(nn.Module):
@@ -44,7 +46,8 @@ class ActorCritic(nn.Module):
         if space is not None:
             self.encoder = Encoder(space, model, spec.seed).check_copies().move_to(device)
         inputs = features.size + (self.encoder.size if self.encoder else 0)
-        self.memory = Memory(cell, inputs, generator) if cell else None
+        self.engine = choose_engine(spec)
+        self.memory = Memory(cell, inputs, generator, self.engine) if cell else None
         sizes = [inputs + (cell.size if cell else 0), *model["hidden"]]
         self.heads = heads
         self.activation = model["activation"]
@@ -63,16 +66,20 @@ class ActorCritic(nn.Module):
             x = torch.cat([x, self.encoder(observed.encoded)], 1)
         if self.memory:
             x = torch.cat([x, self.memory(x, observed.state, observed.is_first)], 1)
-            x = x if observed.chosen is None else take(x, observed.chosen)
-        run = dense_from_bfloat16 if self._has_bfloat16_inputs(observed) else dense
+            x = x if observed.chosen is None else x.index_select(0, observed.chosen)
+        run = partial(
+            dense,
+            activation=self.activation,
+            engine=self.engine,
+            has_rounded_inputs=self._has_bfloat16_inputs(observed),
+        )
         if self.critic is None:
-            hidden = run(x, list(self.actor), self.activation, activate_last=True)
-            outputs, value = self.action(hidden), self.value(hidden)
+            hidden = run(x, list(self.actor), activate_last=True)
+            outputs = self.action(hidden)
+            value = self.value(hidden)
         else:
-            outputs, value = (
-                run(x, [*trunk, head], self.activation, activate_last=False)
-                for trunk, head in ((self.actor, self.action), (self.critic, self.value))
-            )
+            outputs = run(x, [*self.actor, self.action])
+            value = run(x, [*self.critic, self.value])
         parameters = self.heads.parameters(outputs, self.log_std, observed.mask, self.temperature)
         return parameters, value.view(-1)
 
@@ -99,5 +106,6 @@ class ActorCritic(nn.Module):
             tensors |= dict(layer.named_parameters(f"layer{number}"))
         if self.memory:
             tensors |= dict(self.memory.named_parameters("memory"))
-        weights = {name: to_numpy(tensor) for name, tensor in tensors.items()}
-        return weights | (self.encoder.policy_weights() if self.encoder else {})
+        if self.encoder:
+            tensors |= self.encoder.policy_tensors()
+        return to_arrays(tensors)

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from asyncrl.data.trees import Array
+from asyncrl.data.trees import Array, is_on_gpu
 
 Values: TypeAlias = Any
 """A NumPy array while acting, a torch tensor while learning."""
@@ -19,6 +19,22 @@ def library(values: Values) -> Any:
 def like(array: Array, values: Values) -> Values:
     """Return `array` in the library, and on the device, of `values`."""
     return library(values).asarray(array, device=values.device)
+
+
+class Constant:
+    """An array that a formula needs on whichever device it runs. It goes to each only once."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+        self._on_gpus: dict[Any, Values] = {}
+
+    def like(self, values: Values) -> Values:
+        """Return the array in the library, and on the device, of `values`."""
+        if not is_on_gpu(values):
+            return like(self._array, values)
+        if values.device not in self._on_gpus:
+            self._on_gpus[values.device] = like(self._array, values)
+        return self._on_gpus[values.device]
 
 
 def as_float(values: Values) -> Values:

@@ -3,8 +3,6 @@
 So all keep the same normalisers and take the same steps, and only gradients are exchanged.
 """
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor, distributed
@@ -50,7 +48,7 @@ class DataParallelGroup:
         # The weight travels as one more entry, so that one exchange sums both.
         total = torch.cat([gradient, gradient.new_ones(1)]).mul_(self._weight)
         distributed.all_reduce(total)
-        return total[:-1].div_(total[-1].item())
+        return total[:-1] / total[-1]
 
     def gather(self, values: Tensor) -> Tensor:
         """Given a value for each row of the last shard, return one for every row."""
@@ -61,19 +59,10 @@ class DataParallelGroup:
         distributed.all_reduce(whole)
         return whole
 
-    def noise(self, rng: np.random.Generator) -> Any:
-        """Return a generator that gives this shard the noise which a lone learner would draw."""
-        return rng if self.size == 1 else _ShardedNoise(rng, self._total_rows, self._shard)
+    def noise(self, rng: np.random.Generator, rows: int, width: int) -> Array:
+        """Return standard normal noise for the last shard, which has `rows`.
 
-
-class _ShardedNoise:
-    """A generator that draws for all rows and returns one shard, so learners stay in step."""
-
-    def __init__(self, rng: np.random.Generator, total_rows: int, shard: slice) -> None:
-        self._rng = rng
-        self._total_rows = total_rows
-        self._shard = shard
-
-    def standard_normal(self, shape: tuple[int, ...], dtype: Any = np.float64) -> Array:
-        noise = self._rng.standard_normal((self._total_rows, *shape[1:]), dtype)
-        return np.asarray(noise)[self._shard]
+        It is drawn for all rows, as a lone learner would, so that the learners stay in step.
+        """
+        count = rows if self.size == 1 else self._total_rows
+        return rng.standard_normal((count, width), np.float32)[self._shard]

@@ -13,7 +13,16 @@ from gymnasium import spaces
 
 from asyncrl.data.spaces import LeafSpace
 from asyncrl.data.trees import Array
-from asyncrl.nets.arrays import Values, as_float, library, like, log_softmax, pick, softplus
+from asyncrl.nets.arrays import (
+    Constant,
+    Values,
+    as_float,
+    library,
+    like,
+    log_softmax,
+    pick,
+    softplus,
+)
 
 FORBIDDEN = -1e9  # Finite, so that 0 * log 0 is 0 and a mask of all zeros allows everything.
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
@@ -73,9 +82,11 @@ class MultiCategorical:
         self.logit_size = self.mask_size = int(sizes.sum())
         # Categoricals of unequal sizes are padded to the largest, to be handled in one operation.
         options = np.arange(sizes.max())
-        self._real = options < sizes[:, None]
-        self._padded = not self._real.all()
-        self._index = np.where(self._real, (sizes.cumsum() - sizes)[:, None] + options, 0)
+        real = options < sizes[:, None]
+        self._shape = real.shape
+        self._padded = not real.all()
+        self._real = Constant(real)
+        self._index = Constant(np.where(real, (sizes.cumsum() - sizes)[:, None] + options, 0))
 
     def parameters(self, logits: Values, mask: Values = None, temperature: float = 1.0) -> Values:
         """Return the log probability of each option, [N, width, options]."""
@@ -84,8 +95,9 @@ class MultiCategorical:
         if mask is not None:
             logits = xp.where(mask, logits, FORBIDDEN)
         if self._padded:
-            logits = xp.where(like(self._real, logits), logits[:, self._index], 2 * FORBIDDEN)
-        return log_softmax(logits.reshape(logits.shape[0], *self._real.shape))
+            padded = logits[:, self._index.like(logits)]
+            logits = xp.where(self._real.like(logits), padded, 2 * FORBIDDEN)
+        return log_softmax(logits.reshape(logits.shape[0], *self._shape))
 
     def sample(self, parameters: Values, rng: np.random.Generator) -> Values:
         """Draw by the Gumbel-max trick."""
@@ -187,8 +199,12 @@ class Gaussian:
         return mean, log_std if temperature == 1 else log_std + math.log(temperature)
 
     def sample(self, parameters: Any, rng: np.random.Generator) -> Values:
+        mean, _ = parameters
+        return self.rsample(parameters, like(rng.standard_normal(mean.shape, np.float32), mean))
+
+    def rsample(self, parameters: Any, noise: Values) -> Values:
+        """Return the sample that standard normal `noise`, [N, width], stands for."""
         mean, log_std = parameters
-        noise = like(rng.standard_normal(mean.shape, np.float32), mean)
         return mean + library(mean).exp(log_std) * noise
 
     def mode(self, parameters: Any) -> Values:
@@ -216,13 +232,13 @@ class Gaussian:
 class SquashedGaussian(Gaussian):
     """A Gaussian passed through tanh into a bounded Box. Its mode is the squashed mean."""
 
-    # For Gauss-Hermite quadrature.
-    _NODES, _WEIGHTS = (x.astype(np.float32) for x in np.polynomial.hermite_e.hermegauss(32))
-
     def __init__(self, space: LeafSpace, max_bound: float | None = None) -> None:
         super().__init__(space, max_bound)
         if not self._bounded.all():
             raise ValueError("it is not bounded")
+        nodes, weights = (x.astype(np.float32) for x in np.polynomial.hermite_e.hermegauss(32))
+        self._nodes = Constant(nodes)  # For Gauss-Hermite quadrature.
+        self._weights = Constant(weights / weights.sum())
 
     def log_prob(self, parameters: Any, sample: Values) -> Values:
         return super().log_prob(parameters, sample) - _log_tanh_slope(sample).sum(-1)
@@ -230,8 +246,8 @@ class SquashedGaussian(Gaussian):
     def entropy(self, parameters: Any) -> Values:
         """Return the entropy. With no closed form, the squashing's term is found by quadrature."""
         mean, log_std = (part[..., None] for part in parameters)
-        points = mean + library(mean).exp(log_std) * like(self._NODES, mean)
-        weights = like(self._WEIGHTS / self._WEIGHTS.sum(), mean)
+        points = mean + library(mean).exp(log_std) * self._nodes.like(mean)
+        weights = self._weights.like(mean)
         return super().entropy(parameters) + (_log_tanh_slope(points) * weights).sum((1, 2))
 
     def to_action(self, sample: Array) -> Array:

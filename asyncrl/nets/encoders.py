@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from asyncrl.data.spaces import Opaque, Space, leaves
-from asyncrl.data.trees import Array, Tree, tree_leaves, tree_map
+from asyncrl.data.trees import Array, Tree, tree_leaves
 from asyncrl.envs.validation import example
 from asyncrl.errors import UsageError
-from asyncrl.nets.dense import is_unchanged
 from asyncrl.nets.images import Images
-from asyncrl.nets.tensors import to_numpy, to_tensor
+from asyncrl.nets.modules import is_unchanged
+from asyncrl.nets.tensors import to_numpy, to_tensors
 
 PREFIX = "encoder."
 
@@ -22,7 +22,7 @@ PREFIX = "encoder."
 class Encoder(nn.Module):
     """Runs the built-in CNNs or the user's encoder on the observation's entries that need it.
 
-    It takes NumPy entries of `space`, [N, ...], and gives [N, size]. Bytes stay so until here.
+    It takes entries of `space`, [N, ...], as tensors or arrays, and gives [N, size].
 
     A user's encoder is in `train()` mode while gradients are taken, and otherwise in `eval()`.
     """
@@ -38,6 +38,7 @@ class Encoder(nn.Module):
             # A part that its author put in `eval()` mode, such as a frozen backbone, stays so.
             trains = has_own and model["encoder_training"]
             self._training_parts = [m for m in self.module.modules() if trains and m.training]
+            self._rnns = [m for m in self.module.modules() if isinstance(m, nn.RNNBase)]
             self._random_state = torch.get_rng_state()
             self.eval()
             self.size = self._measure(space)
@@ -45,15 +46,11 @@ class Encoder(nn.Module):
 
     def forward(self, observation: Tree) -> Any:
         """Return the features, [N, size], of the entries that the encoder reads."""
-
-        def move(values: Array) -> Any:
-            return values if values.dtype == object else to_tensor(values, self.device)
-
         count = len(next(tree_leaves(observation))[1])
         # BatchNorm can't take statistics of one row.
         is_training = self._training_parts and torch.is_grad_enabled() and count > 1
-        with self._training() if is_training else nullcontext():
-            features = self.module(tree_map(move, observation))
+        with self._training() if is_training else nullcontext(), self._differentiable_rnns():
+            features = self.module(to_tensors(observation, self.device))
         return features.float() if isinstance(features, Tensor) else features
 
     def check_copies(self) -> "Encoder":
@@ -78,12 +75,12 @@ class Encoder(nn.Module):
         self.device = device
         return self.to(device)
 
-    def policy_weights(self) -> dict[str, Array]:
-        """Return a copy of the weights, by the names that `set_weights` reads."""
-        return {name: to_numpy(t) for name, t in self.state_dict(prefix=PREFIX).items()}
+    def policy_tensors(self) -> dict[str, Tensor]:
+        """Return the weights, by the names that `set_weights` reads."""
+        return self.state_dict(prefix=PREFIX)
 
     def set_weights(self, weights: Mapping[str, Array]) -> None:
-        """Take up those that `policy_weights` returned, from among any others."""
+        """Take up those that `policy_tensors` named, from among any others."""
         self.load_state_dict({n: torch.tensor(weights[PREFIX + n]) for n in self.state_dict()})
 
     @torch.no_grad()
@@ -94,8 +91,11 @@ class Encoder(nn.Module):
     @contextmanager
     def _training(self) -> Iterator[None]:
         """Switch to `train()` mode. Dropout draws from the encoder's own, seeded generator."""
-        with torch.random.fork_rng([]):
+        gpus = [self.device.index] if self.device.type == "cuda" else []
+        with torch.random.fork_rng(gpus):
             torch.set_rng_state(self._random_state)
+            for gpu in gpus:
+                torch.cuda.default_generators[gpu].manual_seed(int(torch.randint(1 << 62, ())))
             for part in self._training_parts:
                 part.training = True
             try:
@@ -103,6 +103,24 @@ class Encoder(nn.Module):
             finally:
                 self.eval()
                 self._random_state = torch.get_rng_state()
+
+    @contextmanager
+    def _differentiable_rnns(self) -> Iterator[None]:
+        """Run an RNN that is in `eval()` mode in `train()` mode, without dropout.
+
+        That computes the same, and cuDNN has a backward pass only for `train()` mode.
+        """
+        needs_gradient = torch.is_grad_enabled()
+        dropouts = {rnn: rnn.dropout for rnn in self._rnns if needs_gradient and not rnn.training}
+        for rnn in dropouts:
+            rnn.training = True
+            rnn.dropout = 0.0
+        try:
+            yield
+        finally:
+            for rnn, dropout in dropouts.items():
+                rnn.training = False
+                rnn.dropout = dropout
 
     def _measure(self, space: Space) -> int:
         """Return how many features the module gives, by trying it on an example if possible."""

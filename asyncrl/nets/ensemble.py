@@ -1,23 +1,29 @@
 """Dense networks for learning from replay: several of one shape as one, and their targets."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from asyncrl.data.trees import Array
+from asyncrl.engine.dense import find_stack
+from asyncrl.engine.runner import Engine
 from asyncrl.errors import UsageError
-from asyncrl.nets.dense import TORCH_ACTIVATIONS
-from asyncrl.nets.optimizer import flatten
-from asyncrl.nets.stack import Stack
-from asyncrl.nets.tensors import to_numpy
+from asyncrl.nets.layers import dense_layers
+from asyncrl.nets.normalization import Normalization
+from asyncrl.nets.optimizer import Scalar
+from asyncrl.nets.tensors import to_arrays, to_numpy
 
 
 class Ensemble(nn.Module):
-    """`count` independent dense networks of one shape, run as one batched product a layer."""
+    """`count` independent dense networks of one shape, which read the same inputs.
+
+    With `normalization`, each hidden layer is normalised before its activation.
+    """
 
     def __init__(
         self,
@@ -25,10 +31,13 @@ class Ensemble(nn.Module):
         outputs: int,
         model: Mapping[str, Any],
         generator: torch.Generator,
+        engine: Engine | None,
         count: int = 1,
+        normalization: Literal["batch", "layer"] | None = None,
     ) -> None:
         super().__init__()
         self._activation = model["activation"]
+        self._engine = engine
         self._layers: list[list[nn.Parameter]] = []
         for number, (fan_in, fan_out) in enumerate(pairwise([inputs, *model["hidden"], outputs])):
             layer = []
@@ -37,51 +46,87 @@ class Ensemble(nn.Module):
                 layer.append(nn.Parameter(values * fan_in**-0.5))
                 self.register_parameter(f"{name}{number}", layer[-1])
             self._layers.append(layer)
+        self.normalizations = None
+        if normalization:
+            self.normalizations = nn.ModuleList(
+                Normalization(normalization, count, size, self._activation, engine)
+                for size in model["hidden"]
+            )
 
     def forward(self, x: Tensor) -> Tensor:
         """Map [N, inputs] to [count, N, outputs]."""
-        activation = TORCH_ACTIVATIONS[self._activation]
-        first_weight, _ = self._layers[0]
-        x = x.expand(len(first_weight), -1, -1)
-        for number, (weight, bias) in enumerate(self._layers):
-            x = torch.baddbmm(bias, activation(x) if number else x, weight)
-        return x
+        if self.normalizations is None:
+            return self._dense(x, [parameter for layer in self._layers for parameter in layer])
+        for number, normalization in enumerate(self.normalizations):
+            layer = self._layers[number]
+            x = normalization(self._dense(x, layer, has_rounded_inputs=number > 0, is_hidden=True))
+        return self._dense(x, self._layers[-1])
 
-    def stack(self) -> Stack:
-        """Return the same networks as a NumPy `Stack`, which shares their memory."""
-        return Stack(self._layers, self._activation, transposed=True)
+    def _dense(self, x: Tensor, parameters: Sequence[Tensor], **options: bool) -> Tensor:
+        engine = self._engine
+        stack = engine and find_stack(engine, x, parameters, self._activation, **options)
+        return stack(x, parameters, self._plain) if stack else self._plain(x, parameters)
+
+    def _plain(self, x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+        layers = list(zip(parameters[::2], parameters[1::2], strict=True))
+        batched = x.expand(len(parameters[0]), -1, -1)
+        result: Tensor = dense_layers(batched, layers, self._activation)
+        return result
 
     def policy_weights(self) -> dict[str, Array]:
         """Return a copy of the first network, as `NumPyPolicy` takes it."""
-        weights = {}
+        tensors = {}
         for number, (weight, bias) in enumerate(self._layers):
-            weights[f"layer{number}.weight"] = to_numpy(weight[0]).T
-            weights[f"layer{number}.bias"] = to_numpy(bias[0, 0])
-        return weights
+            tensors[f"layer{number}.weight"] = weight[0]
+            tensors[f"layer{number}.bias"] = bias[0, 0]
+        return {name: array.T for name, array in to_arrays(tensors).items()}
 
 
 class Target:
     """A target network: a copy that trails the online one, to steady what it is trained to."""
 
     def __init__(self, network: nn.Module) -> None:
-        self._online_parameters = list(network.parameters())
-        self._online_buffers = list(network.buffers())
         if any("forward" in vars(part) for part in network.modules()):
             raise UsageError(
                 "a network that has a target can't have its forward replaced on the object, since "
                 "the target's copy would still call the original. Replace it with a module."
             )
         self.network: Any = copy.deepcopy(network).requires_grad_(False).eval()
-        self.values = flatten(list(self.network.parameters()))
-        """All the copy's parameters, as one vector that shares their memory."""
+        self._parameters = list(zip(self.network.parameters(), network.parameters(), strict=True))
+        self._buffers = list(zip(self.network.buffers(), network.buffers(), strict=True))
 
     def __call__(self, x: Any) -> Tensor:
         result: Tensor = self.network(x)
         return result
 
     @torch.no_grad()
-    def polyak_update(self, tau: float = 1.0) -> None:
+    def polyak_update(self, tau: Scalar = 1.0) -> None:
         """Move the parameters `tau` of the way to the online network's, and copy its buffers."""
-        self.values.lerp_(nn.utils.parameters_to_vector(self._online_parameters), tau)
-        for buffer, online in zip(self.network.buffers(), self._online_buffers, strict=True):
-            buffer.copy_(online)
+        for parameter, online in self._parameters:
+            parameter.lerp_(online, tau)
+        for buffer, online_buffer in self._buffers:
+            buffer.copy_(online_buffer)
+
+    def save(self) -> Array:
+        """Return the parameters, as one vector."""
+        return to_numpy(torch.cat([parameter.reshape(-1) for parameter, _ in self._parameters]))
+
+    def load(self, values: Array) -> None:
+        """Restore what `save` returned."""
+        parameters = [parameter for parameter, _ in self._parameters]
+        parts = torch.tensor(values).split([parameter.numel() for parameter in parameters])
+        for parameter, part in zip(parameters, parts, strict=True):
+            parameter.copy_(part.view(parameter.shape))
+
+
+@contextmanager
+def frozen(network: nn.Module) -> Iterator[None]:
+    """Let gradients pass through what `network` computes here, without working out its own."""
+    trainable = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    for parameter in trainable:
+        parameter.requires_grad = False
+    try:
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad = True

@@ -2,19 +2,19 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from asyncrl.data.spaces import NUMERIC, Spaces, assemble, leaves
 from asyncrl.data.trees import Path, path_name
 from asyncrl.errors import UsageError
-from asyncrl.nets.dense import TORCH_ACTIVATIONS
 from asyncrl.nets.distributions import Gaussian, SquashedGaussian
 from asyncrl.nets.features import CLIP, MEAN, SCALE
 from asyncrl.nets.heads import ActionHeads
+from asyncrl.nets.layers import Layers
 from asyncrl.nets.memory import memory_cell
 from asyncrl.nets.policy import DensePolicy
+from asyncrl.nets.tensors import torch_type
 from asyncrl.nets.value_policies import GreedyPolicy, NoisyPolicy
 
 Known = DensePolicy | GreedyPolicy | NoisyPolicy
@@ -55,21 +55,14 @@ class PolicyGraph(nn.Module):
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Return each head's greedy action, and then the next memory if there is one."""
         entries = dict(zip(self.paths, inputs, strict=False))
-        x, weights, states = self._features(entries), self._weights, []
-        if self._cell:
-            projected = x @ weights["memory.input"] + weights["memory.bias"]
-            states.append(self._cell(projected, inputs[-1], weights["memory.recurrent"]))
-            x = torch.cat([x, states[0][:, : self._cell.size]], 1)
-        activation = TORCH_ACTIVATIONS[self._policy.model["activation"]]
-        for n in range(len(self._policy.model["hidden"]) + 1):
-            x = (activation(x) if n else x) @ weights[f"layer{n}.weight"].T + weights[
-                f"layer{n}.bias"
-            ]
-        return *self._actions(x, entries), *states
+        layers = Layers(self._policy.model, self._weights)
+        outputs, state = layers(self._features(entries), inputs[-1] if self._cell else ())
+        actions = self._actions(outputs, entries)
+        return (*actions, state) if self._cell else tuple(actions)
 
     def _features(self, entries: dict[Path, Tensor]) -> Tensor:
         features, weights, parts = self._policy.features, self._weights, []
-        dtype = _torch_type(features.dtype)
+        dtype = torch_type(features.dtype)
         for path, one_hot in features.flat:
             values = _rows(entries[path])
             if one_hot is not None:
@@ -110,12 +103,8 @@ def _to_action(head: Any, sample: Tensor) -> Tensor:
         action = action if head.space.low.dtype.kind == "f" else action.round()
     else:
         action = sample.long() + torch.tensor(head.start)
-    return action.to(_torch_type(head.space.dtype)).reshape(-1, *head.space.shape)
+    return action.to(torch_type(head.space.dtype)).reshape(-1, *head.space.shape)
 
 
 def _rows(values: Tensor) -> Tensor:
     return values.flatten(1) if values.ndim > 1 else values[:, None]
-
-
-def _torch_type(dtype: Any) -> torch.dtype:
-    return torch.from_numpy(np.zeros(0, dtype)).dtype

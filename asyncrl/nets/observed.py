@@ -1,47 +1,66 @@
-"""Rows of observations, in the form that an `ActorCritic` takes."""
+"""Rows of observations, in the form that a network takes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from asyncrl.data.trees import Array, Tree, tree_get
-from asyncrl.nets.tensors import to_tensor
+from asyncrl.data.trees import Array, Tree, tree_map
+from asyncrl.nets.tensors import to_tensors
+
+# Torch can hold these, but can't select rows of them.
+_AS_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 @dataclass(frozen=True)
 class Observed:
-    """N rows of observations, as a network takes them.
+    """N rows of observations on a device, as a network takes them.
 
     With memory, they are whole unrolls, [T, B] flattened, and outputs are wanted for those
     `chosen`.
     """
 
     features: Tensor  # [N, size]
-    encoded: Tree  # [N, ...], in NumPy: what the encoder reads.
-    mask: Tensor | None  # For the chosen rows only.
+    encoded: Tree  # [N, ...]: what the encoder reads. Only entries of objects are in NumPy.
+    mask: Tensor | None = None  # For the chosen rows only.
     state: Tensor | None = None  # [B, size]
-    is_first: Tensor | None = None  # [T, B]
-    chosen: Array | None = None
+    is_first: Tensor | None = None  # [T, B]. It can decide shapes, so it stays on the CPU.
+    chosen: Tensor | None = None
 
-    def __getitem__(self, rows: Array) -> "Observed":
-        """Return what the network needs in order to give its outputs for `rows`, in that order."""
-        mask = None if self.mask is None else take(self.mask, rows)
+    def select(self, rows: Array) -> tuple["Observed", Tensor]:
+        """Return what the network needs in order to give its outputs for `rows`, in that order.
+
+        Also return `rows` on the device. Select only from whole unrolls, not from a selection.
+        """
+        device = self.features.device
         if self.state is None or self.is_first is None:
-            return Observed(take(self.features, rows), tree_get(self.encoded, rows), mask)
+            index = to_tensors(rows, device)
+            return Observed(*self._inputs_of(rows, index), self._mask_of(index)), index
         width = len(self.state)
-        times, streams = np.divmod(rows if self.chosen is None else self.chosen[rows], width)
+        times, streams = np.divmod(rows, width)
         kept, places = np.unique(streams, return_inverse=True)
         length = times.max() + 1
         needed = (np.arange(length)[:, None] * width + kept).ravel()
-        return replace(
-            Observed(take(self.features, needed), tree_get(self.encoded, needed), mask),
-            state=take(self.state, kept),
-            is_first=self.is_first[:length, kept],
-            chosen=times * len(kept) + places,
+        indices = to_tensors((rows, needed, kept, times * len(kept) + places), device)
+        index, needed_index, kept_index, chosen = indices
+        selection = Observed(
+            *self._inputs_of(needed, needed_index),
+            mask=self._mask_of(index),
+            state=self.state.index_select(0, kept_index),
+            is_first=torch.from_numpy(self.is_first.numpy()[:length].take(kept, 1)),
+            chosen=chosen,
         )
+        return selection, index
 
+    def _inputs_of(self, rows: Array, index: Tensor) -> tuple[Tensor, Tree]:
+        def take(values: Tensor | Array) -> Tensor | Array:
+            if not isinstance(values, Tensor):
+                return np.asarray(values[rows])
+            signed = values.view(_AS_SIGNED.get(values.dtype, values.dtype))
+            return signed.index_select(0, index).view(values.dtype)
 
-def take(values: Tensor, rows: Array) -> Tensor:
-    """Return `values[rows]`, by a way that is faster."""
-    return values.index_select(0, to_tensor(rows, values.device))
+        return self.features.index_select(0, index), tree_map(take, self.encoded)
+
+    def _mask_of(self, index: Tensor) -> Tensor | None:
+        return None if self.mask is None else self.mask.index_select(0, index)

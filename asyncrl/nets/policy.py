@@ -1,8 +1,7 @@
-"""Act in NumPy, so that a worker needs no torch unless it has an encoder or a user's network."""
+"""The built-in policies. They need no torch, but for an encoder, a user's network or a GPU."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from itertools import count, takewhile
 from typing import Any
 
 import numpy as np
@@ -12,47 +11,23 @@ from asyncrl.data.trees import Array, Tree
 from asyncrl.errors import UsageError
 from asyncrl.nets.features import Features
 from asyncrl.nets.heads import ActionHeads
+from asyncrl.nets.layers import Layers
 from asyncrl.nets.memory import memory_cell
 
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "tanh": lambda x: np.tanh(x, out=x),
-    "relu": lambda x: np.maximum(x, np.zeros(x.shape[-1], x.dtype), out=x),  # A scalar is slower.
-    "elu": lambda x: np.maximum(x, np.expm1(np.minimum(x, 0)), out=x),
-}
-"""Each works in place."""
 OWN_NETWORK = "own/"
 """Begins the names of weights that only the learner's own modules can run."""
 
 
-class Layers:
-    """A network's memory and dense layers, with one set of weights."""
-
-    def __init__(self, model: Mapping[str, Any], weights: Mapping[str, Array]) -> None:
-        self._activation = ACTIVATIONS[model["activation"]]
-        self._cell, self._weights = memory_cell(model), weights
-        numbers = takewhile(lambda number: f"layer{number}.weight" in weights, count())
-        self._dense = [
-            (weights[f"layer{n}.weight"].T.copy(), weights[f"layer{n}.bias"]) for n in numbers
-        ]
-
-    def __call__(self, x: Array, state: Tree = ()) -> tuple[Array, Tree]:
-        """Return the outputs, and the next state of the memory."""
-        if cell := self._cell:
-            projected = x @ self._weights["memory.input"] + self._weights["memory.bias"]
-            state = cell(projected, state, self._weights["memory.recurrent"])
-            x = np.concatenate([x, state[:, : cell.size]], 1)
-        for number, (weight, bias) in enumerate(self._dense):
-            x = (self._activation(x) if number else x) @ weight
-            x += bias
-        return x, state
+# Multiplications in a call, from which dense layers alone are worth the trip to a GPU.
+_WORTH_A_GPU = 1 << 23
 
 
 class NumPyPolicy:
     """The base of the built-in policies, which run their dense layers in NumPy.
 
-    A subclass supplies `act`, which passes `inputs` through `layers`. If a subclass of the learner
-    has changed the network that acts, `learner` is a copy of that subclass, and runs its modules in
-    their place.
+    A subclass supplies `act`, from what `run_network` gives. Where `spec.device` is a GPU, that is
+    used if there is an encoder, or the batch is large. If a subclass of the learner has changed the
+    network that acts, `learner` is a copy of that subclass, and runs its modules in their place.
     """
 
     acts_in_workers = True
@@ -65,6 +40,8 @@ class NumPyPolicy:
         self.features = Features(spec.observation_space, spec.model)
         self.learner: Any = None
         self._spec = spec
+        self._gpu_layers: Any = None
+        self._may_use_gpu = spec.device != "cpu"
         self.encoder = None
         if (space := self.features.encoded_space) is not None:
             from asyncrl.nets.encoders import Encoder
@@ -72,6 +49,7 @@ class NumPyPolicy:
 
             device = choose_device(spec.device)
             self.encoder = Encoder(space, spec.model, spec.seed).move_to(device)
+            self._open_gpu()
 
     def initial_state(self, count: int) -> Tree:
         """Return the memory of `count` streams at the start of an episode; `()` for none."""
@@ -86,7 +64,11 @@ class NumPyPolicy:
             self.learner = self.learner or self._copy_learner()
             self.learner.set_own_weights(weights)
             return
+        if self._gpu_layers:
+            self._gpu_layers.set_weights(self.weights)
+            return
         self.layers = Layers(self.model, self.weights)
+        self._weight_count = sum(array.size for array in weights.values())
         if self.encoder:
             self.encoder.set_weights(weights)
 
@@ -95,16 +77,35 @@ class NumPyPolicy:
         flat = self.features.standardized(rows.observation, len(rows.streams), self.weights)
         return flat, self.features.encoded(rows.observation, self.weights)
 
-    def inputs(self, rows: Rows) -> Array:
-        """Return what the dense layers read: the flat features, and then the encoder's."""
-        flat, encoded = self.observe(rows)
-        return np.concatenate([flat, self.encoder.infer(encoded)], 1) if self.encoder else flat
+    def run_network(self, rows: Rows, state: Tree = ()) -> tuple[Array, Tree]:
+        """Return the built-in network's outputs, and the next state of its memory."""
+        x, encoded = self.observe(rows)
+        if self._may_use_gpu and len(x) * self._weight_count >= _WORTH_A_GPU:
+            self._open_gpu()
+            self.set_weights(self.weights)
+        layers = self._gpu_layers
+        if layers:
+            outputs, state = layers(x, encoded, state)
+            return outputs, state
+        if self.encoder:
+            x = np.concatenate([x, self.encoder.infer(encoded)], 1)
+        return self.layers(x, state)
 
     def outputs(self, rows: Rows) -> Array:
         """Run a network that has no memory."""
         if self.learner:
             return np.asarray(self.learner.act_in_torch(*self.observe(rows)))
-        return self.layers(self.inputs(rows))[0]
+        return self.run_network(rows)[0]
+
+    def _open_gpu(self) -> None:
+        """Act on the GPU from now on, if `spec.device` comes to one."""
+        from asyncrl.nets.gpu_layers import GpuLayers
+        from asyncrl.nets.tensors import choose_device
+
+        self._may_use_gpu = False
+        device = choose_device(self._spec.device)
+        if device.type == "cuda":
+            self._gpu_layers = GpuLayers(self._spec, device, self.encoder)
 
     def _copy_learner(self) -> Any:
         if self._spec.find_algorithm is None:
@@ -150,5 +151,5 @@ class DensePolicy(NumPyPolicy):
             mask = self.heads.mask(rows.observation, len(rows.streams))
             parameters, state = self.learner.act_in_torch(*self.observe(rows), mask, state)
             return parameters, state
-        outputs, state = self.layers(self.inputs(rows), state)
+        outputs, state = self.run_network(rows, state)
         return self.parameters(rows, outputs), state

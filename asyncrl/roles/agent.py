@@ -1,12 +1,12 @@
 """The learner's calls into an algorithm, with checks on what the user's code returns."""
 
 import copy
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from time import monotonic
 from typing import Any, Protocol
 
 import anyio
@@ -19,16 +19,16 @@ from asyncrl.data import AgentSpec, Learner
 from asyncrl.data.protocols import AgentTemplate
 from asyncrl.data.samples import PRIORITIES
 from asyncrl.data.spaces import Spaces
-from asyncrl.data.trees import Array, as_array
+from asyncrl.data.trees import Array, as_array, fetch, is_on_gpu
 from asyncrl.errors import UsageError
 from asyncrl.replay.source import AnyBatch
 from asyncrl.roles.messages import Begin, Learned, Snapshot
-from asyncrl.roles.threads import ThreadTuner
 from asyncrl.roles.warm_start import WarmStart
 from asyncrl.roles.weights import WeightAverage
 from asyncrl.stats.faults import Fault
 from asyncrl.wire import WireError, decode, encode
 
+_log = logging.getLogger("asyncrl")
 _DECLARE = (
     "Settings and policy are read from algo itself, before it is called, so in place of a "
     "function give functools.partial(TheClass, ...), or copy those attributes to the function."
@@ -59,9 +59,19 @@ class LearnerSpec:
     """Seconds between calls of the algorithm's `report`."""
     warm_start: WarmStart | None = None
     weight_averaging: float = 0.0
-    most_threads: int = 0
-    """How many a learner that has `set_threads` may be given, if that proves faster."""
     followers: Followers | None = None
+
+
+@dataclass
+class LearningResults:
+    """What came of some gradient steps."""
+
+    updates: int = 0
+    skipped_updates: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+    """Means over the steps that were not skipped."""
+    priorities: list[tuple[Array, Array]] = field(default_factory=list)
+    """Pairs of replay's keys and their new priorities, oldest first."""
 
 
 class Agent:
@@ -72,64 +82,59 @@ class Agent:
         self._learner = _build_for(spec, Spaces.restore(begin.spaces))
         self._restore(begin, spec.warm_start)
         self.has_report = hasattr(self._learner, "report")
+        if hasattr(self._learner, "start_engine"):
+            description = self._learner.start_engine()
+            if spec.agent.rank == 0:
+                _log.info("engine: %s", description)
 
         self._followers = spec.followers
         if self._followers:
             self._followers.send(Begin(begin.spaces, self._plain_state(), {}))
-        self._tuner = None
-        is_on_cpu = str(getattr(self._learner, "device", "cpu")) == "cpu"
-        has_choice = spec.most_threads > spec.agent.threads
-        if is_on_cpu and has_choice and hasattr(self._learner, "set_threads"):
-            self._tuner = ThreadTuner(
-                spec.agent.threads, spec.most_threads, self._learner.set_threads
-            )
 
         self._average = WeightAverage(spec.weight_averaging)
         self._weights: dict[str, Array] | None = None  # Unless it has learned since they were read.
         self._has_checked_state = False
         self._run_updates = begin.counts.get("updates", 0)
-        # Since `take_results` was last called.
-        self._updates = 0
-        self._skipped = 0
-        self._metrics: dict[str, list[Any]] = defaultdict(list)
+        # The metrics of each gradient step since `take_results`, with its batch's keys in replay.
+        self._steps: list[tuple[dict[str, Any], Array | None]] = []
 
-    def learn(self, batch: AnyBatch) -> Array | None:
-        """Train on `batch`, and return its samples' priorities if the learner gave any."""
+    def learn(self, batch: AnyBatch, keys: Array | None = None) -> None:
+        """Train on `batch`. `keys` are replay's names for its samples, if they take priorities.
+
+        No metric is read here, so a GPU is not waited for until `take_results`.
+        """
         if self._followers:
             self._followers.send(batch)
-        began = monotonic()
-        updates_before = self._updates
         self._weights = None
         steps = self._learner.learn(batch)
         if steps is None or isinstance(steps, Mapping):
             raise UsageError("learn must yield its metrics after each gradient step, not return.")
-        priorities = None
         for metrics in steps:
             anyio.from_thread.check_cancelled()
-            if not math.isfinite(metrics.get("loss", 0.0)):
-                self._skipped += 1
-                continue
-            self._updates += 1
-            self._run_updates += 1
-            for name, value in metrics.items():
-                if name == PRIORITIES:
-                    priorities = np.array(as_array(value), np.float64)
-                else:
-                    self._metrics[name].append(value)
+            self._steps.append(({name: _copy(x) for name, x in metrics.items()}, keys))
         if self._followers:
             self._followers.end_batch()
-        if self._tuner:
-            self._tuner.note(self._updates - updates_before, monotonic() - began)
-        return priorities
 
-    def take_results(self) -> tuple[dict[str, int], dict[str, float]]:
-        """Return the counts of updates since the last call, and the means of their metrics."""
-        counts = {"updates": self._updates, "skipped_updates": self._skipped}
-        means = {name: _mean(name, values) for name, values in self._metrics.items()}
-        self._metrics.clear()
-        self._updates = 0
-        self._skipped = 0
-        return counts, means
+    def take_results(self) -> LearningResults:
+        """Return what has come of the gradient steps since the last call."""
+        steps, self._steps = self._steps, []
+        fetched = iter(fetch([value for metrics, _ in steps for value in metrics.values()]))
+        results = LearningResults()
+        series: dict[str, list[Any]] = defaultdict(list)
+        for names, keys in steps:
+            metrics = {name: next(fetched) for name in names}
+            if not math.isfinite(_number("loss", metrics.get("loss", 0.0))):
+                results.skipped_updates += 1
+                continue
+            results.updates += 1
+            priorities = metrics.pop(PRIORITIES, None)
+            if priorities is not None and keys is not None:
+                results.priorities.append((keys, _check_priorities(priorities, keys)))
+            for name, value in metrics.items():
+                series[name].append(value)
+        results.metrics = {name: _mean(name, values) for name, values in series.items()}
+        self._run_updates += results.updates
+        return results
 
     def weights(self) -> dict[str, Array]:
         """Return the newest weights, to act with. They also join the average that is saved.
@@ -220,6 +225,25 @@ def _build(algorithm: Callable[[AgentSpec], Learner], spec: AgentSpec) -> Learne
     return learner
 
 
+def _copy(metric: Any) -> Any:
+    """Return a metric as it is now, since the learner may use its memory again."""
+    if is_on_gpu(metric):
+        return metric.detach().clone()
+    if not hasattr(metric, "shape"):
+        return copy.copy(metric)
+    return np.array(as_array(metric)) if metric.shape else metric.item()
+
+
+def _check_priorities(priorities: Any, keys: Array) -> Array:
+    array = np.asarray(priorities, np.float64)
+    if array.shape != keys.shape:
+        raise UsageError(
+            f"learn yielded {PRIORITIES} of shape {array.shape}. "
+            f"Give one for each sample: {keys.shape}."
+        )
+    return array
+
+
 def _check_weights(weights: Mapping[str, Array]) -> None:
     for name, array in weights.items():
         if array.dtype.kind not in "biufc":
@@ -242,8 +266,12 @@ def _encode_state(state: Any) -> bytes:
 
 
 def _mean(name: str, values: list[Any]) -> float:
+    return sum(_number(name, value) for value in values) / len(values)
+
+
+def _number(name: str, value: Any) -> float:
     try:
-        return sum(map(float, values)) / len(values)
+        return float(value.item() if isinstance(value, np.ndarray) else value)
     except (TypeError, ValueError):
         raise UsageError(
             f"the agent's metric '{name}' is not one number. Return arrays from report instead."

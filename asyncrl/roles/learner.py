@@ -18,9 +18,7 @@ import anyio
 
 from asyncrl.actors import Actor
 from asyncrl.concurrency import Bell, OwnThread, open_tasks
-from asyncrl.data.samples import PRIORITIES
 from asyncrl.data.trees import Array
-from asyncrl.errors import UsageError
 from asyncrl.replay.source import Feedback, LearnerBatch
 from asyncrl.roles.agent import Agent, LearnerSpec
 from asyncrl.roles.messages import (
@@ -241,11 +239,17 @@ class _LearnerLoop:
         most = math.ceil(len(prefetched) / 2)
         deadline = monotonic() + _TIME_SLICE
         while trained.batches < most:
-            self._learn(prefetched.popleft(), trained)
+            item = prefetched.popleft()
+            self._agent.learn(item.batch, item.keys)
+            trained.batches += 1
+            trained.counts.update(item.counts)
+            trained.episodes += item.episodes
             if monotonic() >= deadline:
                 break
-        updates, trained.metrics = self._agent.take_results()
-        trained.counts.update(updates)
+        results = self._agent.take_results()
+        trained.counts.update(updates=results.updates, skipped_updates=results.skipped_updates)
+        trained.metrics = results.metrics
+        trained.priorities = results.priorities
 
         began = monotonic()
         if self._spec.on_policy or began >= self._publish_at:
@@ -261,20 +265,6 @@ class _LearnerLoop:
             gap = min(_SNAPSHOT_GAP, (began - self._began) / 4)
             self._snapshot_at = began + max(gap, _SNAPSHOT_RATIO * cost)
         return trained
-
-    def _learn(self, item: LearnerBatch, trained: _Trained) -> None:
-        priorities = self._agent.learn(item.batch)
-        trained.batches += 1
-        trained.counts.update(item.counts)
-        trained.episodes += item.episodes
-        if priorities is None or item.keys is None:
-            return
-        if priorities.shape != item.keys.shape:
-            raise UsageError(
-                f"learn yielded {PRIORITIES} of shape {priorities.shape}. "
-                f"Give one for each sample: {item.keys.shape}."
-            )
-        trained.priorities.append((item.keys, priorities))
 
     async def _keep_asking_for_report_batches(self) -> None:
         await self._bell.until(lambda: not self._is_new_to_replay)  # Feedback must go first.

@@ -103,7 +103,7 @@ async def fresh_weights(spec: RunSpec, spaces: Spaces) -> dict[str, Array] | Non
     algorithm = spec.algorithm
     if algorithm is None:
         return None
-    agent = spec.agent(derive_seed(spec.seed, "learner"))
+    agent = replace(spec.agent(derive_seed(spec.seed, "learner")), engine="torch")
     torch = sys.modules.get("torch")
     if torch:  # The caller's own learner keeps its threads.
         agent = replace(agent, threads=torch.get_num_threads())

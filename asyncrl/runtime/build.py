@@ -83,7 +83,6 @@ def build_learner(spec: RunSpec, traits: SourceTraits, warm_start: WarmStart | N
         versions_kept=1 + traits.max_lag if settings.deterministic else 1,
         report_every=settings.every.report,
         warm_start=warm_start,
-        most_threads=spec.most_threads if count == 1 else 0,
     )
     if isinstance(spec.learn, SteadyingSettings):
         own = replace(own, weight_averaging=spec.learn.weight_averaging)

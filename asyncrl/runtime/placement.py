@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from types import ModuleType
 
 from gymnasium.envs.registration import EnvSpec
 from threadpoolctl import threadpool_limits
@@ -204,6 +205,14 @@ def limiting_threads() -> Iterator[None]:
         # Idle BLAS threads spin, on the very cores that the workers and the learner need.
         stack.enter_context(threadpool_limits(1, "blas"))
         torch = sys.modules.get("torch")
-        if torch:  # The learner sets its own number.
+        if torch:  # The learner sets its own number, and on a GPU, whether torch is deterministic.
             stack.callback(torch.set_num_threads, torch.get_num_threads())
+            stack.callback(
+                _restore_determinism, torch, torch.are_deterministic_algorithms_enabled()
+            )
         yield
+
+
+def _restore_determinism(torch: ModuleType, was_enabled: bool) -> None:
+    if torch.are_deterministic_algorithms_enabled() != was_enabled:  # Setting it is a slow import.
+        torch.use_deterministic_algorithms(was_enabled)

@@ -14,7 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 from workloads import SOLVED, WARM_UP_STEPS, WARM_UP_UPDATES, WINDOW, make_env, rate
 
 
-def throughput(work: workloads.Throughput, seed: int, threads: int) -> float:
+def throughput(work: workloads.Throughput, seed: int, threads: int, device: str = "cpu") -> float:
     """Its default networks are the workloads'. The one with an LSTM is sb3-contrib's."""
     torch.set_num_threads(threads)
     kind, policy = (SubprocVecEnv, "CnnPolicy") if work.has_pixels else (DummyVecEnv, "MlpPolicy")
@@ -29,13 +29,13 @@ def throughput(work: workloads.Throughput, seed: int, threads: int) -> float:
         n_epochs=work.epochs,
         batch_size=work.minibatch,
         seed=seed,
-        device="cpu",
+        device=device,
     )
     learn = partial(model.learn, work.batch, reset_num_timesteps=False)
     return rate(lambda: learn().num_timesteps, work.warm_up)
 
 
-def updates(work: workloads.Updates, seed: int, threads: int) -> float:
+def updates(work: workloads.Updates, seed: int, threads: int, device: str = "cpu") -> float:
     torch.set_num_threads(threads)
     model = {"dqn": DQN, "sac": SAC}[work.algo](
         "MlpPolicy",
@@ -46,7 +46,7 @@ def updates(work: workloads.Updates, seed: int, threads: int) -> float:
         gradient_steps=1,
         learning_starts=WARM_UP_STEPS,
         seed=seed,
-        device="cpu",
+        device=device,
     )
     model.learn(WARM_UP_STEPS)
     learn = partial(model.learn, WARM_UP_UPDATES * work.steps_per_update, reset_num_timesteps=False)

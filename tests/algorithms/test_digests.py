@@ -150,7 +150,8 @@ def test_a_workers_gradient_is_the_step_that_impala_takes_on_policy():
     unrolls = play(policy, firsts=[1, 0, 0, 1, 0, 0], lasts=[0, 0, 1, 0, 0, 0])
     [ours] = agent.learn(Results(decode(encode(policy.digest(unrolls))), 0))
     [theirs] = other.learn(asyncrl.data.Batch(**vars(unrolls), valid=unrolls.stepped, env_steps=0))
-    assert ours == pytest.approx({name: theirs[name] for name in ours}, rel=1e-4)
+    ours = {name: float(value) for name, value in ours.items()}
+    assert ours == pytest.approx({name: float(theirs[name]) for name in ours}, rel=1e-4)
     np.testing.assert_allclose(*(a.optimizer.save()["momentum"] for a in (agent, other)), atol=1e-6)
 
 

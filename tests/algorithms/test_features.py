@@ -58,7 +58,8 @@ def test_the_table_is_whole_and_has_three_full_rows():
     ("anyio_backend", "algo", "feature"),
     [(["asyncio", "trio"][(n + n // len(FEATURES)) % 2], *cell) for n, cell in enumerate(CELLS)],
 )
-async def test_a_cell_works_or_is_refused_at_the_start(tmp_path, algo, feature):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+async def test_a_cell_works_or_is_refused_at_the_start(tmp_path, algo, feature, device):
     (own, reason), folder = FEATURES[feature], tmp_path / "run"
     learn = {"unroll": 8}
     if algo in ("dqn", *CONTINUOUS):
@@ -66,7 +67,7 @@ async def test_a_cell_works_or_is_refused_at_the_start(tmp_path, algo, feature):
     elif algo in ("es", "ars"):
         learn |= {"batch": 2}
     settings = {"algo": algo, "envs": 2, "workers": 0, "model.hidden": [8], "learn": learn, **own}
-    settings |= {"dir": folder, "faults.restart": False, "learner.threads": 1}
+    settings |= {"dir": folder, "faults.restart": False, "learner.threads": 1, "device": device}
     if algo in CONTINUOUS and feature != "masks":
         settings["env_config"] = {"continuous": True}
     if algo == "bc" and feature != "many agents":

@@ -179,7 +179,7 @@ def test_the_dqn_loss_is_the_papers(double, dueling, huber):
         best = max(allowed, key=values(new if double else old, next_obs)[i].__getitem__)
         target = batch.reward[i] + batch.discount[i] * values(old, next_obs)[i, best]
         errors[i] = abs(values(new, batch.observation)[i, batch.action[i] - 4] - target)
-    assert metrics["priorities"].numpy() == pytest.approx(errors, abs=1e-4)
+    assert metrics["priorities"] == pytest.approx(errors, abs=1e-4)
     losses = np.where(errors < (huber or np.inf), errors**2 / 2, errors - 0.5)
     assert metrics["loss"] == pytest.approx((losses * batch.weight).mean(), rel=1e-4)
 

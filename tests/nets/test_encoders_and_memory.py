@@ -11,6 +11,7 @@ from asyncrl.algorithms.settings import ModelSettings
 from asyncrl.data import AgentSpec, Batch, Rows
 from asyncrl.data.table import UnrollTable
 from asyncrl.data.trees import tree_map
+from asyncrl.engine.runner import Engine
 from asyncrl.nets.encoders import Encoder
 from asyncrl.nets.features import image_axes
 from asyncrl.nets.memory import Cell
@@ -21,6 +22,7 @@ from tests.tasks import Recall, Spot, Wordy
 
 pytestmark = pytest.mark.anyio
 LEARNING = {"seed": 0, "window": 200, "workers": 0, "learner.threads": 1, "faults.restart": False}
+engines = pytest.mark.parametrize("engine", [None, Engine()], ids=["torch", "kernels"])
 
 
 @pytest.fixture
@@ -45,11 +47,14 @@ def test_a_cell_equals_torchs(kind):
 
 @pytest.mark.parametrize("kind", ["gru", "lstm"])
 @pytest.mark.parametrize("seed", range(12))
-def test_memory_over_unrolls_equals_a_loop_over_its_cell_in_outputs_and_gradients(kind, seed):
+@engines
+def test_memory_over_unrolls_equals_a_loop_over_its_cell_in_outputs_and_gradients(
+    kind, seed, engine
+):
     rng, generator = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
     length, width = [1, 2, 16, 17, 40, 129][seed % 6], int(rng.integers(1, 6))
     cell = Cell({"memory": kind, "memory_size": int(rng.integers(1, 20))})
-    memory = Memory(cell, 3, generator)
+    memory = Memory(cell, 3, generator, engine)
     memory.bias.data.normal_(generator=generator)
     x = torch.randn(length * width, 3, generator=generator, requires_grad=True)
     start = torch.randn(width, cell.state_size, generator=generator)
@@ -70,9 +75,10 @@ def test_memory_over_unrolls_equals_a_loop_over_its_cell_in_outputs_and_gradient
 
 
 @pytest.mark.parametrize("kind", ["gru", "lstm"])
-def test_nothing_at_all_of_an_episode_reaches_the_next(kind):
+@engines
+def test_nothing_at_all_of_an_episode_reaches_the_next(kind, engine):
     cell = Cell({"memory": kind, "memory_size": 8})
-    memory = Memory(cell, 3, torch.Generator().manual_seed(0))
+    memory = Memory(cell, 3, torch.Generator().manual_seed(0), engine)
     is_first, later = torch.arange(9)[:, None] == 4, torch.ones(5, 3)
     earlier = torch.full((4, 3), 1e6, requires_grad=True)
     state = torch.zeros(1, cell.state_size)

@@ -9,38 +9,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncrl.algorithms.settings import ModelSettings
-from asyncrl.nets.dense import dense
+from asyncrl.engine.runner import Engine
 from asyncrl.nets.features import Features
 from asyncrl.nets.moments import RunningMoments, measure
 from asyncrl.nets.optimizer import FlatAdam
 
-
-@pytest.mark.parametrize("activation", ["tanh", "relu", "elu"])
-@pytest.mark.parametrize("activate_last", [False, True])
-def test_the_numpy_stack_equals_torchs_layers(activation, activate_last):
-    torch.manual_seed(0)
-    layers = torch.nn.ModuleList(torch.nn.Linear(*sizes) for sizes in [(3, 8), (8, 5), (5, 2)])
-    x, results = torch.randn(20, 3, requires_grad=True), {}
-    for threads in (2, 1):
-        torch.set_num_threads(threads)
-        y = dense(3 * x, layers, activation, activate_last=activate_last)
-        results[y.grad_fn.name()] = (
-            y,
-            *torch.autograd.grad(y.sin().sum(), [x, *layers.parameters()]),
-        )
-    assert len(results) == 2
-    torch.testing.assert_close(*results.values())
+engines = pytest.mark.parametrize("engine", [None, Engine()], ids=["torch", "kernels"])
 
 
-@pytest.mark.parametrize("small", [0, 1000])
-def test_flat_adam_is_adam_with_clipping(small, monkeypatch):
-    monkeypatch.setattr("asyncrl.nets.optimizer._SMALL", small)
+@engines
+def test_flat_adam_is_adam_with_clipping(engine):
     torch.manual_seed(0)
     ours = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Linear(5, 1))
     theirs, x = copy.deepcopy(ours), torch.randn(20, 3)
-    flat, adam = FlatAdam(ours.parameters()), torch.optim.Adam(theirs.parameters(), 0.05, eps=1e-5)
+    flat, adam = (
+        FlatAdam(ours.parameters(), engine=engine),
+        torch.optim.Adam(theirs.parameters(), 0.05, eps=1e-5),
+    )
     for _ in range(20):
-        norm = flat.step(ours(x).square().mean(), lr=0.05, max_norm=0.3)
+        norm = flat.step(ours(x).square().mean(), lr=0.05, max_norm=0.3).grad_norm
         adam.zero_grad()
         theirs(x).square().mean().backward()
         expected = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.3)
@@ -49,20 +36,36 @@ def test_flat_adam_is_adam_with_clipping(small, monkeypatch):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("spoil", [lambda y: y * math.nan, lambda y: (y * 0).sqrt()])
-def test_a_loss_or_gradient_that_is_not_finite_changes_nothing(spoil):
+@pytest.mark.parametrize(
+    "spoil", [lambda y: y * math.nan, lambda y: y + math.inf, lambda y: (y * 0).sqrt()]
+)
+@engines
+def test_a_loss_or_gradient_that_is_not_finite_changes_nothing(spoil, engine):
     layer = torch.nn.Linear(2, 1)
-    optimizer, before = FlatAdam(layer.parameters()), copy.deepcopy(layer.state_dict())
-    assert math.isnan(optimizer.step(spoil(layer(torch.ones(2)).sum()), lr=1, max_norm=1))
+    optimizer, before = (
+        FlatAdam(layer.parameters(), engine=engine),
+        copy.deepcopy(layer.state_dict()),
+    )
+    assert math.isnan(optimizer.step(spoil(layer(torch.ones(2)).sum()), lr=1, max_norm=1).loss)
     torch.testing.assert_close(layer.state_dict(), before, atol=0, rtol=0)
     assert not any(array.any() for array in optimizer.save().values())
 
 
-def test_an_idle_parameters_averages_never_stay_subnormal():
+@engines
+def test_parameters_that_are_moved_out_of_the_buffer_are_still_trained(engine):
     layer = torch.nn.Linear(2, 1)
-    optimizer = FlatAdam(layer.parameters())
+    optimizer = FlatAdam(layer.parameters(), engine=engine)
+    layer.weight.data = torch.ones(1, 2)  # As an RNN's `flatten_parameters` does on a GPU.
+    optimizer.step(layer(torch.ones(2)).sum(), lr=0.25)
+    torch.testing.assert_close(layer.weight, torch.full((1, 2), 0.75))
+
+
+@engines
+def test_an_idle_parameters_averages_never_stay_subnormal(engine):
+    layer = torch.nn.Linear(2, 1)
+    optimizer = FlatAdam(layer.parameters(), engine=engine)
     for step in range(1100):
-        optimizer.apply(torch.full((3,), float(step == 0)), lr=0.1, max_norm=9)
+        optimizer.apply(torch.full((3,), float(step == 0)), 0.0, lr=0.1, max_norm=9)
         momentum = np.abs(optimizer.save()["momentum"])
         assert not ((momentum > 0) & (momentum < np.finfo(np.float32).tiny)).any()
 

@@ -11,6 +11,7 @@ from asyncrl.algorithms.ppo import PPO
 from asyncrl.config.schema import ModelSettings
 from asyncrl.data import AgentSpec, Rows
 from asyncrl.data.trees import tree_map
+from asyncrl.nets.dense import dense
 from asyncrl.nets.observed import Observed
 from tests.tasks import Spot
 
@@ -53,20 +54,24 @@ def run_network(agent, observation):
 @pytest.mark.parametrize(
     ("space", "model", "expected"),
     [
-        (STACK, {}, [3, 2]),
-        (PHOTO, {"shared": True}, [3, 1]),
-        (PHOTO, {"hidden": []}, [3, 0]),  # The heads never are.
-        (spaces.Dict(eyes=PHOTO, angle=spaces.Box(-1, 1, (2,))), {}, [3, 0]),
-        (PHOTO, {"bfloat16": False}, [0, 0]),
-        (spaces.Box(0, 10, (40, 48, 1)), {}, [0, 0]),
-        (spaces.Box(0, 255, (20, 24, 3), np.uint8), {}, [0, 0]),
+        (STACK, {}, (3, True)),
+        (PHOTO, {"shared": True}, (3, True)),
+        (spaces.Dict(eyes=PHOTO, angle=spaces.Box(-1, 1, (2,))), {}, (3, False)),
+        (PHOTO, {"bfloat16": False}, (0, False)),
+        (spaces.Box(0, 10, (40, 48, 1)), {}, (0, False)),
+        (spaces.Box(0, 255, (20, 24, 3), np.uint8), {}, (0, False)),
     ],
 )
-def test_only_the_large_layers_over_pictures_are_in_bfloat16(space, model, expected):
-    agent = PPO(make_spec(space, **model))
+def test_only_pictures_are_rounded_to_bfloat16(space, model, expected, monkeypatch):
+    def spy(*arguments, has_rounded_inputs, **keywords):
+        rounded.add(has_rounded_inputs)
+        return dense(*arguments, has_rounded_inputs=has_rounded_inputs, **keywords)
+
+    agent, rounded = PPO(make_spec(space, **model)), set()
+    monkeypatch.setattr("asyncrl.nets.actor_critic.dense", spy)
     with HalfProducts() as products:
         _, value = run_network(agent, sample(space))
-    assert list(products.counts.values()) == expected and value.dtype == torch.float32
+    assert (sum(products.counts.values()), *rounded) == expected and value.dtype == torch.float32
 
 
 def test_a_cpu_without_the_instructions_keeps_to_float32(monkeypatch):

@@ -11,7 +11,6 @@ from asyncrl.algorithms import BUILT_IN
 from asyncrl.config.layers import Layer, SettingLayers
 from asyncrl.config.registry import find_algorithm, find_env
 from asyncrl.config.training import resolve_training
-from asyncrl.roles.threads import ThreadTuner
 from asyncrl.stats.usage import count_gpus
 from asyncrl.stats.utilisation import NAMES
 from asyncrl.training.bottleneck import find_bottleneck
@@ -89,38 +88,6 @@ def test_a_gpu_is_advised_only_where_there_is_one_and_it_would_help(monkeypatch)
     assert "raise learners" not in advise("ppo", "cuda", gpus=1)
     assert "raise learners" not in advise("ppo", "cuda:1", gpus=2)
     assert advise("ppo", "auto", gpus=0) == advise("ppo", "cpu", gpus=0)
-    assert make_spec("sac", {"device": "auto"}).most_threads == make_spec("sac", {}).most_threads
-
-
-@pytest.mark.parametrize(
-    ("step", "wait", "expected"),
-    [
-        ({1: 0.1, 4: 0.05}, 0, 4),
-        ({1: 0.1, 4: 0.3}, 0, 1),
-        ({1: 0.001, 4: None}, 0, 1),  # Too short a step to be worth trying.
-        ({1: 0.1, 4: None}, 0.1, 1),  # It is not the bottleneck.
-    ],
-)
-def test_the_learner_mostly_has_the_threads_that_are_faster(step, wait, expected):
-    now, counts, spent = 0.0, [1], {1: 0.0, 4: 0.0}
-    tuner = ThreadTuner(1, 4, counts.append, lambda: now)
-    while now < 100:
-        now += wait + (took := step[counts[-1]])
-        spent[counts[-1]] += took
-        tuner.note(1, took)
-    assert spent[expected] > 0.9 * sum(spent.values())
-
-
-def test_threads_are_given_back_once_they_no_longer_help():
-    now, counts = 0.0, [1]
-    tuner = ThreadTuner(1, 4, counts.append, lambda: now)
-    for step, until in (({1: 0.1, 4: 0.05}, 30), ({1: 0.1, 4: 0.5}, 100)):
-        late = []
-        while now < until:
-            now += (took := step[counts[-1]])
-            tuner.note(1, took)
-            late += [counts[-1]] * (now > until - 20)
-        assert max(set(late), key=late.count) == min(step, key=step.get)
 
 
 @pytest.mark.parametrize(

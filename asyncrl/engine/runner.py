@@ -1,0 +1,131 @@
+"""Run kernels on a few threads, which sleep while they wait."""
+
+import struct
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from asyncrl.engine.layout import PADDING
+from asyncrl.engine.library import Kernel, Library, load_library
+from asyncrl.engine.target import Target, this_cpu
+
+_WORTH_A_THREAD = 12_000_000  # Multiplications in float32: about 0.2 ms, or a few times a wake-up.
+_helpers = ThreadPoolExecutor(1 << 10, "asyncrl-engine")  # It starts them only as they are needed.
+
+
+class _OfThread(threading.local):
+    def __init__(self) -> None:
+        self.scratch: dict[tuple[int, int], Tensor] = {}
+        self.observer: Callable[[Kernel, Sequence[bytes], list[Tensor]], None] | None = None
+
+
+_of_thread = _OfThread()
+
+
+@dataclass(frozen=True)
+class Engine:
+    """The kernels, and how they are to be run. They are compiled or loaded at their first use."""
+
+    threads: int = 1
+    """The most among which a batch's rows are split. The result depends on it by rounding."""
+    bfloat16: bool = True
+    """Whether wide layers multiply in bfloat16, if the CPU is faster so."""
+    target: Target = field(default_factory=this_cpu)
+
+    @cached_property
+    def library(self) -> Library:
+        return load_library(self.target)
+
+    @property
+    def uses_bfloat16(self) -> bool:
+        return self.bfloat16 and self.target.bfloat16 != "none"
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Any, ...]]:
+        return type(self), (self.threads, self.bfloat16, self.target)  # A library can't be copied.
+
+    def __str__(self) -> str:
+        products = (
+            f"bfloat16 by {self.target.bfloat16.upper()}" if self.uses_bfloat16 else "float32"
+        )
+        threads = f"up to {self.threads} threads" if self.threads > 1 else "1 thread"
+        return f"kernels for {self.target.cpu}, {products}, {threads}"
+
+    def split(self, rows: int, work: int) -> list[tuple[int, int]]:
+        """Divide `rows`, which take `work` multiplications in all, into a range for each thread."""
+        count = min(self.threads, rows, work // _WORTH_A_THREAD)
+        if count <= 1:
+            return [(0, rows)]
+        return list(pairwise(rows * number // count for number in range(count + 1)))
+
+
+def launch(kernel: Kernel, parts: Sequence[bytes]) -> None:
+    """Call `kernel` with each of the packed `parts`, side by side.
+
+    A part that no helper has begun is done by the caller, so busy cores cost little.
+    """
+    if _of_thread.observer:
+        _of_thread.observer(kernel, parts, list(_of_thread.scratch.values()))
+    futures = [_helpers.submit(kernel.call, part) for part in parts[1:]]
+    try:
+        kernel.call(parts[0])
+        for part, future in zip(parts[1:], futures, strict=True):
+            if future.cancel():
+                kernel.call(part)
+    finally:  # No helper may outlive the memory that it writes to.
+        for future in futures:
+            if not future.cancel():
+                future.result()
+
+
+@contextmanager
+def observing_launches(
+    observer: Callable[[Kernel, Sequence[bytes], list[Tensor]], None],
+) -> Iterator[None]:
+    """Tell `observer` of each kernel that this thread launches, with its parts and any scratch."""
+    _of_thread.observer = observer
+    try:
+        yield
+    finally:
+        _of_thread.observer = None
+
+
+def scratch(size: int, part: int = 0) -> int:
+    """Return the address of `size` floats, for one part of this thread's next launch."""
+    key = part, 1 << size.bit_length()
+    if key not in _of_thread.scratch:
+        _of_thread.scratch[key] = torch.empty(key[1], dtype=torch.float32, device="cpu")
+    return _of_thread.scratch[key].data_ptr()
+
+
+def padded(count: int) -> int:
+    """Return how long a side of `count` may be once its matrix is packed."""
+    return -(-count // PADDING) * PADDING
+
+
+def pack_arguments(numbers: Sequence[int]) -> bytes:
+    """Return the fields of `layout.py`'s tuples as a kernel takes them."""
+    return struct.pack(f"{len(numbers)}q", *numbers)
+
+
+def are_suitable(*tensors: Tensor) -> bool:
+    """Say whether kernels can read these: ordinary float32 tensors, in the CPU's memory."""
+    if torch._C._are_functorch_transforms_active() or torch.compiler.is_compiling():
+        return False
+    return all(x.dtype is torch.float32 and x.is_cpu and x.numel() for x in tensors)
+
+
+def differentiable_gradients(
+    output: Tensor, gradient: Tensor, inputs: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """Return what a node's backward pass would, by autograd, with a graph for a further pass."""
+    wanted = [x for x in inputs if x.requires_grad]
+    found = iter(torch.autograd.grad(output, wanted, gradient, create_graph=True))
+    return [next(found) if x.requires_grad else None for x in inputs]

@@ -1,0 +1,71 @@
+"""Batch and layer normalisation, for the hidden layers of an `Ensemble`."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from asyncrl.engine.layout import NORM_EPSILON
+from asyncrl.engine.normalization import Normalized, normalize
+from asyncrl.engine.runner import Engine, are_suitable
+from asyncrl.nets.layers import activate
+
+_MOMENTUM = 0.01
+
+
+class Normalization(nn.Module):
+    """Standardises [networks, N, size], scales and shifts that, and applies an activation.
+
+    It computes what an `nn.BatchNorm1d` with a momentum of 0.01, or an `nn.LayerNorm`, does for
+    each network.
+    """
+
+    running_mean: Tensor
+    running_variance: Tensor
+
+    def __init__(
+        self,
+        kind: Literal["batch", "layer"],
+        networks: int,
+        size: int,
+        activation: str,
+        engine: Engine | None,
+    ) -> None:
+        super().__init__()
+        if kind not in ("batch", "layer"):
+            raise ValueError(f"a normalization is 'batch' or 'layer', not {kind!r}")
+        self._is_batch = kind == "batch"
+        self._activation = activation
+        self._engine = engine
+        self.scale = nn.Parameter(torch.ones(networks, 1, size))
+        self.shift = nn.Parameter(torch.zeros(networks, 1, size))
+        if self._is_batch:
+            self.register_buffer("running_mean", torch.zeros(networks, 1, size))
+            self.register_buffer("running_variance", torch.ones(networks, 1, size))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self._is_batch and not self.training:
+            return self._finish(x, self.running_mean, self.running_variance, self.scale, self.shift)
+        if self._engine and are_suitable(x, self.scale, self.shift):
+            y, mean, variance = normalize(
+                self._engine, x, self.scale, self.shift,
+                is_batch=self._is_batch, activation=self._activation, plain=self._plain,
+            )  # fmt: skip
+        else:
+            y, mean, variance = self._plain(x, self.scale, self.shift)
+        if self._is_batch:
+            rows = x.shape[1]
+            self.running_mean.lerp_(mean, _MOMENTUM)
+            self.running_variance.lerp_(variance * (rows / max(rows - 1, 1)), _MOMENTUM)
+        return y
+
+    def _plain(self, x: Tensor, scale: Tensor, shift: Tensor) -> Normalized:
+        variance, mean = torch.var_mean(x, 1 if self._is_batch else 2, correction=0, keepdim=True)
+        return self._finish(x, mean, variance, scale, shift), mean.detach(), variance.detach()
+
+    def _finish(
+        self, x: Tensor, mean: Tensor, variance: Tensor, scale: Tensor, shift: Tensor
+    ) -> Tensor:
+        standard = (x - mean) / (variance + NORM_EPSILON).sqrt()
+        y: Tensor = activate(standard * scale + shift, self._activation)
+        return y
