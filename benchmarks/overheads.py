@@ -1,4 +1,4 @@
-"""Measure what a run adds to its envs: python benchmarks/overheads.py [acting|growth]...
+"""Measure what a run adds to its envs: python benchmarks/overheads.py [acting|subclass|growth]...
 
 See docs/performance.md for what each part does.
 """
@@ -58,6 +58,25 @@ def acting() -> None:
             show(f"{env}, {envs} envs a worker, as a share of bare loops", shares)
 
 
+def subclass() -> None:
+    from asyncrl.algorithms.ppo import PPO
+
+    class Overrides(PPO):
+        def loss(self, rows):
+            loss, metrics = super().loss(rows)
+            return 0.5 * loss, metrics
+
+    run = partial(steady_rate, **CARTPOLE, envs=64)
+    ratios = [[], [], []]
+    for _ in range(ROUNDS):
+        built_in = run()
+        ratios[0].append(run(algo=Overrides) / built_in)
+        ratios[1].append(run(algo=Overrides, learner={"trace": False}) / built_in)
+        ratios[2].append(run(learner={"engine": "torch"}) / built_in)
+    for name, own in zip(("an overridden loss", "untraced", "plain torch"), ratios, strict=True):
+        show(f"PPO, {name}, as a share of the built-in one", own)
+
+
 def growth() -> None:
     few, many = (partial(steady_rate, **CARTPOLE, envs=envs) for envs in (64, 640))
     show("cost of a step, ten times the envs", [few() / many() for _ in range(ROUNDS)])
@@ -72,7 +91,7 @@ def growth() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (acting, growth)}
+    parts = {part.__name__: part for part in (acting, subclass, growth)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     chosen = parser.parse_args().parts

@@ -12,25 +12,28 @@ from ceilings import ceiling
 from contestants import OURS, Measure, install, measure
 from peers.workloads import SOLVE, THROUGHPUT, UPDATES
 
-SB3, SBX, RLLIB, FACTORY = PEERS = "sb3", "sbx", "rllib", "sample_factory"
+SB3, SBX, RLTOOLS, RLLIB, FACTORY = PEERS = "sb3", "sbx", "rltools", "rllib", "sample_factory"
+_CONTINUOUS = "sac-pendulum", "ppo-cheetah"
 _OUTCLASSED, _SEEDS = 0.55, 5
 
 
 def list_entries(workload: str) -> list[tuple[str, dict]]:
     sb3 = [(SB3, {"threads": count}) for count in (1, 2)]
+    rltools = [(RLTOOLS, {"threads": count}) for count in (1, 2) if workload in _CONTINUOUS]
     if workload in ("ppo-wide", "ppo-lstm"):  # The first has another workload as its yardstick.
         return [(OURS, {}), *sb3]
     if workload in UPDATES:
-        return [(OURS, {}), *sb3, (SBX, {}), (RLLIB, {"threads": 2})]
+        ours = [(OURS, {}), (OURS, {"model.bfloat16": False})]  # The peers are all float32.
+        return [*ours, *sb3, (SBX, {}), *rltools, (RLLIB, {"threads": 2})]
     if workload == SOLVE:
         return [(OURS, {}), *sb3, (RLLIB, {"runners": 0, "threads": 1}), (FACTORY, {})]
     ours = [{"workers": count} for count in (1, 2)]
     ours += [{"workers": 2, "learn.max_lag": 0}] * (workload == "ppo-cartpole")
-    if workload == "ppo-pong":  # The peers are all float32.
-        ours = [*ours, {"workers": 2, "model.bfloat16": False}]
+    if workload == "ppo-pong":
+        ours = [*ours, {"workers": 1, "model.bfloat16": False}]
     rllib = [(RLLIB, {"runners": runners, "threads": 2}) for runners in (0, 2)]
     factory = [(FACTORY, {"workers": count}) for count in (0, 2)]
-    return [*((OURS, setting) for setting in ours), *sb3, (SBX, {}), *rllib, *factory]
+    return [*((OURS, setting) for setting in ours), *sb3, (SBX, {}), *rltools, *rllib, *factory]
 
 
 def race(workload: str, rounds: int, peers: list[str]) -> None:

@@ -55,9 +55,12 @@ class UnrollTable:
         values = {name: getattr(rows, name) for name in _ROW_FIELDS}
         if not self._rows:
             self._rows = self._allocate(values)
-        tree_put(self._rows, _cells(cursor, slots), values)
+        cells = _cells(cursor, slots)
+        tree_put(self._rows, cells, values)
         if self._has_memory:
             tree_put(self._state, slots[rows.is_first], self._initial)
+        if isinstance(cells[0], int) and cells[0] < self._length:
+            return slots[:0], None
         full = slots[cursor == self._length]
         if not len(full):
             return full, None
@@ -74,8 +77,9 @@ class UnrollTable:
     def pending(self, slots: Array) -> tuple[Rows, Tree]:
         """Return the newest row of each slot, and the memory to act on it with."""
         cells = _cells(self._cursor[slots], slots)
-        columns = tree_map(lambda column: column[cells].copy(), self._rows)
-        return Rows(self._streams[slots], **columns), tree_get(self._state, slots)
+        columns = {name: _copy_cells(column, cells) for name, column in self._rows.items()}
+        state = tree_get(self._state, slots) if self._has_memory else ()
+        return Rows(self._streams[slots], **columns), state
 
     def record(self, slots: Array, decision: Decision, version: int) -> None:
         """Complete the newest row of each slot with what the policy chose."""
@@ -86,7 +90,7 @@ class UnrollTable:
         values: dict[str, Tree] = {
             "action": decision.action,
             "extras": decision.extras,
-            "version": np.full(len(slots), version),
+            "version": np.array([version]),  # For every row.
         }
         if self._keeps_states:
             values["extras"] = {**decision.extras, STATE: tree_get(self._state, slots)}
@@ -123,6 +127,12 @@ def _cells(cursor: Array, slots: Array) -> tuple[int, slice] | tuple[Array, Arra
     if rows.count(rows[0]) == len(rows) and columns == list(range(start, stop)):
         return rows[0], slice(start, stop)
     return cursor, slots
+
+
+def _copy_cells(columns: Tree, cells: tuple[Any, Any]) -> Tree:
+    if type(columns) is np.ndarray:
+        return columns[cells].copy()
+    return columns and tree_map(lambda column: column[cells].copy(), columns)
 
 
 def widen_dtype(column: Array, values: Array) -> Array:

@@ -46,7 +46,11 @@ def tree_put(columns: Tree, index: Any, values: Tree) -> None:
         columns[index] = values
     else:
         for key in columns if type(columns) is dict else range(len(columns)):
-            tree_put(columns[key], index, values[key])
+            part = columns[key]
+            if type(part) is np.ndarray:  # A call for each leaf would take as long as its copy.
+                part[index] = values[key]
+            elif part:
+                tree_put(part, index, values[key])
 
 
 def as_array(value: Any) -> Array:

@@ -179,6 +179,9 @@ class RowColumns:
         """
         for slot, error in self.observations.check(slots).items():
             errors.setdefault(slot, error)
+        if len(slots) == len(self._reward) and not errors and self._keeps_only_returns():
+            self._keep_score_of_all()
+            return slots
         stepped = slots[~self._is_first[slots]]
         completed = np.setdiff1d(stepped, list(errors)) if errors else stepped
         self._heartbeat.steps[completed] += 1
@@ -230,6 +233,19 @@ class RowColumns:
             self.deferred_errors[slot] = errors.pop(slot)
             if self._infos:
                 self._infos[slot] = {}
+
+    def _keeps_only_returns(self) -> bool:
+        return self._raw_reward is None and not (self._logs or self._spec.episode_timeout)
+
+    def _keep_score_of_all(self) -> None:
+        """Do what `end_step` does in the usual case, on whole columns, which is faster."""
+        stepped = ~self._is_first
+        self._heartbeat.steps += stepped
+        self._heartbeat.episode_length += stepped
+        self._return += self._reward  # A first row's is 0.
+        [ended] = (self.is_last & stepped).nonzero()
+        if len(ended):
+            self._finish_episodes(ended)
 
     def _keep_score(self, slots: Array, stepped: Array) -> None:
         """Add the new rows of `slots` to their episodes. Those of `stepped` count as steps."""

@@ -51,8 +51,9 @@ def log_softmax(logits: Values) -> Values:
     """Normalise over the last axis."""
     if not isinstance(logits, np.ndarray):
         return logits.log_softmax(-1)
-    shifted = logits - logits.max(-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+    shifted = logits - np.maximum.reduce(logits, -1, keepdims=True)
+    shifted -= np.log(np.add.reduce(np.exp(shifted), -1, keepdims=True))
+    return shifted
 
 
 def pick(values: Values, index: Values) -> Values:

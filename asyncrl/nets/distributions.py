@@ -292,4 +292,4 @@ def _log_tanh_slope(x: Values) -> Values:
 
 
 def _shaped(values: Array, space: LeafSpace) -> Array:
-    return values.astype(space.dtype).reshape(len(values), *(space.shape or ()))
+    return values.astype(space.dtype, copy=False).reshape(len(values), *(space.shape or ()))

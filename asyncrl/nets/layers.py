@@ -30,7 +30,8 @@ def dense_layers(
 ) -> Values:
     """Pass `x`, [N, inputs], through each weight, [..., inputs, outputs], and its bias."""
     for number, (weight, bias) in enumerate(layers, 1):
-        x = x @ weight + bias
+        x = x @ weight
+        x += bias
         if activate_last or number < len(layers):
             x = activate(x, activation)
     return x

@@ -272,7 +272,7 @@ class _InferenceServer:
             self._to_replay.post(self._digest(unrolls) if self._spec.digests else unrolls)
             self._granted[completed] = False
             self._actor.progressed()
-        if not self._granted[slots].all():
+        if np.count_nonzero(self._granted[slots]) < len(slots):  # Faster than `all`.
             asking = slots[~(self._granted[slots] | self._asked[slots])]
             self._asked[asking] = True
             self._tell_replay(Ask, asking)
@@ -302,7 +302,7 @@ class _InferenceServer:
     def _drop_waiting_rows(self, slots: Array) -> None:
         """Forget any row that waits in `slots`, since its env will never take an action for it."""
         waiting = self._batcher.waiting[slots]
-        if waiting.any():
+        if np.count_nonzero(waiting):
             self._table.retract(slots[waiting])
             self._batcher.waiting[slots] = False
 
@@ -315,8 +315,8 @@ class _InferenceServer:
     def _can_act(self) -> bool:
         if not self._weights or self._weights[-1].version < self._oldest_allowed_version:
             return False
-        ready = self._batcher.waiting & self._granted
-        return bool(ready.all() if self._spec.lockstep else ready.any())
+        ready = np.count_nonzero(self._batcher.waiting & self._granted)
+        return bool(ready == len(self._granted) if self._spec.lockstep else ready)
 
     def _ready(self) -> Array:
         """Return the slots that have both a row that waits and a grant."""
