@@ -14,8 +14,9 @@ from asyncrl.engine.library import Kernel
 from asyncrl.engine.runner import (
     Engine,
     are_suitable,
-    differentiable_gradients,
+    gradients_by_autograd,
     launch,
+    needs_autograd,
     pack_arguments,
     padded,
     scratch,
@@ -47,7 +48,7 @@ class Stack:
     ) -> Tensor:
         """Run on `x`, [N, inputs] or [networks, N, inputs], given each weight and bias in turn.
 
-        `plain(x, parameters)` is the same in torch, for a gradient that is itself differentiated.
+        `plain(x, *parameters)` is the same in torch, for a gradient that is itself differentiated.
         """
         if torch.is_grad_enabled():
             run: Callable[..., Tensor] = _Node.apply
@@ -212,9 +213,9 @@ class _Node(torch.autograd.Function):
         stack, plain, hidden = context.own
         output, x, *parameters = context.saved_tensors
         needed = context.needs_input_grad[2:]
-        if torch.is_grad_enabled():
+        if needs_autograd(gradient):
             inputs = [x, *parameters]
-            return None, None, *differentiable_gradients(plain(x, parameters), gradient, inputs)
+            return None, None, *gradients_by_autograd(plain, inputs, gradient)
         gradient = gradient.contiguous()
         values = [*hidden, gradient if output is None else output]
         gradients = stack.backward(

@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 
 from asyncrl.engine.layout import ACTIVATIONS, NormCall
-from asyncrl.engine.runner import Engine, differentiable_gradients, launch, pack_arguments
+from asyncrl.engine.runner import (
+    Engine,
+    gradients_by_autograd,
+    launch,
+    needs_autograd,
+    pack_arguments,
+)
 
 Normalized = tuple[Tensor, Tensor, Tensor]
 """The outputs; and without gradients, the mean and the variance that were used."""
@@ -55,9 +61,10 @@ class _Node(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor, *of_statistics: Tensor) -> Any:
         engine, plain, kind = context.own
         arrays = x, _, scale, shift, _, _ = context.saved_tensors
-        if torch.is_grad_enabled():
-            y, _, _ = plain(x, scale, shift)
-            return None, None, None, *differentiable_gradients(y, gradient, [x, scale, shift])
+        if needs_autograd(gradient):
+            inputs = [x, scale, shift]
+            found = gradients_by_autograd(lambda *own: plain(*own)[0], inputs, gradient)
+            return None, None, None, *found
         of_x = torch.empty_like(x)
         of_scale = torch.zeros_like(scale)
         of_shift = torch.zeros_like(shift)

@@ -10,8 +10,10 @@ from asyncrl.engine.layout import RecurrentCall
 from asyncrl.engine.library import Kernel
 from asyncrl.engine.runner import (
     Engine,
-    differentiable_gradients,
+    are_suitable,
+    gradients_by_autograd,
     launch,
+    needs_autograd,
     pack_arguments,
     padded,
     scratch,
@@ -40,6 +42,8 @@ def recur(
             f"a memory with a weight of {tuple(weight.shape)} takes inputs and a state of "
             f"{shapes}, not {tuple(projected.shape)} and {tuple(state.shape)}"
         )
+    if not are_suitable(projected, state, weight):
+        return plain(projected, state, weight)
     run: Callable[..., Tensor] = _Node.apply
     return run(engine, plain, is_first.bool().contiguous(), projected, state, weight)
 
@@ -75,8 +79,8 @@ class _Node(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> Any:
         engine, plain, arrays = context.own
         inputs = projected, state, weight = context.saved_tensors
-        if torch.is_grad_enabled():
-            return None, None, None, *differentiable_gradients(plain(*inputs), gradient, inputs)
+        if needs_autograd(gradient):
+            return None, None, None, *gradients_by_autograd(plain, inputs, gradient)
         size, gates = weight.shape
         of_projected = projected.new_empty(projected.shape)
         of_recalled = of_projected if gates == 4 * size else torch.empty_like(of_projected)

@@ -116,16 +116,38 @@ def pack_arguments(numbers: Sequence[int]) -> bytes:
 
 
 def are_suitable(*tensors: Tensor) -> bool:
-    """Say whether kernels can read these: ordinary float32 tensors, in the CPU's memory."""
-    if torch._C._are_functorch_transforms_active() or torch.compiler.is_compiling():
-        return False
-    return all(x.dtype is torch.float32 and x.is_cpu and x.numel() for x in tensors)
+    """Say whether kernels can take these: ordinary float32 tensors, outside any transformation."""
+    is_transformed = (
+        torch._C._are_functorch_transforms_active()
+        or torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch.is_autocast_enabled("cpu")
+    )
+    return not is_transformed and all(
+        x.dtype is torch.float32 and x.is_cpu and x.numel() and is_in_memory(x) for x in tensors
+    )
 
 
-def differentiable_gradients(
-    output: Tensor, gradient: Tensor, inputs: Sequence[Tensor]
+def is_in_memory(tensor: Tensor) -> bool:
+    """Say whether a tensor's values are those at its address. Autograd makes some that aren't."""
+    is_strided = tensor.layout is torch.strided and torch._C._has_storage(tensor)
+    return is_strided and not (tensor._is_zerotensor() or tensor.is_neg())
+
+
+def needs_autograd(gradient: Tensor) -> bool:
+    """Say whether a node's backward pass must be `gradients_by_autograd`, and not a kernel."""
+    return torch.is_grad_enabled() or not is_in_memory(gradient)
+
+
+def gradients_by_autograd(
+    plain: Callable[..., Tensor], inputs: Sequence[Tensor], gradient: Tensor
 ) -> list[Tensor | None]:
-    """Return what a node's backward pass would, by autograd, with a graph for a further pass."""
-    wanted = [x for x in inputs if x.requires_grad]
-    found = iter(torch.autograd.grad(output, wanted, gradient, create_graph=True))
-    return [next(found) if x.requires_grad else None for x in inputs]
+    """Return what a node's backward pass would, given its forward pass in plain torch."""
+    is_differentiated = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases, or a weight that also made the input would be counted twice.
+        aliases = [x.view_as(x) for x in inputs]
+        output = plain(*aliases)
+    wanted = [x for x in aliases if x.requires_grad]
+    found = iter(torch.autograd.grad(output, wanted, gradient, create_graph=is_differentiated))
+    return [next(found) if x.requires_grad else None for x in aliases]

@@ -12,6 +12,7 @@ from asyncrl.engine.runner import Engine
 from asyncrl.nets.layers import activate, dense_layers
 from asyncrl.nets.modules import is_unchanged
 from asyncrl.nets.tensors import choose_device
+from asyncrl.tracing.guards import GLOBAL_HOOKS
 
 
 def choose_engine(spec: AgentSpec) -> Engine | None:
@@ -50,11 +51,11 @@ def dense(
     If a layer is of another class or has hooks, each is called in the ordinary way.
     """
 
-    def plain(x: Tensor, parameters: Sequence[Tensor]) -> Any:
+    def plain(x: Tensor, *parameters: Tensor) -> Any:
         pairs = [(w.T, b) for w, b in zip(parameters[::2], parameters[1::2], strict=True)]
         return dense_layers(x, pairs, activation, activate_last)
 
-    if engine and are_plain(layers):
+    if engine and are_plain(layers) and not any(GLOBAL_HOOKS):
         parameters = [parameter for layer in layers for parameter in (layer.weight, layer.bias)]
         stack = find_stack(engine, x, parameters, activation, activate_last, has_rounded_inputs)
         if stack:

@@ -38,14 +38,11 @@ class Ensemble(nn.Module):
         super().__init__()
         self._activation = model["activation"]
         self._engine = engine
-        self._layers: list[list[nn.Parameter]] = []
+        self._depth = len(model["hidden"]) + 1
         for number, (fan_in, fan_out) in enumerate(pairwise([inputs, *model["hidden"], outputs])):
-            layer = []
             for name, rows in (("weight", fan_in), ("bias", 1)):  # As `nn.Linear` would begin.
                 values = torch.rand(count, rows, fan_out, generator=generator) * 2 - 1
-                layer.append(nn.Parameter(values * fan_in**-0.5))
-                self.register_parameter(f"{name}{number}", layer[-1])
-            self._layers.append(layer)
+                self.register_parameter(f"{name}{number}", nn.Parameter(values * fan_in**-0.5))
         self.normalizations = None
         if normalization:
             self.normalizations = nn.ModuleList(
@@ -55,19 +52,24 @@ class Ensemble(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Map [N, inputs] to [count, N, outputs]."""
+        layers = self._layers()
         if self.normalizations is None:
-            return self._dense(x, [parameter for layer in self._layers for parameter in layer])
+            return self._dense(x, [parameter for layer in layers for parameter in layer])
         for number, normalization in enumerate(self.normalizations):
-            layer = self._layers[number]
+            layer = layers[number]
             x = normalization(self._dense(x, layer, has_rounded_inputs=number > 0, is_hidden=True))
-        return self._dense(x, self._layers[-1])
+        return self._dense(x, layers[-1])
+
+    def _layers(self) -> list[tuple[Tensor, Tensor]]:
+        numbers = range(self._depth)
+        return [(getattr(self, f"weight{n}"), getattr(self, f"bias{n}")) for n in numbers]
 
     def _dense(self, x: Tensor, parameters: Sequence[Tensor], **options: bool) -> Tensor:
         engine = self._engine
         stack = engine and find_stack(engine, x, parameters, self._activation, **options)
-        return stack(x, parameters, self._plain) if stack else self._plain(x, parameters)
+        return stack(x, parameters, self._plain) if stack else self._plain(x, *parameters)
 
-    def _plain(self, x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+    def _plain(self, x: Tensor, *parameters: Tensor) -> Tensor:
         layers = list(zip(parameters[::2], parameters[1::2], strict=True))
         batched = x.expand(len(parameters[0]), -1, -1)
         result: Tensor = dense_layers(batched, layers, self._activation)
@@ -76,7 +78,7 @@ class Ensemble(nn.Module):
     def policy_weights(self) -> dict[str, Array]:
         """Return a copy of the first network, as `NumPyPolicy` takes it."""
         tensors = {}
-        for number, (weight, bias) in enumerate(self._layers):
+        for number, (weight, bias) in enumerate(self._layers()):
             tensors[f"layer{number}.weight"] = weight[0]
             tensors[f"layer{number}.bias"] = bias[0, 0]
         return {name: array.T for name, array in to_arrays(tensors).items()}

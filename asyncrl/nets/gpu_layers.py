@@ -10,7 +10,6 @@ from asyncrl.data.trees import Array, Tree
 from asyncrl.nets.encoders import Encoder
 from asyncrl.nets.layers import Layers
 from asyncrl.nets.tensors import set_up_gpu, to_arrays, to_tensors
-from asyncrl.nets.traces import make_tracer
 
 _BEFORE_THE_LEARNER = -1  # A stream's priority.
 
@@ -26,27 +25,21 @@ class GpuLayers:
         self._model = spec.model
         self._device = device
         self._encoder = encoder
-        self._weights: dict[str, Tensor] = {}
         self._stream = torch.cuda.Stream(device, priority=_BEFORE_THE_LEARNER)
         self._stream.wait_stream(torch.cuda.current_stream(device))
-        self._tracer = make_tracer(spec, device, None, [])
 
     def set_weights(self, weights: Mapping[str, Array]) -> None:
-        """Load the weights, into the tensors that any recorded graph reads."""
+        """Upload the weights."""
         own = {name: array for name, array in weights.items() if name.startswith(Layers.PREFIXES)}
         with torch.cuda.stream(self._stream):
-            for name, tensor in to_tensors(own, self._device).items():
-                self._weights.setdefault(name, tensor).copy_(tensor)
+            self._layers = Layers(self._model, to_tensors(own, self._device))
             if self._encoder:
                 self._encoder.set_weights(weights)
-        self._layers = Layers(self._model, self._weights)
 
     def __call__(self, features: Array, encoded: Tree, state: Tree) -> tuple[Array, Tree]:
         """Return the outputs, and the next state of the memory."""
         with torch.cuda.stream(self._stream), torch.no_grad():
-            inputs = to_tensors((features, encoded, state), self._device)
-            tensors = self._tracer.call(self._run, *inputs) if self._tracer else self._run(*inputs)
-            arrays = to_arrays(tensors)
+            arrays = to_arrays(self._run(*to_tensors((features, encoded, state), self._device)))
         return arrays["outputs"], arrays.get("state", state)
 
     def _run(self, x: Tensor, encoded: Tree, state: Tree) -> dict[str, Tensor]:

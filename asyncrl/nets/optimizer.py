@@ -47,7 +47,6 @@ class FlatAdam:
         engine: Engine | None = None,
     ) -> None:
         self._engine = engine
-        self._calls = 0
         self._data_parallel = data_parallel if data_parallel and data_parallel.size > 1 else None
         self._parameters = _trainable(parameters)
         self._eps = eps
@@ -123,8 +122,7 @@ class FlatAdam:
             amsgrad=False, maximize=False, weight_decay=0.0,
             beta1=_BETA1, beta2=_BETA2, lr=lr, eps=self._eps,
         )  # fmt: skip
-        self._calls += 1
-        if gradient.is_cpu and self._calls % _SWEEP_EVERY == 0:
+        if gradient.is_cpu and steps[0].item() % _SWEEP_EVERY == 0:
             for [average] in (momentum, second_moment):
                 average.masked_fill_(average.abs() < NEGLIGIBLE, 0)
         return Step(loss + nan_if_skipped, norm, 1 - skipped)

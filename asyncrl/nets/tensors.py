@@ -100,7 +100,8 @@ def _upload(arrays: list[Array], device: torch.device) -> list[Tensor]:
     for array, span in zip(arrays, spans, strict=True):
         staged_bytes[span].view(array.dtype).reshape(array.shape)[...] = array
     buffer = staged.to(device, non_blocking=True)
+    # With `data`, autograd doesn't take a change to one of them for a change to all.
     return [
-        buffer[span].view(torch_type(array.dtype)).view(array.shape)
+        buffer[span].view(torch_type(array.dtype)).view(array.shape).data
         for array, span in zip(arrays, spans, strict=True)
     ]

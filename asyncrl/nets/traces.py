@@ -1,4 +1,4 @@
-"""Decide whether an agent's calls into its networks are traced, and how."""
+"""Decide whether a learner's updates are traced, and how."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -20,7 +20,7 @@ _WITH_STATISTICS = "asyncrl.nets.inputs", "asyncrl.nets.moments"
 def make_tracer(
     spec: AgentSpec, device: torch.device, engine: Engine | None, modules: Sequence[nn.Module]
 ) -> Tracer | None:
-    """Return a tracer for calls that use `modules`, or None if there is to be none."""
+    """Return a tracer for updates that use `modules`, or None if there is to be none."""
     # Other learners, and the modes and seeds of a user's encoder, are seen to in Python.
     if not spec.trace or spec.learners > 1 or spec.model["encoder"] is not None:
         return None

@@ -24,7 +24,7 @@ def trace_on_cpu(
     """Make `call`. Return what makes it again, if anything can; its result; and the bytes kept."""
     program = Program(engine.library)
     recorder = _Recorder(guards, program)
-    with observing_launches(program.note_launch), recorder, guards.watching():
+    with observing_launches(program.note_launch), recorder.watching():
         result = call()
     return None if guards.obstacle else program.run, result, recorder.bytes
 
@@ -39,8 +39,8 @@ class _Recorder(OperationWatcher):
 
     def run(self, operation: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         inputs = list(tensors_in([*arguments, *keywords.values()]))
-        if not all(x.is_cpu and x.layout is torch.strided for x in inputs):
-            self.guards.refuse("it has a tensor that is sparse, or on another device")
+        if not all(x.is_cpu for x in inputs):
+            self.guards.refuse("it has a tensor that is on another device")
             return operation(*arguments, **keywords)
         for tensor in inputs:
             self._program.keep(tensor)
@@ -64,8 +64,10 @@ class _Recorder(OperationWatcher):
     ) -> Any:
         if name.endswith("_") and self._lower(name[:-1], arguments[0], arguments, keywords):
             return arguments[0]
-        self._add_call_of_torch(operation, (), arguments, keywords)
-        return operation(*arguments, **keywords)
+        result = operation(*arguments, **keywords)
+        is_new = sum(map(self._program.keep, tensors_in(result))) > 0
+        self._add_call_of_torch(operation, result if is_new else (), arguments, keywords)
+        return result
 
     def _add(
         self,

@@ -30,10 +30,9 @@ class CudaTracing:
         usual = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(usual)
         replay = None
-        with torch.cuda.stream(self._stream):
-            # An ordinary call loads the kernels. Its backward pass is to be in this thread too.
-            in_one_thread = torch.autograd.set_multithreading_enabled(False)
-            with in_one_thread, _StaysOnGpu(guards), guards.watching():
+        # The backward pass is to be in this thread too, where it is watched and has its handles.
+        with torch.cuda.stream(self._stream), torch.autograd.set_multithreading_enabled(False):
+            with _StaysOnGpu(guards).watching():  # An ordinary call, which also loads the kernels.
                 result = call()
             if not guards.obstacle:
                 try:

@@ -21,6 +21,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from asyncrl.engine.runner import is_in_memory
+
 _LIBRARIES = {"torch", "numpy", *sys.stdlib_module_names}
 _OWN_LIBRARIES = "asyncrl.engine", "asyncrl.tracing"
 
@@ -32,7 +34,19 @@ _PURE_BUILTINS = {
 _IMMUTABLE = (type(None), type(...), int, float, str, slice, range, torch.dtype, torch.device)
 _PLAIN_BASES = "ABC", "Generic", "Protocol", "object"
 _ITERATOR = ".0"  # What a comprehension loops over, which its caller has had looked at.
-_READ_VALUES = "numpy", "tolist"  # Methods of tensors that do so by no operation of torch's.
+# Methods that read or change something by no operation of torch's, and so unseen by a trace.
+_UNSEEN = {
+    Tensor: ("numpy", "tolist"),
+    torch.Generator: ("manual_seed", "seed", "get_state", "set_state"),
+}
+
+GLOBAL_HOOKS = (
+    nn.modules.module._global_forward_pre_hooks,
+    nn.modules.module._global_forward_hooks,
+    nn.modules.module._global_backward_pre_hooks,
+    nn.modules.module._global_backward_hooks,
+)
+"""Torch's hooks for every module."""
 
 
 class Guards:
@@ -52,10 +66,12 @@ class Guards:
         self._collections: list[Iterable[Any]] = []
         self._members: list[Any] = []
         self._tensors: list[Tensor] = []
-        self._tensor_states: list[tuple[int, bool]] = []
+        self._tensor_states: list[Any] = []
         self._namespaces: dict[int, tuple[Mapping[str, Any], int]] = {}
         self._frames: set[FrameType] = set()
         self._function = ""
+        for hooks in GLOBAL_HOOKS:
+            self._explore(hooks, (), "a hook")
         for module in modules:
             self._explore(module, (), "")
 
@@ -82,7 +98,7 @@ class Guards:
         members = list(map(id, chain.from_iterable(self._collections)))
         return (
             (values, members) == self._ids
-            and [(x.data_ptr(), x.requires_grad) for x in self._tensors] == self._tensor_states
+            and list(map(_state_of, self._tensors)) == self._tensor_states
             and all(len(namespace) == size for namespace, size in self._namespaces.values())
         )
 
@@ -92,8 +108,9 @@ class Guards:
 
     def _hear(self, frame: FrameType, event: str, called: Any) -> None:
         if event == "c_call":
-            if called.__name__ in _READ_VALUES and isinstance(called.__self__, Tensor):
-                self.refuse(f"it reads a tensor's values, by {called.__name__}")
+            for kind, names in _UNSEEN.items():
+                if called.__name__ in names and isinstance(called.__self__, kind):
+                    self.refuse(f"it calls {kind.__name__}.{called.__name__}")
         elif event == "call":
             module = frame.f_globals.get("__name__", "")
             if not (_is_known_library(module) or self._is_library(module)):
@@ -132,9 +149,9 @@ class Guards:
         is_new = (id(value), ()) not in self._seen
         self._seen[id(value), names] = self._seen[id(value), ()] = value
         if isinstance(value, Tensor):
-            if is_new and isinstance(value, nn.Parameter):
+            if is_new and is_in_memory(value):
                 self._tensors.append(value)
-                self._tensor_states.append((value.data_ptr(), value.requires_grad))
+                self._tensor_states.append(_state_of(value))
         elif isinstance(value, tuple | list | dict):
             members = value.values() if isinstance(value, dict) else value
             if is_new:
@@ -157,10 +174,12 @@ class Guards:
         elif isinstance(value, nn.Module):
             if is_new:
                 self._watch_module(value)
-            for part in chain(value.children(), value.parameters(recurse=False)):
+            for part in chain(value.children(), value.parameters(False), value.buffers(False)):
                 self._explore(part, names, label)
             self._explore_attributes([vars(value), *_own_namespaces(type(value))], names)
         elif _is_plain_object(value):
+            if is_new and self._is_library(type(value).__module__):
+                self._watch_attributes(value)
             self._explore_attributes([vars(value), *_own_namespaces(type(value))], names)
         elif not isinstance(value, property):  # Its function will be entered, if it is read.
             self.refuse(f"{self._function} could read {label}, a {type(value).__name__}")
@@ -174,19 +193,29 @@ class Guards:
                 if name in namespace:
                     self._watch(namespace, name, names)
 
+    def _watch_attributes(self, value: Any) -> None:
+        """Guard all the attributes of an object whose own code reads them unobserved."""
+        self._watch_members(vars(value).values())
+        for name, attribute in vars(value).items():
+            if isinstance(attribute, FunctionType | Tensor | nn.Module):
+                self._explore(attribute, (), name)
+
     def _watch_module(self, module: nn.Module) -> None:
-        """Guard all of a module's attributes, since torch's code and ours read them unobserved."""
-        self._watch_members(vars(module).values())
-        parts = module._parameters, module._buffers, module._modules
-        hooks = module._forward_pre_hooks, module._forward_hooks, module._backward_hooks
-        for collection in (*parts, *hooks):
-            self._watch_members(collection.values())
-        for hook in chain.from_iterable(collection.values() for collection in hooks):
-            self._explore(hook, (), "a hook")
-        for name, value in vars(module).items():
-            if isinstance(value, FunctionType):
-                self._explore(value, (), name)
+        self._watch_attributes(module)
+        for parts in (module._parameters, module._buffers, module._modules):
+            self._watch_members(parts.values())
+        forward = module._forward_pre_hooks, module._forward_hooks
+        for hooks in (*forward, module._backward_pre_hooks, module._backward_hooks):
+            self._explore(hooks, (), "a hook")
         self._explore_attributes(_own_namespaces(type(module)), ("forward",))
+
+
+def _state_of(tensor: Tensor) -> Any:
+    """Return what can change about a tensor, but for its values."""
+    if not isinstance(tensor, nn.Parameter):
+        return tensor.data_ptr()
+    hooks = tensor._backward_hooks
+    return tensor.data_ptr(), tensor.requires_grad, id(tensor.grad), hooks and tuple(hooks)
 
 
 @cache

@@ -1,5 +1,6 @@
 """Call a function from a trace wherever that gives the same result, and otherwise as it is."""
 
+import copy
 import dataclasses
 import logging
 import math
@@ -53,37 +54,53 @@ class Tracer:
     def call(self, function: Callable[..., Outputs], *arguments: Any) -> Outputs:
         """Return `function(*arguments)`, which is a dict of tensors and of constants.
 
-        From a trace, each tensor comes as float32; and on the CPU, as an array.
+        From a trace, each tensor comes as float32, without gradients.
         """
+        # A profiler or a debugger is to see the function's own code.
+        if sys.getprofile() or sys.gettrace():
+            return function(*arguments)
         tensors: list[Tensor] = []
-        kind = function, _describe(arguments, tensors)
+        try:
+            kind = function, _describe(arguments, tensors)
+        except _Untraceable as error:
+            self._note_obstacle(str(error))
+            return function(*arguments)
         trace = self._traces.pop(kind, None)
         if trace and trace.guards.hold():
             self._traces[kind] = trace
             self._tries = min(self._tries + _EARNED_BY_A_RUN, _MOST_TRACES)
             self.runs += 1
             return trace.run(tensors)
-        # A profiler or a debugger is to see the function's own code.
-        if self._tries < 1 or sys.getprofile() or sys.gettrace():
+        if self._tries < 1:
+            if trace:
+                self._note_obstacle("an attribute or a global that it reads keeps changing", 2)
             self._tries += _EARNED_BY_A_CALL
             return function(*arguments)
 
         self._tries -= 1
         trace = _Trace(self._backend, self._make_guards(), function, arguments, tensors)
-        if trace.guards.obstacle is None:
-            self._keep(kind, trace)
+        if trace.guards.obstacle:
+            self._note_obstacle(trace.guards.obstacle)
         else:
-            self.obstacle = trace.guards.obstacle
-            self._refusals += 1
-            if self._refusals == 2:  # A first call may only have been setting something up.
-                _log.info("updates are not traced, which would be faster: %s", self.obstacle)
+            self._keep(kind, trace)
         return trace.outputs()
+
+    def _note_obstacle(self, obstacle: str, weight: int = 1) -> None:
+        """Tell the user, once. A first call may only have been setting something up."""
+        self.obstacle = obstacle
+        if self._refusals < 2 <= self._refusals + weight:
+            _log.info("updates are not traced, which would be faster: %s", obstacle)
+        self._refusals += weight
 
     def _keep(self, kind: Hashable, trace: "_Trace") -> None:
         traces = self._traces
         traces[kind] = trace
         while len(traces) > _MOST_TRACES or sum(x.bytes for x in traces.values()) > _MOST_BYTES:
             traces.popitem(last=False)
+
+
+class _Untraceable(Exception):
+    """A trace could not tell a change in some argument."""
 
 
 class _Trace:
@@ -101,49 +118,50 @@ class _Trace:
         self._inputs = [x.clone(memory_format=torch.contiguous_format) for x in tensors]
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._constants: Outputs = {}
-        copies = _with_tensors(arguments, iter(self._inputs))
+        copies = _with_tensors(arguments, (x.detach() for x in self._inputs))
+        device = self._inputs[0].device if tensors else None
 
         def call() -> Tensor:
             outputs = function(*copies)
             own = {name: x for name, x in outputs.items() if isinstance(x, Tensor)}
             self._shapes = {name: tuple(x.shape) for name, x in own.items()}
             self._constants = {name: x for name, x in outputs.items() if name not in own}
-            return torch.cat([x.detach().reshape(-1).float() for x in own.values()])
+            parts = [x.detach().reshape(-1).float() for x in own.values()]
+            return torch.cat(parts) if parts else torch.empty(0, device=device)
 
         self._run, self._result, self.bytes = backend(call, guards)
+        self._sizes = list(map(math.prod, self._shapes.values()))
 
     def run(self, tensors: list[Tensor]) -> Outputs:
         assert self._run is not None
-        torch._foreach_copy_(self._inputs, tensors)
+        if tensors:
+            torch._foreach_copy_(self._inputs, tensors)
         self._run()
         return self.outputs()
 
     def outputs(self) -> Outputs:
         """Return a copy of what the last run gave."""
-        result = self._result
-        flat: Any = result.numpy().copy() if result.is_cpu else result.clone()
-        outputs = dict(self._constants)
-        start = 0
-        for name, shape in self._shapes.items():
-            stop = start + math.prod(shape)
-            outputs[name] = flat[start:stop].reshape(shape) if shape else flat[start]
-            start = stop
-        return outputs
+        parts = self._result.clone().split(self._sizes) if self._sizes else ()
+        shaped = zip(self._shapes.items(), parts, strict=True)
+        return self._constants | {name: part.view(shape) for (name, shape), part in shaped}
 
 
 def _describe(value: Any, tensors: list[Tensor]) -> Hashable:
     """Return all of `value` but its tensors' contents, and add those tensors to `tensors`."""
     if isinstance(value, Tensor):
+        if value.requires_grad:
+            raise _Untraceable("it is given a tensor that needs a gradient")
         tensors.append(value)
         return value.shape, value.dtype
-    if isinstance(value, tuple):
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if type(value) is tuple:
         return tuple([_describe(part, tensors) for part in value])
-    if isinstance(value, dict):
+    if type(value) is dict:
         return *value, _describe(tuple(value.values()), tensors)
-    if value is not None and dataclasses.is_dataclass(value):
-        return _describe(vars(value), tensors)
-    described: Hashable = value
-    return described
+    if dataclasses.is_dataclass(value):
+        return type(value).__qualname__, _describe(vars(value), tensors)
+    raise _Untraceable(f"it is given a {type(value).__name__}")
 
 
 def _with_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
@@ -155,5 +173,7 @@ def _with_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
     if isinstance(value, dict):
         return {name: _with_tensors(part, tensors) for name, part in value.items()}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.replace(value, **_with_tensors(vars(value), tensors))
+        copied = copy.copy(value)
+        vars(copied).update(_with_tensors(vars(value), tensors))
+        return copied
     return value

@@ -242,19 +242,52 @@ def test_an_algorithm_learns_alike_with_either_engine(kind, action, model, learn
     torch.testing.assert_close(*histories, rtol=2e-3, atol=2e-4)
 
 
-def test_a_gradient_penalty_differentiates_the_kernels_twice():
-    def penalty_gradients(engine):
-        torch.manual_seed(0)
-        memory = Memory(
-            Cell({"memory": "lstm", "memory_size": 4}), 3, torch.default_generator, engine
-        )
-        network, x = MLP([4, 8, 1], "tanh", engine), torch.randn(6, 3, requires_grad=True)
-        y = network(memory(x, torch.zeros(2, 8), torch.tensor(np.eye(3, 2, -1, bool))))
-        [slope] = torch.autograd.grad(y.sum(), x, create_graph=True)
-        return torch.autograd.grad(slope.norm(), [network.layers[0].weight, *memory.parameters()])
+def uses_every_node(engine):
+    """Return a function of [6, 3] that uses each kind of node twice, and its parameters."""
+    torch.manual_seed(0)
+    generator, model = torch.default_generator, {"hidden": [5], "activation": "tanh"}
+    memory = Memory(Cell({"memory": "gru", "memory_size": 4}), 3, generator, engine)
+    ensemble = Ensemble(4, 4, model, generator, engine, 1, "layer")
+    network = MLP([4, 8, 3], "tanh", engine)
 
-    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):  # Its LSTM can't be.
-        torch.testing.assert_close(penalty_gradients(Engine()), penalty_gradients(None))
+    def once(x):
+        remembered = memory(x, torch.zeros(2, 4), torch.tensor(np.eye(3, 2, -1, bool)))
+        return network(ensemble(remembered)[0])
+
+    return lambda x: once(once(x)), list(nn.ModuleList([memory, ensemble, network]).parameters())
+
+
+def penalize_the_slope(function, x, parameters):
+    slope, *first = torch.autograd.grad(
+        function(x).abs().sum(), [x, *parameters], create_graph=True
+    )
+    return first, torch.autograd.grad(slope.norm(), parameters, materialize_grads=True)
+
+
+def autocast(function, x, parameters):
+    with torch.autocast("cpu"):
+        y = function(x)
+    return torch.autograd.grad(y.float().sum(), parameters)
+
+
+def jacobian(function, x, parameters):
+    return torch.autograd.functional.jacobian(function, x, vectorize=True)
+
+
+@pytest.mark.parametrize("use", [penalize_the_slope, autocast, jacobian])
+def test_what_else_autograd_can_do_is_done_as_in_torch(use):
+    def run(engine):
+        function, parameters = uses_every_node(engine)
+        return use(function, torch.randn(6, 3, requires_grad=True), parameters)
+
+    torch.testing.assert_close(run(Engine()), run(None), rtol=1e-3, atol=1e-5)
+
+
+def test_an_ensemble_runs_with_the_weights_that_it_is_given():
+    model = {"hidden": [5], "activation": "tanh"}
+    network = Ensemble(3, 2, model, torch.default_generator, Engine())
+    zeros = {name: torch.zeros_like(x) for name, x in network.named_parameters()}
+    assert not torch.func.functional_call(network, zeros, torch.ones(4, 3)).any()
 
 
 def test_what_kernels_cannot_take_goes_to_torch():

@@ -160,8 +160,6 @@ def test_acting_takes_one_trip_to_the_gpu_if_it_is_worth_any(
         counts = read() - before
     torch.testing.assert_close(decisions, expected, rtol=1e-3, atol=1e-4)
     assert counts["waits"] == uses_gpu
-    if gpu == "traced" and uses_gpu and "memory" not in model:
-        assert policy._gpu_layers._tracer.runs, policy._gpu_layers._tracer.obstacle
     assert gpu != "simulated" or counts["uploads"] == uses_gpu
 
 

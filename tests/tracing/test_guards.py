@@ -4,13 +4,16 @@ import dataclasses
 import logging
 import random
 import time
+from contextlib import ExitStack
 from math import sqrt
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from asyncrl.algorithms.appo import APPO
 from asyncrl.algorithms.ddpg import DDPG
@@ -22,6 +25,7 @@ from asyncrl.algorithms.td3 import TD3
 from asyncrl.data.trees import as_array
 from asyncrl.nets.dense import MLP
 from asyncrl.nets.ensemble import Ensemble
+from asyncrl.tracing.cpu import trace_on_cpu
 from examples.custom_loss import PenalizedPPO
 from tests.batches import BOX, DISCRETE, make_spec, transitions, unrolls
 
@@ -110,6 +114,21 @@ def remember(self, value):
     return sum(self.seen)
 
 
+def average_by_data(self, value):
+    self.scale.data = (self.scale.data + value.detach().mean()) / 2
+    return self.scale * value.mean()
+
+
+def accumulate_gradients(self, value):
+    self.head(value.detach()[:, None]).mean().backward()
+    return self.head.layers[0].bias.grad.sum() * value.mean()
+
+
+def pack(self, value):
+    lengths = 1 + (value[:4] > 0).long()
+    return nn.utils.rnn.pack_padded_sequence(value.view(-1, 4), lengths, False, False).data.sum()
+
+
 def import_late(self, value):
     from random import random
 
@@ -123,6 +142,14 @@ def import_late(self, value):
         count_globally,
         remember,
         import_late,
+        average_by_data,
+        pack,
+        lambda self, value: value.mean() * torch.tensor([value.detach()[0], 0]).max(),
+        lambda self, value: value.mean() * torch.Tensor([value.detach()[0]])[0],
+        lambda self, value: value.tensor_split(1 + (value[:1] > 0).long())[0].sum(),
+        lambda self, value: (value.sgn() * value).mean(),
+        lambda self, value: value.mean() * torch.rand((), generator=torch.Generator()),
+        lambda self, value: checkpoint(nn.functional.dropout, value, use_reentrant=False).mean(),
         lambda self, value: value.mean() * self.rng.random(),
         lambda self, value: value.mean() * self.python_rng.random(),
         lambda self, value: value.mean() * np.random.rand(),
@@ -145,6 +172,60 @@ def test_a_loss_that_a_trace_would_get_wrong_is_run_as_it_is(term):
     assert compare(adding(term)).tracer.runs == 0
 
 
+def test_gradients_that_are_left_to_accumulate_do():
+    compare(adding(accumulate_gradients))
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda sac: setattr(sac.targets["critics"], "network", sac.critics),
+        lambda sac: sac.targets["critics"].network.register_forward_hook(lambda *io: io[2] + 5),
+        lambda sac: setattr(sac.targets["critics"].network.bias2, "data", torch.ones(2, 1, 1)),
+        lambda sac: sac.critics.weight0.register_hook(lambda gradient: -gradient),
+        lambda sac: sac.actor.register_full_backward_pre_hook(lambda module, own: (-own[0],)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+def test_a_change_to_what_only_built_in_code_reads_is_followed(between):
+    compare(SAC, BOX, learn={"lr": 0.01}, between=between)
+
+
+def test_a_hook_for_every_module_is_followed():
+    def double(module, inputs, output):
+        return 2 * output if isinstance(module, nn.Linear) else None
+
+    results = []
+    for engine in ("kernels", "torch"):
+        with ExitStack() as hooks:
+            register = nn.modules.module.register_module_forward_hook
+            spec = make_spec(DISCRETE, learn=EPOCHS, engine=engine)
+            results.append(history(PPO, spec, lambda _: hooks.enter_context(register(double)))[1])  # noqa: B023
+    torch.testing.assert_close(*results, rtol=2e-3, atol=2e-4)
+
+
+def test_a_subclass_may_give_an_update_anything_and_get_tensors_or_numbers_back():
+    class Listed(DQN):
+        def action_columns(self, batch):
+            return super().action_columns(batch) | {"noise": [batch.env_steps]}
+
+        def loss(self, batch):
+            loss, *rest = super().loss(batch)
+            return loss + batch.noise[0], *rest
+
+    class Clamps(DQN):
+        def learn(self, batch):
+            [metrics] = super().learn(batch)
+            yield metrics | {"priorities": metrics["priorities"].clamp(max=1)}
+
+    class Plain(PPO):
+        def update(self, rows, lr):
+            return {name: float(x) for name, x in super().update(rows, lr).items()}
+
+    assert not compare(Listed).tracer.runs and compare(Clamps).tracer.runs
+    assert not compare(Plain, learn=EPOCHS).tracer.runs
+
+
 def set_weight(learner):
     global WEIGHT
     WEIGHT = 50.0
@@ -163,6 +244,7 @@ def patch_the_instance(learner):
         lambda learner: setattr(type(learner), "values", lambda self, outputs: outputs[0, :, :3]),
         lambda learner: setattr(learner, "scale", torch.tensor(50.0)),
         lambda learner: learner.scale.fill_(50),
+        lambda learner: setattr(learner.scale, "data", torch.tensor(50.0)),
         lambda learner: learner.seen.append(50),
         lambda learner: learner.head.register_forward_hook(lambda *io: io[2] + 50),
         lambda learner: setattr(learner.head, "activation", "relu"),
@@ -206,9 +288,16 @@ def test_normalized_critics_are_traced(kind):
     assert tracer.runs == 4, tracer.obstacle
 
 
-def test_tracing_that_does_not_pay_is_soon_given_up_and_the_run_says_why(caplog):
+@pytest.mark.parametrize(
+    ("term", "reason"),
+    [
+        (lambda self, value: self.rng.random(), "could read rng, a Generator"),
+        (lambda self, value: self.updates, "keeps changing"),
+    ],
+)
+def test_tracing_that_does_not_pay_is_soon_given_up_and_the_run_says_why(term, reason, caplog):
     caplog.set_level(logging.INFO, "asyncrl")
-    learner, _ = history(adding(lambda self, x: self.rng.random()), make_spec(DISCRETE), batches=60)
-    assert learner.tracer._refusals == 16
+    with mock.patch("asyncrl.nets.traces.trace_on_cpu", wraps=trace_on_cpu) as trace:
+        history(adding(term), make_spec(DISCRETE), batches=60)
     [message] = caplog.messages
-    assert "could read rng, a Generator" in message
+    assert trace.call_count == 16 and reason in message

@@ -62,6 +62,7 @@ IN_TORCH = {
     "other dtypes": lambda a, b, i: (a.double() * b).float() + (i + 2**40 - 2**40),
     "several results": lambda a, b, _: a.sort(1).values + torch.var_mean(b, 0, correction=0)[0],
     "options": lambda a, b, _: a.div(b, rounding_mode="floor").detach() + a**3 + b.max(a),
+    "changes an argument": lambda a, b, _: functional.rrelu(a) * b,
     "many axes": lambda a, b, _: a.sum((0, 2)) * b.sum(),
 }
 SHAPES = [(2, 2, 1), (3, 17, 2), (33, 5, 40)]
@@ -88,8 +89,8 @@ def make_tracer():
     return Tracer(partial(cpu.trace_on_cpu, Engine()))
 
 
-def assert_same(arrays, tensors, **close):
-    torch.testing.assert_close({n: torch.tensor(x) for n, x in arrays.items()}, tensors, **close)
+def assert_same(traced, expected, **close):
+    torch.testing.assert_close(traced, expected, **close)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
