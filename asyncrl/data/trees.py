@@ -59,7 +59,8 @@ def as_array(value: Any) -> Array:
         return value
     if hasattr(value, "detach"):
         value = value.detach().cpu()
-        return np.asarray(value.numpy())
+        is_bfloat16 = str(value.dtype) == "torch.bfloat16"  # NumPy has no such dtype.
+        return np.asarray((value.float() if is_bfloat16 else value).numpy())
     if isinstance(value, list | tuple) and value and isinstance(value[0], str):
         return np.array(value, object)
     array = np.asarray(value)
@@ -83,7 +84,7 @@ def fetch(values: Sequence[Any]) -> list[Any]:
             groups[value.device, value.dtype].append(index)
     for indices in groups.values():
         joined = sys.modules["torch"].cat([values[index].reshape(-1) for index in indices])
-        flat = as_array(joined.float() if str(joined.dtype) == "torch.bfloat16" else joined)
+        flat = as_array(joined)
         start = 0
         for index in indices:
             stop = start + values[index].numel()

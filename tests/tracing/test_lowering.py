@@ -126,7 +126,7 @@ def test_every_rule_is_tried_above(monkeypatch):
     ],
 )
 def test_infinities_and_nans_come_out_as_in_torch(formula):
-    odd = torch.tensor([-math.inf, -1e9, -200, -1, 0, 1, 200, math.inf, math.nan])
+    odd = torch.tensor([-math.inf, -1e9, -200, -1, 0, 1, 88.5, 200, math.inf, math.nan])
     a, b = torch.meshgrid(odd, odd, indexing="xy")
     function, tracer = lambda a, b: {"value": formula(a, b)}, make_tracer()
     tracer.call(function, torch.ones_like(a), torch.ones_like(b))

@@ -34,10 +34,12 @@ def expm1(x: Vector) -> Vector:
 
 @kernel
 def exp(x: Vector) -> Vector:
-    """Return exp(x); or beyond the limits, 0 and infinity."""
-    power, rest = _exp_in_parts(x)
-    result = if_less(x, broadcast(-_LIMIT), broadcast(0.0), power * rest + power)
-    return if_less(broadcast(_LIMIT), x, broadcast(math.inf), result)
+    """Return exp(x), or 0 where that would be subnormal."""
+    near_limit = broadcast(_LIMIT - 8)  # From here on, a factor is taken out, and put back after.
+    power, rest = _exp_in_parts(if_less(near_limit, x, x - 8.0, x))
+    result = power * rest + power
+    result = if_less(near_limit, x, result * math.exp(8.0), result)
+    return if_less(x, broadcast(-_LIMIT), broadcast(0.0), result)
 
 
 @kernel
