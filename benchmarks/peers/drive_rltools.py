@@ -9,13 +9,14 @@ from itertools import count
 
 import rltools
 import workloads
+from gymnasium.wrappers import RescaleAction
 from workloads import WARM_UP_STEPS, WARM_UP_UPDATES, make_env, rate
 
 
 def throughput(work: workloads.Throughput, seed: int, threads: int) -> float:
     os.environ["MKL_NUM_THREADS"] = str(threads)
     module = rltools.PPO(
-        partial(make_env, work.env),
+        partial(_unit_env, work.env),
         enable_evaluation=False,
         N_ENVIRONMENTS=work.envs,
         ON_POLICY_RUNNER_STEPS_PER_ENV=work.unroll,
@@ -31,7 +32,7 @@ def throughput(work: workloads.Throughput, seed: int, threads: int) -> float:
 def updates(work: workloads.Updates, seed: int, threads: int) -> float:
     os.environ["MKL_NUM_THREADS"] = str(threads)
     module = rltools.SAC(
-        partial(make_env, work.env),
+        partial(_unit_env, work.env),
         enable_evaluation=False,
         ACTOR_BATCH_SIZE=work.batch,
         CRITIC_BATCH_SIZE=work.batch,
@@ -41,6 +42,12 @@ def updates(work: workloads.Updates, seed: int, threads: int) -> float:
         STEP_LIMIT=100_000,
     )
     return _calls_a_second(module.State(seed), WARM_UP_STEPS + WARM_UP_UPDATES)
+
+
+def _unit_env(name: str):
+    """It takes only actions from -1 to 1."""
+    env = make_env(name)
+    return env if (env.action_space.high == 1).all() else RescaleAction(env, -1, 1)
 
 
 def _calls_a_second(state, warm_up: int) -> float:
