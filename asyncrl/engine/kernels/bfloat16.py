@@ -19,6 +19,7 @@ from asyncrl.engine.kernels.vectors import (
     TARGET,
     VECTOR,
     Pointer,
+    Vector,
     broadcast,
     call_llvm,
     instruction,
@@ -144,6 +145,12 @@ def _add_word_products(builder: Any, sums: Any, word: Any, words: Any) -> Any:
 
 
 @kernel
+def _store_row(row: Pointer, first: Vector, second: Vector) -> None:
+    store(row, LANES, first)
+    store(row + LANES, LANES, second)
+
+
+@kernel
 def _block_by_avx(block: Pointer, stride: int, left: Pointer, right: Pointer, depth: int) -> None:
     for row in range(0, _BLOCK, 4):
         s0 = s1 = s2 = s3 = t0 = t1 = t2 = t3 = broadcast(0.0)
@@ -159,11 +166,10 @@ def _block_by_avx(block: Pointer, stride: int, left: Pointer, right: Pointer, de
                 s2, t2 = _add_word_products(s2, a, b), _add_word_products(t2, a, c)
                 a = a + LANES
                 s3, t3 = _add_word_products(s3, a, b), _add_word_products(t3, a, c)
-        at = block + row * stride
-        for first, second in ((s0, t0), (s1, t1), (s2, t2), (s3, t3)):
-            store(at, LANES, first)
-            store(at + LANES, LANES, second)
-            at = at + stride
+        _store_row(block + row * stride, s0, t0)
+        _store_row(block + (row + 1) * stride, s1, t1)
+        _store_row(block + (row + 2) * stride, s2, t2)
+        _store_row(block + (row + 3) * stride, s3, t3)
 
 
 @kernel
