@@ -62,8 +62,8 @@ def test_one_of_several_policies_is_chosen_by_its_actor(tmp_path):
 
 def test_a_policy_that_the_graph_would_misrepresent_is_not_written(tmp_path):
     policy = asyncrl.load_policy(ROOT / "tests/fixtures/run-format-1")
-    inputs = policy.inner.inputs
-    policy.inner.inputs = lambda rows: -inputs(rows)
+    observe = policy.inner.observe
+    policy.inner.observe = lambda rows: (-observe(rows)[0], ())
     with pytest.raises(asyncrl.RunFailed, match="acts otherwise"):
         asyncrl.export(policy, tmp_path / "a.onnx")
     train(tmp_path / "run", env=Shop, algo=Clerk, learn={})
