@@ -37,7 +37,6 @@ class Program:
         self._pending: list[tuple[Kernel, bytes]] = []
         self._storages: dict[int, Any] = {}
         self._arguments: list[bytes] = []
-        self.python_steps = 0
 
     def run(self) -> None:
         """Make all the calls again."""
@@ -65,7 +64,6 @@ class Program:
         """Add a step in Python, which is not run now."""
         self._join_pending()
         self._steps.append(step)
-        self.python_steps += 1
 
     def apply(self, op: Op, *inputs: Value, out: Tensor | None = None) -> Tensor:
         """Do an `Op` entry by entry, with broadcasting, into `out` or a new tensor of float32."""
