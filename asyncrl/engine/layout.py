@@ -152,7 +152,7 @@ class Op(IntEnum):
     MAX = auto()
     ARGMIN = auto()
     ARGMAX = auto()
-    # With `b` as the index into the axis. One that is out of range gives a NaN.
+    # With `b` as the index into the axis. One that is out of range gives a NaN, and sets `c` to 1.
     GATHER = auto()  # The axis is of `a`.
     SCATTER = auto()  # In this and the next, it is of `out`.
     SCATTER_ADD = auto()

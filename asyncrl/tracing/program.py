@@ -37,12 +37,18 @@ class Program:
         self._pending: list[tuple[Kernel, bytes]] = []
         self._storages: dict[int, Any] = {}
         self._arguments: list[bytes] = []
+        self._has_bad_index = torch.zeros((), dtype=torch.bool, device="cpu")
 
     def run(self) -> None:
         """Make all the calls again."""
         self._join_pending()
         for step in self._steps:
             step()
+        if self._has_bad_index:
+            self._has_bad_index.zero_()
+            raise IndexError(
+                "an index is out of range in a traced update. Set learner.trace=false to see where."
+            )
 
     def keep(self, tensor: Tensor) -> int:
         """Keep a tensor's memory for as long as the program, and return how many bytes are new."""
@@ -103,7 +109,8 @@ class Program:
         operands = [
             y.as_strided(index.shape, strides if y is indexed else y.stride()) for y in (out, x)
         ]
-        self._loop(op, [*operands, index], indexed.shape[axis], indexed.stride(axis))
+        operands += index, self._has_bad_index.expand(index.shape)
+        self._loop(op, operands, indexed.shape[axis], indexed.stride(axis))
 
     def multiply(self, out: Tensor, a: Tensor, b: Tensor, *, adds: bool) -> None:
         """Write the matrix product to `out`, or add it."""

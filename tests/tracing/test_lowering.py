@@ -135,14 +135,17 @@ def test_infinities_and_nans_come_out_as_in_torch(formula):
 
 
 @pytest.mark.parametrize("index", [-1, 3, 2**40])
-def test_an_index_out_of_range_touches_no_other_memory(index):
+def test_an_index_out_of_range_is_an_error(index):
     def pick(x, index):
         return {"read": x.gather(0, index), "written": x.scatter_add(0, index, x)}
 
     tracer, x = make_tracer(), torch.ones(3)
     tracer.call(pick, x, torch.tensor([0]))
-    outputs = tracer.call(pick, x, torch.tensor([index]))
-    assert math.isnan(outputs["read"][0]) and math.isnan(outputs["written"].sum())
+    with pytest.raises(IndexError, match="out of range"):
+        tracer.call(pick, x, torch.tensor([index]))
+    good = x, torch.tensor([2])
+    assert_same(tracer.call(pick, *good), pick(*good))
+    assert tracer.runs == 2
 
 
 def test_random_numbers_are_drawn_anew_for_each_run():

@@ -61,7 +61,7 @@ def loop(arguments: Pointer) -> None:
         for j in range(call.middle):
             if call.op >= Op.SUM.value:
                 for k in range(call.inner):
-                    _along_axis(call, out, a, b, (i, j, k))
+                    _along_axis(call, out, a, b, c, (i, j, k))
                 continue
             if _are_simple(out, a, b, c):
                 _apply_simply(call, out, a, b, c, (i, j, 0))
@@ -189,7 +189,7 @@ def _apply(op: int, a: Vector, b: Vector, c: Vector) -> Vector:
 
 @kernel
 def _along_axis(
-    call: LoopCall, out: Operand, a: Operand, b: Operand, at: tuple[int, int, int]
+    call: LoopCall, out: Operand, a: Operand, b: Operand, c: Operand, at: tuple[int, int, int]
 ) -> None:
     op, stride = call.op, call.axis_stride
     source, place = _offset(a, at), _offset(out, at)
@@ -197,6 +197,7 @@ def _along_axis(
         index = integers_at(b.address)[_offset(b, at)]
         if not 0 <= index < call.axis_size:
             _put(out, place, math.nan)
+            _put(c, 0, 1.0)
         elif op == Op.GATHER.value:
             _put(out, place, _get(a, source + index * stride))
         else:
