@@ -11,7 +11,7 @@ import numpy as np
 
 from asyncrl.data.rows import Rows
 from asyncrl.data.spaces import Space, Spaces, assemble, empty_column, leaves
-from asyncrl.data.trees import Array, Tree, as_array, follow, path_name, tree_map
+from asyncrl.data.trees import Array, Tree, as_array, as_arrays, follow, path_name
 from asyncrl.errors import UsageError
 from asyncrl.secret_values import fill_secrets
 
@@ -91,7 +91,9 @@ class Decision:
     events: dict[str, Array] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        vars(self).update(tree_map(as_array, vars(self)))
+        fields = vars(self)
+        for name, value in fields.items():
+            fields[name] = as_arrays(value)
 
 
 def events_of_row(events: Mapping[str, Array], row: int) -> list[tuple[str, Any]]:

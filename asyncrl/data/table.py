@@ -78,8 +78,15 @@ class UnrollTable:
         """Return the newest row of each slot, and the memory to act on it with."""
         cells = _cells(self._cursor[slots], slots)
         columns = {name: _copy_cells(column, cells) for name, column in self._rows.items()}
-        state = tree_get(self._state, slots) if self._has_memory else ()
-        return Rows(self._streams[slots], **columns), state
+        return Rows(self._streams[slots], **columns), self.memory(slots)
+
+    def memory(self, slots: Array) -> Tree:
+        """Return a copy of the memory to act on each slot's newest row with."""
+        return tree_get(self._state, slots) if self._has_memory else ()
+
+    def room(self) -> int:
+        """Return how many more rows every slot can take, without completing an unroll."""
+        return self._length - 1 - int(self._cursor.max())
 
     def record(self, slots: Array, decision: Decision, version: int) -> None:
         """Complete the newest row of each slot with what the policy chose."""

@@ -67,6 +67,15 @@ def as_array(value: Any) -> Array:
     return array.astype(object) if array.dtype.kind == "U" else array
 
 
+def as_arrays(tree: Tree) -> Tree:
+    """Apply `as_array` to each leaf, in fewer calls than `tree_map` would make."""
+    if type(tree) is dict:
+        return {key: as_arrays(part) for key, part in tree.items()} if tree else {}
+    if type(tree) is tuple:
+        return tuple(map(as_arrays, tree))
+    return as_array(tree)
+
+
 def is_on_gpu(value: Any) -> bool:
     """Say whether `value` is a torch tensor that the host must wait for."""
     return not getattr(value, "is_cpu", True)

@@ -240,12 +240,14 @@ class RowColumns:
     def _keep_score_of_all(self) -> None:
         """Do what `end_step` does in the usual case, on whole columns, which is faster."""
         stepped = ~self._is_first
-        self._heartbeat.steps += stepped
-        self._heartbeat.episode_length += stepped
+        steps = stepped.astype(np.float64)
+        self._heartbeat.steps += steps
+        self._heartbeat.episode_length += steps
         self._return += self._reward  # A first row's is 0.
-        [ended] = (self.is_last & stepped).nonzero()
-        if len(ended):
-            self._finish_episodes(ended)
+        if np.count_nonzero(self.is_last):
+            [ended] = (self.is_last & stepped).nonzero()
+            if len(ended):
+                self._finish_episodes(ended)
 
     def _keep_score(self, slots: Array, stepped: Array) -> None:
         """Add the new rows of `slots` to their episodes. Those of `stepped` count as steps."""

@@ -75,6 +75,7 @@ class SyncEnvs(EnvGroup):
         """Step or reset blocking envs, one after another.
 
         This is the hottest loop there is, so it writes out what `_step_one` and `Caller.call` do.
+        The heartbeat already shows a step.
         """
         head = self._heartbeat.head
         handles = self.handles
@@ -88,7 +89,6 @@ class SyncEnvs(EnvGroup):
                 if not is_over:
                     head[CALL_SINCE] = monotonic()
                     head[CALL_SLOT] = slot
-                    head[CALL_KIND] = STEP
                     head[STEP_CALLS] += 1.0
                     write_step(slot, instance.step(action))
                 elif slot in columns.deferred_errors:
@@ -97,7 +97,10 @@ class SyncEnvs(EnvGroup):
                     head[CALL_SINCE] = monotonic()
                     head[CALL_SLOT] = slot
                     head[CALL_KIND] = RESET
-                    columns.write_reset(slot, instance.reset())
+                    try:
+                        columns.write_reset(slot, instance.reset())
+                    finally:
+                        head[CALL_KIND] = STEP
             except Exception as error:
                 self._errors[slot] = error
             except (SystemExit, asyncio.CancelledError) as error:

@@ -8,7 +8,7 @@ from asyncrl.data.spaces import Space, assemble, numeric_leaves
 from asyncrl.data.trees import Array, Tree, follow
 from asyncrl.errors import UsageError
 from asyncrl.nets.distributions import Gaussian, SquashedGaussian
-from asyncrl.nets.heads import ActionHeads
+from asyncrl.nets.heads import ActionHeads, consecutive_spans
 
 
 class DiscreteHead:
@@ -22,7 +22,9 @@ class DiscreteHead:
                 "Discrete space; or sac for a Box, and ppo for any."
             )
         self.size = int(space.n)
+        self._space = spec.action_space
         self._start = space.start
+        self._dtype = space.dtype
         self.heads = ActionHeads(spec.observation_space, spec.action_space, {})
 
     def forbidden(self, observation: Tree, count: int) -> Array | None:
@@ -37,7 +39,8 @@ class DiscreteHead:
 
     def to_action(self, index: Array) -> Tree:
         """Turn indices, [N], into the env's actions."""
-        return self.heads.to_action(index[:, None])
+        action = (index + self._start).astype(self._dtype, copy=False)
+        return assemble(self._space, iter([action])) if self._path else action
 
     def from_action(self, action: Tree) -> Array:
         """Turn the env's actions into indices, [N]."""
@@ -57,12 +60,12 @@ class ContinuousHead:
                 f"this algorithm can't act in {space}, since {error}. Use Boxes with bounds; or "
                 "dqn for a Discrete space, and ppo for any."
             ) from None
-        self._ends = np.cumsum([scale.width for scale in self.scales])
-        self.size = int(self._ends[-1])
+        self._spans = consecutive_spans([scale.width for scale in self.scales])
+        self.size = self._spans[-1].stop
         self.distribution = SquashedGaussian(spaces.Box(-1, 1, (self.size,)))
 
     def to_action(self, unit: Array) -> Tree:
         """Scale vectors from -1 to 1, [N, size], to the env's actions."""
-        boxes = zip(self.scales, np.split(unit, self._ends[:-1], 1), strict=True)
+        boxes = zip(self.scales, [unit[:, span] for span in self._spans], strict=True)
         # `Gaussian`'s method only scales. The subclass's would squash the values a second time.
         return assemble(self._space, (Gaussian.to_action(scale, values) for scale, values in boxes))

@@ -20,6 +20,7 @@ PICTURE_SIDE = 36
 MEAN, SCALE = "observation.mean", "observation.scale"
 """The names of the observation's statistics among a policy's weights."""
 _SMALLEST_SIDE = 16
+_LOW, _HIGH = np.array(-CLIP, np.float32), np.array(CLIP, np.float32)  # Faster than Python's.
 
 
 class Features:
@@ -79,6 +80,8 @@ class Features:
                 values = np.zeros((count, size), np.float32)
                 np.put_along_axis(values, hot, 1, axis=1)
             parts.append(values)
+        if len(parts) == 1:
+            return np.array(parts[0], self.dtype)
         return np.concatenate(parts or [np.zeros((count, 0))], axis=1, dtype=self.dtype)
 
     def measurements(self, observation: Tree, count: int) -> Array:
@@ -143,7 +146,7 @@ def is_standardized_image(space: spaces.Box, model: Mapping[str, Any]) -> bool:
 def normalize(features: Array, mean: Array, scale: Array) -> Array:
     """Standardise `features`, clip them to ten standard deviations, and return float32."""
     standard = (features - mean) * scale
-    np.minimum(np.maximum(standard, -CLIP, out=standard), CLIP, out=standard)
+    np.minimum(np.maximum(standard, _LOW, out=standard), _HIGH, out=standard)
     return np.asarray(standard, np.float32)
 
 

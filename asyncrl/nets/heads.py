@@ -58,15 +58,15 @@ class ActionHeads:
             name = min(unknown_names)
             raise UsageError(f"unknown distribution '{name}'. {suggest(name, DISTRIBUTIONS)}")
         self.heads = [_choose(path, space, overrides, max_bound) for path, space in parts]
-        self._outputs = _spans([head.logit_size - head.free_size for head in self.heads])
-        self._free = _spans([head.free_size for head in self.heads])
-        self.samples = _spans([head.width for head in self.heads])
+        self._outputs = consecutive_spans([head.logit_size - head.free_size for head in self.heads])
+        self._free = consecutive_spans([head.free_size for head in self.heads])
+        self.samples = consecutive_spans([head.width for head in self.heads])
         self.output_size = self._outputs[-1].stop
         self.free_size = self._free[-1].stop
         self.has_options = any(not head.free_size for head in self.heads)
         self.mask_paths, self.masked = _find_masks(observation_space, parts, self.heads)
         sizes = [head.mask_size * has for head, has in zip(self.heads, self.masked, strict=True)]
-        self._masks = _spans(sizes)
+        self._masks = consecutive_spans(sizes)
 
     @classmethod
     def of(cls, spec: AgentSpec) -> Self:
@@ -229,7 +229,7 @@ def _describe_order(parts: list[tuple[Path, LeafSpace]], heads: list[kinds.Distr
     return f"A flat mask's entries are, in order: {order or 'none'}."
 
 
-def _spans(sizes: list[int]) -> list[slice]:
+def consecutive_spans(sizes: list[int]) -> list[slice]:
     """Return consecutive slices of those sizes."""
     return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 

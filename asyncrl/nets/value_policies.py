@@ -23,8 +23,9 @@ class GreedyPolicy(NumPyPolicy):
         # A duelling network's last output is the state's value, which doesn't change the ranking.
         values = self.outputs(rows)[:, : self.discrete_head.size]
         if explore:
-            is_random = self.rng.random((len(values), 1)) < self.weights["epsilon"]
-            values = np.where(is_random, self.rng.random(values.shape), values)
+            is_random = self.rng.random((len(values), 1)) < float(self.weights["epsilon"])
+            if np.count_nonzero(is_random):
+                values = np.where(is_random, self.rng.random(values.shape), values)
         forbidden = self.discrete_head.forbidden(rows.observation, len(values))
         if forbidden is not None:
             values = np.where(forbidden, -np.inf, values)

@@ -111,11 +111,14 @@ class Batcher:
 
         This is the fast path of `act`, and is allowed only if `can_act_now`.
         """
-        if self._next_weights is not None:
-            self._take_up_weights()
-        decision = self._call_policy(ready)
+        decision = self.decide(*self._get_rows(ready))
         self.waiting[ready] = False
         self._on_decision(ready, decision)
+
+    def decide(self, rows: Rows, memory: Tree) -> Any:
+        """Return the policy's decision for rows that have not waited here, if `can_act_now`."""
+        self._take_up_weights()
+        return self._policy.act(rows, memory, self._explore)
 
     def _take_up_weights(self) -> None:
         if self._next_weights is not None:

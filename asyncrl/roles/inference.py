@@ -48,6 +48,8 @@ from asyncrl.roles.utilisation import report_utilisation
 from asyncrl.stats.utilisation import INFERENCE_BATCH, INFERENCE_BUSY, Utilisation
 from asyncrl.wire import Link, LinkBroken, Outbox, Service, Switchboard
 
+_DIRECT_SECONDS = 0.004  # After so long, a direct loop lets the other tasks of its process run.
+
 
 @dataclass(frozen=True, kw_only=True)
 class InferenceSpec:
@@ -92,7 +94,8 @@ async def run_inference(spec: InferenceSpec, board: Switchboard, actor: Actor) -
             tasks.start_soon(report_utilisation, server.utilisation, board)
         if spec.plays_rounds:
             tasks.start_soon(board.stay_linked, ROUNDS, server.receive_rounds)
-        await server.act_forever()
+        with board.offering_direct_call(spec.actions, server.act_directly):
+            await server.act_forever()
 
 
 async def _fetch_spaces(board: Switchboard) -> Spaces:
@@ -178,6 +181,48 @@ class _InferenceServer:
                 self._is_acting = False
                 self._read_messages()
             self.utilisation.add_work(INFERENCE_BUSY, began)
+
+    def act_directly(self, rows: Rows, step: Callable[[Decision], Rows | None]) -> Rows | None:
+        """Be the `DirectLoop` of a worker in this process, if it has all of this server's streams.
+
+        No other task runs meanwhile, so what allows the first move allows them all.
+        """
+        count = len(self._granted)
+        if not self._may_act_directly(rows):
+            return rows
+        self._choose_weights()
+        assert self._weights_in_use is not None
+        version = self._weights_in_use.version
+        table = self._table
+        slots = np.arange(count)
+        deadline = monotonic() + _DIRECT_SECONDS
+        seconds = 0.0
+        moves = 0
+        latest: Rows | None = rows
+        # The rows that complete an unroll come as a message, since they need a new grant.
+        for _ in range(table.room()):
+            began = monotonic()
+            if latest is None or len(latest.streams) < count or began > deadline:
+                break
+            table.add(slots, latest)
+            decision = self._batcher.decide(latest, table.memory(slots))
+            table.record(slots, decision, version)
+            seconds += monotonic() - began
+            moves += 1
+            latest = step(decision)
+        self.utilisation.add(INFERENCE_BATCH, moves * count, per=moves)
+        self.utilisation.add_seconds(INFERENCE_BUSY, seconds)
+        return latest
+
+    def _may_act_directly(self, rows: Rows) -> bool:
+        is_disturbed = self._is_playing_rounds or self._round_requests or self._resets.any()
+        return (
+            self._batcher.can_act_now
+            and not (is_disturbed or self.connections.has_messages)
+            and len(rows.streams) == np.count_nonzero(self._granted) == len(self._granted)
+            and not np.count_nonzero(self._batcher.waiting)
+            and self._has_allowed_weights()
+        )
 
     async def feed_replay(self, link: Link[FromInference, Grant]) -> None:
         """Send replay the unrolls and the requests for grants, and take its grants."""
@@ -312,8 +357,11 @@ class _InferenceServer:
 
     # Actions go out.
 
+    def _has_allowed_weights(self) -> bool:
+        return bool(self._weights) and self._weights[-1].version >= self._oldest_allowed_version
+
     def _can_act(self) -> bool:
-        if not self._weights or self._weights[-1].version < self._oldest_allowed_version:
+        if not self._has_allowed_weights():
             return False
         ready = np.count_nonzero(self._batcher.waiting & self._granted)
         return bool(ready == len(self._granted) if self._spec.lockstep else ready)

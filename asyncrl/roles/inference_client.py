@@ -7,9 +7,10 @@ import anyio
 import numpy as np
 
 from asyncrl.concurrency import open_tasks
+from asyncrl.data import Decision, Rows
 from asyncrl.data.trees import Array, Tree, tree_get
 from asyncrl.envs.group import EnvGroup, EnvHandle
-from asyncrl.roles.messages import Described, FromWorker, Reset, StreamsDown, ToWorker
+from asyncrl.roles.messages import Described, DirectLoop, FromWorker, Reset, StreamsDown, ToWorker
 from asyncrl.stats.utilisation import ENVS_BUSY
 from asyncrl.wire import Link, Outbox
 
@@ -19,16 +20,26 @@ class InferenceClient:
 
     The worker says when each env has `started`, has `stopped` or is `delayed`, and hears through
     `on_step` whenever steps have ended. With `in_halves`, a large batch of actions is stepped in
-    two parts, so that the policy can act on the first while the second steps.
+    two parts, so that the policy can act on the first while the second steps. Where
+    `find_direct_loop` gives one, the server is in this process, and most moves need no message.
 
     All sets here are of slots, which are the envs' indices in this worker.
     """
 
-    def __init__(self, group: EnvGroup, on_step: Callable[[], None], *, in_halves: bool) -> None:
+    def __init__(
+        self,
+        group: EnvGroup,
+        on_step: Callable[[], None],
+        *,
+        find_direct_loop: Callable[[], DirectLoop | None],
+        in_halves: bool,
+    ) -> None:
+        self._find_direct_loop = find_direct_loop
         self._group = group
         self._on_step = on_step
         self._first_stream = group.spec.indices.start
         self._slots = len(group.spec.indices)
+        self._all = np.arange(self._slots)
         self._in_halves = in_halves and not group.spec.recipe.is_vector
         self._up: set[int] = set()
         self._starting = set(range(self._slots))
@@ -63,7 +74,7 @@ class InferenceClient:
                     for part in (slice(half), slice(half, None)):
                         self._step(slots[part], tree_get(message.action, part))
                 else:
-                    self._step(slots, message.action)
+                    self._step(slots, message.action, self._find_direct_loop())
 
     def started(self, handle: EnvHandle) -> None:
         """Note that an env has been built and reset, so that its first row is sent."""
@@ -94,14 +105,30 @@ class InferenceClient:
         self._unsent = self._up - group.busy
         self._down_unreported = set(range(self._slots)) - self._up - self._starting
 
-    def _step(self, slots: Array, action: Tree) -> None:
+    def _step(self, slots: Array, action: Tree, direct_loop: DirectLoop | None = None) -> None:
         if len(self._up) < self._slots and not self._up.issuperset(slots.tolist()):
             return  # The worker is stopping, and has closed envs whose actions were on their way.
+        rows = self._move(slots, action)
+        # After a move of all the envs, no other message of this worker is on its way.
+        if rows and direct_loop and len(slots) == len(rows.streams) == self._slots:
+            rows = direct_loop(rows, self._move_all)
+        if rows:
+            self._outbox.post(rows)
+
+    def _move(self, slots: Array, action: Tree) -> Rows | None:
+        """Step the envs, and return the rows that are ready to be sent."""
+        group = self._group
         began = monotonic()
-        self._group.step(slots, action)
-        self._collect()
-        if not self._group.overlaps:
-            self._group.utilisation.add_work(ENVS_BUSY, began)
+        group.step(slots, action)
+        rows = self._take_rows()
+        if not group.overlaps:
+            group.utilisation.add_work(ENVS_BUSY, began)
+        return rows
+
+    def _move_all(self, decision: Decision) -> Rows | None:
+        if decision.events:
+            self._group.take_events(self._all, decision.events)
+        return self._move(self._all, decision.action)
 
     def _reset(self, slots: set[int]) -> None:
         self._unsent -= slots
@@ -113,9 +140,14 @@ class InferenceClient:
             self._collect()
 
     def _collect(self) -> None:
-        """Send the rows of the steps that have ended, and note the envs that failed instead."""
+        """Send the rows of the steps that have ended."""
+        if rows := self._take_rows():
+            self._outbox.post(rows)
+
+    def _take_rows(self) -> Rows | None:
+        """Return the rows of the steps that have ended, and note the envs that failed instead."""
         if not self._group.stepped:
-            return
+            return None
         slots, failed = self._group.collect()
         self._on_step()
         for handle in failed:
@@ -127,8 +159,8 @@ class InferenceClient:
             slots = self._do_deferred_resets(slots)
         if failed and not self._group.overlaps:
             self._unsent.update(slots.tolist())  # They wait for the failed ones to start again.
-        elif len(slots):
-            self._send_rows(slots)
+            return None
+        return self._rows(slots) if len(slots) else None
 
     def _do_deferred_resets(self, stepped: Array) -> Array:
         """Reset the envs that were told to while they stepped. Return the rest of `stepped`."""
@@ -153,7 +185,7 @@ class InferenceClient:
             if self._unsent:
                 slots = np.array(sorted(self._unsent))
                 self._unsent = set()
-                self._send_rows(slots)
+                self._outbox.post(self._rows(slots))
 
     async def _describe_envs(self) -> None:
         """Send the spaces, once an env has been built.
@@ -185,9 +217,9 @@ class InferenceClient:
         if slots:
             self._outbox.post(StreamsDown([self._first_stream + slot for slot in slots]))
 
-    def _send_rows(self, slots: Array) -> None:
+    def _rows(self, slots: Array) -> Rows:
         rows = self._group.columns.rows(slots)
         if self._new_to_server:
             rows.is_first[np.isin(slots, list(self._new_to_server))] = True
             self._new_to_server.difference_update(slots.tolist())
-        self._outbox.post(rows)
+        return rows

@@ -3,10 +3,12 @@
 `Rows` and `Unrolls`, which users see too, are in `data`. `Feedback` is with the experience source.
 """
 
+from collections.abc import Callable
 from dataclasses import field
-from typing import Any
+from typing import Any, TypeAlias
 
 from asyncrl.data.digests import Digest
+from asyncrl.data.protocols import Decision
 from asyncrl.data.rows import Rows, Unrolls
 from asyncrl.data.trees import Array, Tree
 from asyncrl.envs.attributes import Query
@@ -52,6 +54,14 @@ class StreamsDown:
     """Word that these streams' envs are down for a while, so nobody should wait for them."""
 
     streams: list[int]
+
+
+DirectLoop: TypeAlias = Callable[[Rows, Callable[[Decision], Rows | None]], Rows | None]
+"""What a server offers a worker in its own process, to make several moves without a message.
+
+It is given a row of each of the worker's envs, and a function that steps them all and returns the
+rows that are then ready. It returns the rows that it has not taken, which are to be sent.
+"""
 
 
 # Between an inference server and replay, the learner and the confirmation of a stop.

@@ -25,6 +25,10 @@ class PendingResets:
         self._connections = connections
         self._counts: dict[int, int] = {}  # By slot.
 
+    def any(self) -> bool:
+        """Say whether any reset has yet to be echoed."""
+        return bool(self._counts)
+
     def send(self, *, scored: bool) -> Array:
         """Have the env of every linked worker begin a new episode. Return their slots."""
         slots = self._connections.send_resets(self._connections.linked_slots(), scored=scored)

@@ -98,7 +98,7 @@ class EnvWornOut(Exception):
 
 async def run_worker(spec: WorkerSpec, heartbeat: Heartbeat, board: Switchboard) -> None:
     """Keep the envs of `spec` stepping until cancelled, and close them however that ends."""
-    worker = _Worker(spec, heartbeat)
+    worker = _Worker(spec, heartbeat, board)
     answer = partial(answer_queries, worker.group, on_assigned=worker.has_attributes.set)
     try:
         async with open_tasks() as tasks:
@@ -116,14 +116,17 @@ class _Worker:
     An `EnvHandle` is what is built and fails as one: a single env, or a whole vector env.
     """
 
-    def __init__(self, spec: WorkerSpec, heartbeat: Heartbeat) -> None:
+    def __init__(self, spec: WorkerSpec, heartbeat: Heartbeat, board: Switchboard) -> None:
         self._spec = spec
         self._heartbeat = heartbeat
         kind = NativeEnvs if spec.group.recipe.is_vector else SyncEnvs
         self.group = kind(spec.group, heartbeat)
         self.stats = StatsSender(self.group, heartbeat, spec.stats_interval)
         self.inference_client = InferenceClient(
-            self.group, self.stats.bell.ring, in_halves=spec.in_halves
+            self.group,
+            self.stats.bell.ring,
+            find_direct_loop=partial(board.direct_call, spec.actions),
+            in_halves=spec.in_halves,
         )
         self.has_attributes = anyio.Event()
         """Set when the env RPC has said which attributes the envs are to be given."""

@@ -38,9 +38,13 @@ class Utilisation:
 
     def add_work(self, name: str, began: float, at_once: int = 1) -> None:
         """Count the time since `began` as busy, for a role that can do `at_once` such things."""
+        self.add_seconds(name, monotonic() - began, at_once)
+
+    def add_seconds(self, name: str, seconds: float, at_once: int = 1) -> None:
+        """As `add_work`, for work that took `seconds` in all and has just ended."""
         now = monotonic()
-        elapsed = now - (self._busy_until or began)  # With the idle time since the last work.
-        self.add(name, (now - began) / at_once, per=elapsed)
+        elapsed = now - self._busy_until if self._busy_until else seconds  # With any idle time.
+        self.add(name, seconds / at_once, per=elapsed)
         self._busy_until = now
 
     def merge(self, sums: Mapping[str, tuple[float, float]]) -> None:

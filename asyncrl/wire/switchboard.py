@@ -6,8 +6,8 @@ A client that calls while that actor restarts simply waits in the backlog, so no
 
 import socket
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, NoReturn
@@ -57,6 +57,7 @@ class Switchboard:
         self.folder = folder
         self._callers: dict[str, deque[Link]] = {name: deque() for name in hosted}
         self._bell = Bell()
+        self._direct_calls: dict[str, Callable[..., Any]] = {}
         for name, listener in hosted.items():
             if listener is not None:
                 tasks.start_soon(self._accept, name, listener)
@@ -100,6 +101,21 @@ class Switchboard:
         """Run `handler` on a link to `service`, and on a new link whenever that one ends."""
         while True:
             await _handle(handler, await self.connect(service))
+
+    @contextmanager
+    def offering_direct_call(
+        self, service: Service | str, function: Callable[..., Any]
+    ) -> Iterator[None]:
+        """Let clients in this process call `function` within the block, to spare a message."""
+        self._direct_calls[str(service)] = function
+        try:
+            yield
+        finally:
+            del self._direct_calls[str(service)]
+
+    def direct_call(self, service: Service | str) -> Callable[..., Any] | None:
+        """Return what the server of `service` now offers, if it runs in this process."""
+        return self._direct_calls.get(str(service))
 
     async def _accept(self, name: str, listener: socket.socket) -> None:
         listener.setblocking(False)

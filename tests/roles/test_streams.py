@@ -2,11 +2,13 @@
 
 import dataclasses
 import os
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import asyncrl
+from asyncrl.roles.connections import WorkerConnections
 from tests.agents import Checker
 from tests.runs import CHECKED, in_turn, read_lines
 
@@ -72,3 +74,17 @@ async def test_a_straggler_is_waited_for_only_with_no_lag(tmp_path, max_lag):
         await run.wait()
     # Env 0's episodes take 3 steps and env 1's take 4, so the mean length says who took part.
     assert (run.result.metrics["episode_length"] > 3.65) == bool(max_lag)
+
+
+@pytest.mark.parametrize("unroll", [1, 2, 8])
+async def test_a_worker_beside_its_server_needs_messages_only_between_unrolls(
+    tmp_path, monkeypatch, unroll
+):
+    messages = mock.create_autospec(
+        WorkerConnections.send_actions, side_effect=WorkerConnections.send_actions
+    )
+    monkeypatch.setattr(WorkerConnections, "send_actions", messages)
+    monkeypatch.setattr("asyncrl.roles.inference._DIRECT_SECONDS", 60)
+    settings = CHECKED | {"workers": 0, "learn.unroll": unroll, "faults.restart": False}
+    await asyncrl.train(**settings, dir=tmp_path, stop={"iterations": 20})
+    assert 20 <= messages.call_count < 26
