@@ -25,7 +25,8 @@ CASES = {
     "ppo": ("ppo", make_spec(DISCRETE, learn=EPOCHS)),
     "ppo uneven": ("ppo", make_spec(UNEVEN, learn=EPOCHS)),
     "ppo squashed": ("ppo", make_spec(BOX, SQUASHED, EPOCHS)),
-    "ppo picture": ("ppo", make_spec(DISCRETE, learn=EPOCHS, has_picture=True)),
+    # Over its many steps, a usual step size would let differences of rounding grow.
+    "ppo picture": ("ppo", make_spec(DISCRETE, learn=EPOCHS | {"lr": 5e-5}, has_picture=True)),
     "ppo lstm": ("ppo", make_spec(BOX, {"memory": "lstm"}, EPOCHS)),
     "appo gru": ("appo", make_spec(DISCRETE, {"memory": "gru"}, EPOCHS)),
     "impala": ("impala", make_spec(DISCRETE)),
