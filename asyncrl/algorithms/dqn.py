@@ -99,9 +99,7 @@ class DQN(OffPolicyLearner):
             next_features = self.encode(batch.next_obs, self.targets.get("encoder"))
             next_values = self.values(self.targets["q"](next_features))
             ranking = next_values
-            if (
-                self.settings.double
-            ):  # The online network chooses the action that the target values.
+            if self.settings.double:  # The online network chooses what the target values.
                 ranking = self.values(self.network(self.encode(batch.next_obs)))
             if batch.forbidden is not None:
                 ranking = ranking.masked_fill(batch.forbidden, -math.inf)

@@ -90,6 +90,8 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 def value_at(schedule: Schedule, env_steps: int) -> float:
     """Return the value of `schedule` after `env_steps`."""
     if isinstance(schedule, list):
+        if env_steps >= schedule[-1][0]:
+            return float(schedule[-1][1])
         steps, values = zip(*schedule, strict=True)
         return float(np.interp(env_steps, steps, values))
     return schedule

@@ -10,6 +10,7 @@ import builtins
 import dis
 import gc
 import math
+import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -62,12 +63,13 @@ class Guards:
         """Why the call can't be traced, if it can't."""
         self._seen: dict[tuple[int, tuple[str, ...]], Any] = {}
         self._getters: list[Callable[[], Any]] = []
-        self._values: list[Any] = []  # Kept, so that nothing else gets their ids.
+        self._values: list[Any] = []
         self._collections: list[Iterable[Any]] = []
         self._members: list[Any] = []
         self._tensors: list[Tensor] = []
         self._tensor_states: list[Any] = []
-        self._namespaces: dict[int, tuple[Mapping[str, Any], int]] = {}
+        self._namespaces: dict[int, Mapping[str, Any]] = {}
+        self._namespace_sizes: list[int] = []
         self._frames: set[FrameType] = set()
         self._function = ""
         for hooks in GLOBAL_HOOKS:
@@ -88,18 +90,18 @@ class Guards:
             self._frames.clear()
             if was_collecting:
                 gc.enable()
-        self._ids = list(map(id, self._values)), list(map(id, self._members))
         if not self.hold():
             self.refuse("it changes an attribute, a global or a collection")
 
     def hold(self) -> bool:
         """Say whether all is still as it was."""
-        values = [id(get()) for get in self._getters]
-        members = list(map(id, chain.from_iterable(self._collections)))
+        members = list(chain.from_iterable(self._collections))
         return (
-            (values, members) == self._ids
+            all(map(operator.is_, map(operator.call, self._getters), self._values))
+            and len(members) == len(self._members)
+            and all(map(operator.is_, members, self._members))
+            and list(map(len, self._namespaces.values())) == self._namespace_sizes
             and list(map(_state_of, self._tensors)) == self._tensor_states
-            and all(len(namespace) == size for namespace, size in self._namespaces.values())
         )
 
     def refuse(self, obstacle: str) -> None:
@@ -188,7 +190,9 @@ class Guards:
         self, namespaces: list[Mapping[str, Any]], names: tuple[str, ...]
     ) -> None:
         for namespace in namespaces:
-            self._namespaces.setdefault(id(namespace), (namespace, len(namespace)))
+            if id(namespace) not in self._namespaces:
+                self._namespaces[id(namespace)] = namespace
+                self._namespace_sizes.append(len(namespace))
             for name in names:
                 if name in namespace:
                     self._watch(namespace, name, names)

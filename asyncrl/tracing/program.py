@@ -38,13 +38,14 @@ class Program:
         self._storages: dict[int, Any] = {}
         self._arguments: list[bytes] = []
         self._has_bad_index = torch.zeros((), dtype=torch.bool, device="cpu")
+        self._bad_index_view = self._has_bad_index.numpy()  # It is read sooner than the tensor.
 
     def run(self) -> None:
         """Make all the calls again."""
         self._join_pending()
         for step in self._steps:
             step()
-        if self._has_bad_index:
+        if self._bad_index_view:
             self._has_bad_index.zero_()
             raise IndexError(
                 "an index is out of range in a traced update. Set learner.trace=false to see where."

@@ -130,7 +130,12 @@ class _Trace:
             return torch.cat(parts) if parts else torch.empty(0, device=device)
 
         self._run, self._result, self.bytes = backend(call, guards)
-        self._sizes = list(map(math.prod, self._shapes.values()))
+        sizes = list(map(math.prod, self._shapes.values()))
+        parts = self._result.split(sizes) if sizes else ()
+        self._views = []  # Of each output in the result: its shape, strides and offset.
+        for (name, shape), part in zip(self._shapes.items(), parts, strict=True):
+            view = part.view(shape)
+            self._views.append((name, (shape, view.stride(), view.storage_offset())))
 
     def run(self, tensors: list[Tensor]) -> Outputs:
         assert self._run is not None
@@ -141,9 +146,8 @@ class _Trace:
 
     def outputs(self) -> Outputs:
         """Return a copy of what the last run gave."""
-        parts = self._result.clone().split(self._sizes) if self._sizes else ()
-        shaped = zip(self._shapes.items(), parts, strict=True)
-        return self._constants | {name: part.view(shape) for (name, shape), part in shaped}
+        result = self._result.clone()
+        return self._constants | {name: result.as_strided(*view) for name, view in self._views}
 
 
 def _describe(value: Any, tensors: list[Tensor]) -> Hashable:

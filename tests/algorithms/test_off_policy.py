@@ -236,7 +236,7 @@ def test_a_loaded_learner_goes_on_exactly_and_a_bad_batch_changes_no_weight(algo
             next(learner.learn(transitions(seed)))
     assert encode(before := saved.save()) == encode(loaded.save())
     bad = dataclasses.replace(transitions(), reward=np.full(B, np.nan))
-    assert np.isnan(next(saved.learn(bad))["loss"])
+    assert next(saved.learn(bad))["loss"].isnan()
     assert all(encode(before[k]) == encode(saved.save()[k]) for k in ("network", "targets"))
 
 

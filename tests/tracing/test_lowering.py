@@ -40,6 +40,7 @@ IN_KERNELS = {
     "mixtures": lambda a, b, _: a.lerp(b, 0.3) + a.lerp(b, 1.0) + a.addcmul(a, b, value=2),
     "sums": lambda a, b, _: a.sum(0) * b.sum((1, 2)).sum() + a.mean(-1, True) + b.mean(),
     "least and most": lambda a, b, _: a.amin(0) + b.amax(1, True) + a.min(0).values + b.max(),
+    "along rows": lambda a, b, _: a.amin(2) * b.amax(2) + a.sum(2) + a.amax(1).sum(1, True),
     "arguments": lambda a, b, _: a.gather(2, b.argmax(2, True)) + a.gather(2, b.argmin(2, True)),
     "softmax": lambda a, b, _: (a * 50).log_softmax(-1) + b.log_softmax(0),
     "squared error": lambda a, b, _: sum(
@@ -65,6 +66,7 @@ IN_TORCH = {
     "changes an argument": lambda a, b, _: functional.rrelu(a) * b,
     "many axes": lambda a, b, _: a.sum((0, 2)) * b.sum(),
 }
+REDUCTIONS = torch.amin, torch.amax, torch.sum
 SHAPES = [(2, 2, 1), (3, 17, 2), (33, 5, 40)]
 
 
@@ -123,6 +125,8 @@ def test_every_rule_is_tried_above(monkeypatch):
         lambda a, b: torch.logaddexp(a, b),
         lambda a, b: torch.stack([a < b, a <= b, a == b, a != b, a >= b]).float(),
         lambda a, b: torch.stack([a, b]).log_softmax(0),
+        lambda a, b: torch.stack([f(torch.cat([b, b * 0.5], 1), 1) for f in REDUCTIONS]),
+        lambda a, b: torch.stack([f(torch.cat([b, a[:, 1:9]], 1), 1) for f in REDUCTIONS[:2]]),
     ],
 )
 def test_infinities_and_nans_come_out_as_in_torch(formula):

@@ -1,6 +1,7 @@
 """The small operations of a loss, on arrays of any strides, and a program of calls of kernels."""
 
 import math
+from collections.abc import Callable
 
 from asyncrl.engine.kernels.activations import exp, tanh
 from asyncrl.engine.kernels.products import Matrix, matrix, multiply_packed, pack
@@ -17,14 +18,17 @@ from asyncrl.engine.kernels.vectors import (
     if_less,
     integers_at,
     kernel,
+    least,
     load,
     local_lanes,
     log,
     maximum,
     minimum,
+    most,
     reader,
     sqrt,
     store,
+    total,
 )
 from asyncrl.engine.layout import BOOL, FLOAT32, LoopCall, Op, Operand, ProductCall
 
@@ -60,8 +64,7 @@ def loop(arguments: Pointer) -> None:
     for i in range(call.outer):
         for j in range(call.middle):
             if call.op >= Op.SUM.value:
-                for k in range(call.inner):
-                    _along_axis(call, out, a, b, c, (i, j, k))
+                _along_axes(call, out, a, b, c, (i, j, 0))
                 continue
             if _are_simple(out, a, b, c):
                 _apply_simply(call, out, a, b, c, (i, j, 0))
@@ -79,21 +82,35 @@ def _are_simple(out: Operand, a: Operand, b: Operand, c: Operand) -> bool:
     return are_floats and out.inner == a.inner == 1 and b.inner <= 1 and c.inner <= 1
 
 
+def _inner_loop(apply: Callable[[int, Vector, Vector, Vector], Vector]) -> Callable[..., None]:
+    @kernel
+    def run(
+        call: LoopCall, out: Operand, a: Operand, b: Operand, c: Operand, at: tuple[int, int, int]
+    ) -> None:
+        results = floats_at(out.address) + _offset(out, at)
+        xs = floats_at(a.address) + _offset(a, at)
+        ys, zs = floats_at(b.address) + _offset(b, at), floats_at(c.address) + _offset(c, at)
+        y, z = _load(b, at, 1), _load(c, at, 1)
+        for k in range(0, call.inner, LANES):
+            count = call.inner - k
+            if b.inner:
+                y = load(ys + k, count)
+            if c.inner:
+                z = load(zs + k, count)
+            store(results + k, count, apply(call.op, load(xs + k, count), y, z))
+
+    return run
+
+
 @kernel
 def _apply_simply(
     call: LoopCall, out: Operand, a: Operand, b: Operand, c: Operand, at: tuple[int, int, int]
 ) -> None:
-    """Do one inner loop, whose operands `_are_simple`, with nothing to decide for each vector."""
-    results, xs = floats_at(out.address) + _offset(out, at), floats_at(a.address) + _offset(a, at)
-    ys, zs = floats_at(b.address) + _offset(b, at), floats_at(c.address) + _offset(c, at)
-    y, z = _load(b, at, 1), _load(c, at, 1)
-    for k in range(0, call.inner, LANES):
-        count = call.inner - k
-        if b.inner:
-            y = load(ys + k, count)
-        if c.inner:
-            z = load(zs + k, count)
-        store(results + k, count, _apply(call.op, load(xs + k, count), y, z))
+    """Do one inner loop, whose operands `_are_simple`, with little to decide for each vector."""
+    if call.op <= Op.MULTIPLY.value or call.op == Op.LERP.value:
+        _loop_of_arithmetic(call, out, a, b, c, at)
+    else:
+        _loop_of_any(call, out, a, b, c, at)
 
 
 @kernel
@@ -145,8 +162,8 @@ def _store(x: Operand, at: tuple[int, int, int], count: int, values: Vector) -> 
 
 
 @kernel
-def _apply(op: int, a: Vector, b: Vector, c: Vector) -> Vector:
-    zero, one = broadcast(0.0), broadcast(1.0)
+def _apply_arithmetic(op: int, a: Vector, b: Vector, c: Vector) -> Vector:
+    """Do one of the commonest `Op`s. This is short enough for the compiler to put it in a loop."""
     if op == Op.COPY.value:
         return a
     if op == Op.ADD.value:
@@ -155,6 +172,15 @@ def _apply(op: int, a: Vector, b: Vector, c: Vector) -> Vector:
         return a - b
     if op == Op.MULTIPLY.value:
         return a * b
+    # LERP, from the nearer end, so that both ends are exact.
+    return if_less(absolute(c), broadcast(0.5), a + c * (b - a), b - (b - a) * (1.0 - c))
+
+
+@kernel
+def _apply(op: int, a: Vector, b: Vector, c: Vector) -> Vector:
+    zero, one = broadcast(0.0), broadcast(1.0)
+    if op <= Op.MULTIPLY.value or op == Op.LERP.value:
+        return _apply_arithmetic(op, a, b, c)
     if op == Op.DIVIDE.value:
         return a / b
     if op == Op.MINIMUM.value:
@@ -171,8 +197,6 @@ def _apply(op: int, a: Vector, b: Vector, c: Vector) -> Vector:
         return if_equal(a, b, zero, one)
     if op == Op.WHERE.value:
         return if_equal(a, zero, c, b)
-    if op == Op.LERP.value:  # From the nearer end, so that both ends are exact.
-        return if_less(absolute(c), broadcast(0.5), a + c * (b - a), b - (b - a) * (1.0 - c))
     if op == Op.ABS.value:
         return absolute(a)
     if op == Op.SQRT.value:
@@ -185,6 +209,53 @@ def _apply(op: int, a: Vector, b: Vector, c: Vector) -> Vector:
         added = a + 1.0
         return if_equal(added, one, a, log(added) * if_equal(added, a, one, a / (added - 1.0)))
     return tanh(a)
+
+
+_loop_of_arithmetic = _inner_loop(_apply_arithmetic)
+_loop_of_any = _inner_loop(_apply)
+
+
+@kernel
+def _along_axes(
+    call: LoopCall, out: Operand, a: Operand, b: Operand, c: Operand, at: tuple[int, int, int]
+) -> None:
+    """Do one inner loop of an `Op` that has an axis: by vectors, where memory allows."""
+    is_reduction = call.op <= Op.MAX.value and out.dtype == a.dtype == FLOAT32
+    if is_reduction and call.axis_stride == 1 and call.axis_size >= LANES:
+        for k in range(call.inner):
+            row = floats_at(a.address) + _offset(a, (at[0], at[1], k))
+            _put(out, _offset(out, (at[0], at[1], k)), _reduce_row(call.op, row, call.axis_size))
+    elif is_reduction and a.inner == 1:
+        for k in range(0, call.inner, LANES):
+            count = min(call.inner - k, LANES)
+            first = floats_at(a.address) + _offset(a, (at[0], at[1], k))
+            results = load(first, count)
+            for index in range(1, call.axis_size):
+                results = _combine(call.op, results, load(first + index * call.axis_stride, count))
+            _store(out, (at[0], at[1], k), count, results)
+    else:
+        for k in range(call.inner):
+            _along_axis(call, out, a, b, c, (at[0], at[1], k))
+
+
+@kernel
+def _combine(op: int, a: Vector, b: Vector) -> Vector:
+    if op == Op.SUM.value:
+        return a + b
+    return minimum(a, b) if op == Op.MIN.value else maximum(a, b)
+
+
+@kernel
+def _reduce_row(op: int, row: Pointer, size: int) -> float:
+    """Return the sum, the least or the most of at least `LANES` contiguous floats."""
+    results = load(row, LANES)
+    if op == Op.SUM.value:
+        for k in range(LANES, size, LANES):
+            results = results + load(row + k, size - k)
+        return float(total(results))
+    for k in range(LANES, size, LANES):  # The last vector overlaps the one before it.
+        results = _combine(op, results, load(row + min(k, size - LANES), LANES))
+    return float(least(results) if op == Op.MIN.value else most(results))
 
 
 @kernel

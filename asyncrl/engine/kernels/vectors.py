@@ -7,6 +7,7 @@ Vectors take `+`, `-`, `*` and `/`, with each other and with numbers. A pointer 
 import inspect
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 from llvmlite import ir
@@ -257,14 +258,27 @@ absolute, sqrt, log = map(_lane_by_lane, ("fabs", "sqrt", "log"))
 minimum, maximum = _lane_by_lane("minimum", 2), _lane_by_lane("maximum", 2)  # They keep a NaN.
 
 
-@instruction(types.float32, VECTOR)
-def total(builder: Any, x: Any) -> Any:
-    """Return the sum of the lanes."""
-    while x.type.count > 1:
-        lanes = list(range(x.type.count))
-        halves = lanes[: len(lanes) // 2], lanes[len(lanes) // 2 :]
-        x = builder.fadd(*(shuffle(builder, x, x, half) for half in halves))
-    return builder.extract_element(x, INT32(0))
+def _across_lanes(combine: Callable[[Any, Any, Any], Any]) -> Any:
+    """Return what reduces a vector to one number, given a builder of the step for two halves."""
+
+    @instruction(types.float32, VECTOR)
+    def reduce(builder: Any, x: Any) -> Any:
+        while x.type.count > 1:
+            lanes = list(range(x.type.count))
+            halves = lanes[: len(lanes) // 2], lanes[len(lanes) // 2 :]
+            x = combine(builder, *(shuffle(builder, x, x, half) for half in halves))
+        return builder.extract_element(x, INT32(0))
+
+    return reduce
+
+
+def _extreme(name: str, builder: Any, a: Any, b: Any) -> Any:
+    return call_llvm(builder, f"llvm.{name}.v{a.type.count}f32", a.type, a, b)
+
+
+total = _across_lanes(lambda builder, a, b: builder.fadd(a, b))
+least = _across_lanes(partial(_extreme, "minimum"))
+most = _across_lanes(partial(_extreme, "maximum"))
 
 
 @instruction(VECTOR, VECTOR)
