@@ -220,7 +220,8 @@ class LearnerSettings(Section):
     place: Literal["main", "process", "guest"] = "main"
     """`main`, `process` or `guest`."""
     threads: int | None = Field(None, ge=1, le=1 << 10)
-    """How many threads the learner has. Unset, it is the CPUs less `workers`, from 1 to 4."""
+    """How many threads the learner has. Unset, torch has the CPUs less `workers`, and the kernels
+    all the CPUs; each from 1 to 4."""
     engine: Literal["kernels", "torch"] = "kernels"
     """What runs dense layers, memory and Adam on a CPU: [`kernels`](engine.md) or
     plain `torch`."""

@@ -17,7 +17,8 @@ from asyncrl.replay.source import SourceTraits
 
 Schema = TypeVar("Schema", bound=Settings, covariant=True, default=Settings)
 
-_MAX_THREADS = 4  # By default. Dense networks of ordinary size only get slower with more.
+MAX_THREADS = 4
+"""Of a learner, by default. Dense networks of ordinary size only get slower with more."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +69,7 @@ class RunSpec(Generic[Schema]):
         # Sums split across threads round differently, so the count must not depend on `workers`.
         if self.settings.deterministic:
             return 1
-        return max(min(granted_cpus() - self.workers, _MAX_THREADS), 1)
+        return max(min(granted_cpus() - self.workers, MAX_THREADS), 1)
 
 
 @dataclass(frozen=True, kw_only=True)

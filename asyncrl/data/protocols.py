@@ -48,6 +48,9 @@ class AgentSpec:
     """Whether envs are stepped in the main process, where they may be using the GPU."""
     engine: str = "kernels"
     """The setting `learner.engine`."""
+    kernel_threads: int | None = None
+    """How many threads the engine may use, if that is not `threads`. Unlike torch's, they sleep
+    while they wait, and so can share the workers' CPUs."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,7 @@ class AgentTemplate:
     trace: bool = True
     is_beside_envs: bool = False
     engine: str = "kernels"
+    kernel_threads: int | None = None
 
     def spec(self, spaces: Spaces) -> AgentSpec:
         """Complete the spec with an env's spaces, and fill in any `${env:NAME}` in it."""

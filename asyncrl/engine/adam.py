@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from asyncrl.engine.layout import AdamCall
-from asyncrl.engine.runner import Engine, launch, pack_arguments
+from asyncrl.engine.library import pack_arguments
+from asyncrl.engine.runner import Engine, launch
 
 
 def adam_step(

@@ -5,7 +5,7 @@ import sys
 from llvmlite import binding as llvm
 from numba import cfunc, types
 
-from asyncrl.engine.kernels import adam, dense, loops, normalization, recurrent
+from asyncrl.engine.kernels import adam, dense, loops, normalization, recurrent, threads
 from asyncrl.engine.kernels.vectors import OPTIONS, TARGET
 
 _ENTRIES = (
@@ -19,6 +19,8 @@ _ENTRIES = (
     loops.loop,
     loops.product,
     loops.run_program,
+    threads.be_helper,
+    threads.share_call,
 )
 _OF_LIBC = ("llvm.", "memset", "memcpy", "memmove", "pow", "sqrt")
 

@@ -10,20 +10,19 @@ import torch
 from torch import Tensor
 
 from asyncrl.engine.layout import ACTIVATIONS, BLOCK_ROWS, IDENTITY, DenseCall, Layer
-from asyncrl.engine.library import Kernel
+from asyncrl.engine.library import Kernel, pack_arguments
 from asyncrl.engine.runner import (
     Engine,
     are_suitable,
     gradients_by_autograd,
     launch,
     needs_autograd,
-    pack_arguments,
     padded,
     scratch,
 )
 
 _WIDE = 128  # A layer with this many inputs and outputs gains from bfloat16.
-_BFLOAT16_SPEEDUP = 4
+_BFLOAT16_SPEEDUP = {"amx": 4, "avx512": 2, "none": 1}
 
 
 @dataclass(frozen=True)
@@ -70,8 +69,9 @@ class Stack:
     @cached_property
     def _work_per_row(self) -> int:
         work = 0
+        speedup = _BFLOAT16_SPEEDUP[self.engine.target.bfloat16]
         for inputs, outputs, _, _, in_bfloat16 in self._layers:
-            work += inputs * outputs // (_BFLOAT16_SPEEDUP if in_bfloat16 else 1)
+            work += inputs * outputs // (speedup if in_bfloat16 else 1)
         return work * (self.networks or 1)
 
     @cached_property

@@ -184,3 +184,29 @@ class Operand(NamedTuple):
 
 NEGLIGIBLE = 1e-25
 """Adam's averages under this become 0. An idle unit's would be subnormal, and slow a CPU badly."""
+
+
+class HelperSlot(NamedTuple):
+    """What a helper thread shares with the thread that it helps."""
+
+    acquire: int  # CPython's two functions for its own kind of lock, which need no GIL.
+    release: int
+    offered: int  # Two such locks.
+    done: int
+    entry: int  # The part that is on offer.
+    arguments: int
+
+
+class SharedCall(NamedTuple):
+    """A kernel and the arguments of its caller's own part. `SharedPart`s follow it."""
+
+    entry: int
+    arguments: int
+    parts: int
+
+
+class SharedPart(NamedTuple):
+    """A further part, and the `HelperSlot` in which it is offered."""
+
+    slot: int
+    arguments: int

@@ -7,10 +7,11 @@ import ctypes
 import hashlib
 import logging
 import os
+import struct
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -30,9 +31,11 @@ _CHECKSUM_SIZE = hashlib.sha256().digest_size
 class Kernel:
     """An entry of the machine code. A call takes packed arguments, and releases the GIL."""
 
-    def __init__(self, address: int) -> None:
+    def __init__(self, library: "Library", address: int) -> None:
+        self.library = library
         self.address = address
-        self.call: Callable[[bytes], None] = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
+        self.call: Callable[[bytes | ctypes.c_char_p], None]
+        self.call = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address)
 
 
 class Library:
@@ -56,9 +59,21 @@ class Library:
         self.loop = self._find("loop")
         self.product = self._find("product")
         self.run_program = self._find("run_program")
+        self.be_helper = self._find("be_helper")
+        self.share_call = self._find("share_call")
 
     def _find(self, name: str) -> Kernel:
-        return Kernel(self._linker.get_function_address(name))
+        return Kernel(self, self._linker.get_function_address(name))
+
+
+def pack_arguments(numbers: Sequence[int]) -> bytes:
+    """Return the fields of `layout.py`'s tuples as a kernel takes them."""
+    return struct.pack(f"{len(numbers)}q", *numbers)
+
+
+def address_of(arguments: bytes) -> int:
+    """Return where packed arguments lie, for as long as they are kept."""
+    return ctypes.cast(ctypes.c_char_p(arguments), ctypes.c_void_p).value or 0
 
 
 def load_library(target: Target) -> Library:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from asyncrl.engine.layout import ACTIVATIONS, NormCall
+from asyncrl.engine.library import pack_arguments
 from asyncrl.engine.runner import (
     Engine,
     gradients_by_autograd,
     launch,
     needs_autograd,
-    pack_arguments,
 )
 
 Normalized = tuple[Tensor, Tensor, Tensor]

@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from asyncrl.engine.layout import RecurrentCall
-from asyncrl.engine.library import Kernel
+from asyncrl.engine.library import Kernel, pack_arguments
 from asyncrl.engine.runner import (
     Engine,
     are_suitable,
     gradients_by_autograd,
     launch,
     needs_autograd,
-    pack_arguments,
     padded,
     scratch,
 )

@@ -1,9 +1,7 @@
 """Run kernels on a few threads, which sleep while they wait."""
 
-import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,18 +11,22 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from asyncrl.engine.helpers import Helper, Sharing
 from asyncrl.engine.layout import PADDING
 from asyncrl.engine.library import Kernel, Library, load_library
 from asyncrl.engine.target import Target, this_cpu
 
-_WORTH_A_THREAD = 12_000_000  # Multiplications in float32: about 0.2 ms, or a few times a wake-up.
-_helpers = ThreadPoolExecutor(1 << 10, "asyncrl-engine")  # It starts them only as they are needed.
+_WORTH_A_THREAD = 4_000_000  # Multiplications in float32: about 0.1 ms, or a few times a wake-up.
+
+Observer = Callable[[Kernel, bytes, list[Tensor], Sharing | None], None]
+"""Hears of a launch: its kernel and arguments, and the scratch and any sharing that they use."""
 
 
 class _OfThread(threading.local):
     def __init__(self) -> None:
         self.scratch: dict[tuple[int, int], Tensor] = {}
-        self.observer: Callable[[Kernel, Sequence[bytes], list[Tensor]], None] | None = None
+        self.observer: Observer | None = None
+        self.helpers: list[Helper] = []
 
 
 _of_thread = _OfThread()
@@ -71,25 +73,21 @@ def launch(kernel: Kernel, parts: Sequence[bytes]) -> None:
 
     A part that no helper has begun is done by the caller, so busy cores cost little.
     """
+    arguments = parts[0]
+    sharing = None
+    if len(parts) > 1:
+        helpers = _of_thread.helpers
+        helpers += [Helper(kernel.library) for _ in range(len(helpers), len(parts) - 1)]
+        sharing = Sharing(kernel, parts, helpers[: len(parts) - 1])
+        kernel, arguments = kernel.library.share_call, sharing.arguments
     if _of_thread.observer:
-        _of_thread.observer(kernel, parts, list(_of_thread.scratch.values()))
-    futures = [_helpers.submit(kernel.call, part) for part in parts[1:]]
-    try:
-        kernel.call(parts[0])
-        for part, future in zip(parts[1:], futures, strict=True):
-            if future.cancel():
-                kernel.call(part)
-    finally:  # No helper may outlive the memory that it writes to.
-        for future in futures:
-            if not future.cancel():
-                future.result()
+        _of_thread.observer(kernel, arguments, list(_of_thread.scratch.values()), sharing)
+    kernel.call(arguments)
 
 
 @contextmanager
-def observing_launches(
-    observer: Callable[[Kernel, Sequence[bytes], list[Tensor]], None],
-) -> Iterator[None]:
-    """Tell `observer` of each kernel that this thread launches, with its parts and any scratch."""
+def observing_launches(observer: Observer) -> Iterator[None]:
+    """Tell `observer` of each kernel that this thread launches."""
     _of_thread.observer = observer
     try:
         yield
@@ -108,11 +106,6 @@ def scratch(size: int, part: int = 0) -> int:
 def padded(count: int) -> int:
     """Return how long a side of `count` may be once its matrix is packed."""
     return -(-count // PADDING) * PADDING
-
-
-def pack_arguments(numbers: Sequence[int]) -> bytes:
-    """Return the fields of `layout.py`'s tuples as a kernel takes them."""
-    return struct.pack(f"{len(numbers)}q", *numbers)
 
 
 def are_suitable(*tensors: Tensor) -> bool:

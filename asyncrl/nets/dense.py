@@ -19,7 +19,7 @@ def choose_engine(spec: AgentSpec) -> Engine | None:
     """Return the engine that a learner is to compute with, or None for plain torch."""
     if spec.engine == "torch" or choose_device(spec.device).type != "cpu":
         return None
-    return Engine(threads=spec.threads, bfloat16=spec.model["bfloat16"])
+    return Engine(threads=spec.kernel_threads or spec.threads, bfloat16=spec.model["bfloat16"])
 
 
 class MLP(nn.Module):

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from asyncrl.actors.platform import granted_cpus
 from asyncrl.algorithms.settings import SourceFactory, SteadyingSettings
-from asyncrl.config.specs import RunSpec, TrainingSpec
+from asyncrl.config.specs import MAX_THREADS, RunSpec, TrainingSpec
 from asyncrl.data.seeds import derive_seed
 from asyncrl.replay.archive import ChunkStore
 from asyncrl.replay.source import SourceTraits
@@ -75,6 +76,8 @@ def build_learner(spec: RunSpec, traits: SourceTraits, warm_start: WarmStart | N
     count = settings.learners
     agent = spec.agent(derive_seed(spec.seed, "learner"))
     threads = settings.learner.threads or max(agent.threads // count, 1)
+    if count == 1 and not (settings.learner.threads or settings.deterministic):
+        agent = replace(agent, kernel_threads=min(granted_cpus(), MAX_THREADS))
     own = LearnerSpec(
         algorithm=spec.algorithm.value,
         agent=replace(agent, learners=count, threads=threads),

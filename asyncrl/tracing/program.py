@@ -1,6 +1,5 @@
 """A list of calls of the engine's kernels, with any steps in Python between them."""
 
-import ctypes
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from asyncrl.engine.helpers import Sharing
 from asyncrl.engine.layout import BOOL, FLOAT32, INT64, LoopCall, Op, Operand, ProductCall
-from asyncrl.engine.library import Kernel, Library
-from asyncrl.engine.runner import launch, pack_arguments, padded, scratch
+from asyncrl.engine.library import Kernel, Library, address_of, pack_arguments
+from asyncrl.engine.runner import launch, padded, scratch
 
 _DTYPES = {torch.float32: FLOAT32, torch.bool: BOOL, torch.int64: INT64}
 _LOOPS = 3
@@ -37,6 +37,7 @@ class Program:
         self._pending: list[tuple[Kernel, bytes]] = []
         self._storages: dict[int, Any] = {}
         self._arguments: list[bytes] = []
+        self._sharings: list[Sharing] = []
         self._has_bad_index = torch.zeros((), dtype=torch.bool, device="cpu")
         self._bad_index_view = self._has_bad_index.numpy()  # It is read sooner than the tensor.
 
@@ -58,14 +59,15 @@ class Program:
         self._storages[storage.data_ptr()] = storage
         return storage.nbytes() if is_new else 0
 
-    def note_launch(self, kernel: Kernel, parts: Sequence[bytes], buffers: list[Tensor]) -> None:
+    def note_launch(
+        self, kernel: Kernel, arguments: bytes, buffers: list[Tensor], sharing: Sharing | None
+    ) -> None:
         """Add a launch that is being made. See `observing_launches`."""
         for buffer in buffers:
             self.keep(buffer)
-        if len(parts) == 1:
-            self._pending.append((kernel, parts[0]))
-        else:
-            self.add_step(partial(launch, kernel, parts))
+        if sharing:
+            self._sharings.append(sharing)
+        self._pending.append((kernel, arguments))
 
     def add_step(self, step: Callable[[], Any]) -> None:
         """Add a step in Python, which is not run now."""
@@ -161,10 +163,7 @@ class Program:
         numbers = [len(self._pending)]
         for kernel, arguments in self._pending:
             self._arguments.append(arguments)
-            numbers += (
-                kernel.address,
-                ctypes.cast(ctypes.c_char_p(arguments), ctypes.c_void_p).value or 0,
-            )
+            numbers += kernel.address, address_of(arguments)
         self._steps.append(partial(self._library.run_program.call, pack_arguments(numbers)))
         self._pending = []
 

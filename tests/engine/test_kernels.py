@@ -4,7 +4,6 @@ import dataclasses
 import math
 import platform
 import threading
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -306,10 +305,26 @@ def test_what_kernels_cannot_take_goes_to_torch():
 
 
 def test_a_part_that_no_helper_has_begun_is_done_by_the_caller(monkeypatch):
-    release, done = threading.Event(), []
-    with runner.ThreadPoolExecutor(1) as busy:
-        busy.submit(release.wait)
-        monkeypatch.setattr(runner, "_helpers", busy)
-        launch(SimpleNamespace(call=done.append), [0, 1, 2])
-        release.set()
-    assert done == [0, 1, 2]
+    def run(engine):
+        monkeypatch.setattr(runner._of_thread, "helpers", [])
+        return run_ensemble(engine, [5, 40, 3], 64, "tanh", 2)
+
+    expected = run(Engine(3))
+    monkeypatch.setattr(threading.Thread, "start", lambda self: None)
+    torch.testing.assert_close(run(Engine(3)), expected, rtol=0, atol=0)
+
+
+def test_helpers_end_with_the_thread_that_they_help():
+    before, during = set(threading.enumerate()), set()
+
+    def work():
+        run_ensemble(Engine(3), [5, 40, 3], 64, "tanh", 2)
+        during.update(threading.enumerate())
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    helpers = during - before - {thread}
+    for helper in helpers:
+        helper.join(60)
+    assert len(helpers) == 2 and not any(helper.is_alive() for helper in helpers)

@@ -77,9 +77,9 @@ def loop(arguments: Pointer) -> None:
 
 @kernel
 def _are_simple(out: Operand, a: Operand, b: Operand, c: Operand) -> bool:
-    """Say whether all are floats, and contiguous in the inner loop; or `b` and `c`, constant."""
+    """Say whether all are floats, and in the inner loop contiguous; or an input, constant."""
     are_floats = out.dtype == a.dtype == b.dtype == c.dtype == FLOAT32
-    return are_floats and out.inner == a.inner == 1 and b.inner <= 1 and c.inner <= 1
+    return are_floats and out.inner == 1 and max(a.inner, b.inner, c.inner) <= 1
 
 
 def _inner_loop(apply: Callable[[int, Vector, Vector, Vector], Vector]) -> Callable[..., None]:
@@ -90,14 +90,16 @@ def _inner_loop(apply: Callable[[int, Vector, Vector, Vector], Vector]) -> Calla
         results = floats_at(out.address) + _offset(out, at)
         xs = floats_at(a.address) + _offset(a, at)
         ys, zs = floats_at(b.address) + _offset(b, at), floats_at(c.address) + _offset(c, at)
-        y, z = _load(b, at, 1), _load(c, at, 1)
+        x, y, z = _load(a, at, 1), _load(b, at, 1), _load(c, at, 1)
         for k in range(0, call.inner, LANES):
             count = call.inner - k
+            if a.inner:
+                x = load(xs + k, count)
             if b.inner:
                 y = load(ys + k, count)
             if c.inner:
                 z = load(zs + k, count)
-            store(results + k, count, apply(call.op, load(xs + k, count), y, z))
+            store(results + k, count, apply(call.op, x, y, z))
 
     return run
 

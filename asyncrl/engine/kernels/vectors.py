@@ -220,6 +220,16 @@ def call_entry(builder: Any, entry: Any, arguments: Any) -> None:
     builder.call(builder.inttoptr(entry, kind.as_pointer()), [arguments])
 
 
+@instruction(types.int32, types.int64, types.int64, types.int32)
+def call_lock(builder: Any, function: Any, lock: Any, waits: Any) -> Any:
+    """Call CPython's function that acquires or releases `lock`.
+
+    A release takes no second argument and returns nothing, which C's calling conventions allow.
+    """
+    kind = ir.FunctionType(INT32, [INT64, INT32])
+    return builder.call(builder.inttoptr(function, kind.as_pointer()), [lock, waits])
+
+
 def reader(kind: Any) -> Any:
     """Return a function that reads a named tuple of `layout.py` from a pointer to its integers."""
     count = len(kind._fields)
