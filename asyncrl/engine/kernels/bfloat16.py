@@ -33,6 +33,7 @@ from asyncrl.engine.kernels.vectors import (
 
 _BLOCK = 2 * LANES
 _TILE = LANES * LANES
+_Row = tuple[Vector, Vector]
 _BYTE = ir.IntType(8)
 _HALVES = ir.VectorType(ir.IntType(16), 2 * LANES)
 
@@ -151,25 +152,37 @@ def _store_row(row: Pointer, first: Vector, second: Vector) -> None:
 
 
 @kernel
+def _add_row(first: Vector, second: Vector, word: Pointer, b: Vector, c: Vector) -> _Row:
+    return _add_word_products(first, word, b), _add_word_products(second, word, c)
+
+
+@kernel
 def _block_by_avx(block: Pointer, stride: int, left: Pointer, right: Pointer, depth: int) -> None:
-    for row in range(0, _BLOCK, 4):
-        s0 = s1 = s2 = s3 = t0 = t1 = t2 = t3 = broadcast(0.0)
+    """Sum eight rows at a time. With fewer, each product would wait for the one before it."""
+    for row in range(0, _BLOCK, 8):
+        s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = broadcast(0.0)
+        t0 = t1 = t2 = t3 = t4 = t5 = t6 = t7 = broadcast(0.0)
         for k in range(0, 2 * _TILE * depth, 2 * _TILE):
             for i in range(LANES):
                 a = left + k + row * LANES + i
                 b = load(right + k + i * LANES, LANES)
                 c = load(right + k + _TILE + i * LANES, LANES)
-                s0, t0 = _add_word_products(s0, a, b), _add_word_products(t0, a, c)
-                a = a + LANES
-                s1, t1 = _add_word_products(s1, a, b), _add_word_products(t1, a, c)
-                a = a + LANES
-                s2, t2 = _add_word_products(s2, a, b), _add_word_products(t2, a, c)
-                a = a + LANES
-                s3, t3 = _add_word_products(s3, a, b), _add_word_products(t3, a, c)
+                s0, t0 = _add_row(s0, t0, a, b, c)
+                s1, t1 = _add_row(s1, t1, a + LANES, b, c)
+                s2, t2 = _add_row(s2, t2, a + 2 * LANES, b, c)
+                s3, t3 = _add_row(s3, t3, a + 3 * LANES, b, c)
+                s4, t4 = _add_row(s4, t4, a + 4 * LANES, b, c)
+                s5, t5 = _add_row(s5, t5, a + 5 * LANES, b, c)
+                s6, t6 = _add_row(s6, t6, a + 6 * LANES, b, c)
+                s7, t7 = _add_row(s7, t7, a + 7 * LANES, b, c)
         _store_row(block + row * stride, s0, t0)
         _store_row(block + (row + 1) * stride, s1, t1)
         _store_row(block + (row + 2) * stride, s2, t2)
         _store_row(block + (row + 3) * stride, s3, t3)
+        _store_row(block + (row + 4) * stride, s4, t4)
+        _store_row(block + (row + 5) * stride, s5, t5)
+        _store_row(block + (row + 6) * stride, s6, t6)
+        _store_row(block + (row + 7) * stride, s7, t7)
 
 
 @kernel
