@@ -29,7 +29,7 @@ _MAX_IMPORTANCE = 2.0  # Where the importance weight for the acting policy is cl
 # take gigabytes.
 _ROWS_PER_PASS = 1 << 14
 _ENCODED_ROWS_PER_PASS = 1 << 8
-_SIZES_OF_A_MINIBATCH = 32  # At most about so many, however many of a batch's rows are valid.
+_BITS_OF_A_SIZE = 6  # A minibatch's size is rounded up to so many, which adds at most a 32nd.
 
 
 @dataclass(frozen=True)
@@ -72,9 +72,8 @@ class PPO(OnPolicyLearner):
         epochs: PositiveInt = 10
         """Passes over each batch."""
         minibatch: PositiveInt = 256
-        """The most rows in a gradient step; a batch is split evenly, and up to 3% of its rows are
-        repeated to round the size. With memory it is split by stream, so this is at least one
-        unroll."""
+        """The most rows in a gradient step; a batch is split evenly, with a few rows repeated to
+        round the size. With memory it is split by stream, so this is at least one unroll."""
         clip: Schedule = 0.2
         """How far from 1 the probability ratio may gain. It may be a schedule."""
         normalize_advantages: bool = True
@@ -174,7 +173,7 @@ class PPO(OnPolicyLearner):
             if not shuffle:
                 return np.array_split(rows, count)
             # Each size needs a trace, so sizes are rounded up, and a few rows are used twice.
-            grain = max(wanted.size // count // _SIZES_OF_A_MINIBATCH, 1)
+            grain = 1 << max((len(rows) // count).bit_length() - _BITS_OF_A_SIZE, 0)
             length = min(math.ceil(len(rows) / count / grain) * grain, size, len(rows))
             return list(np.resize(self.rng.permutation(rows), (count, length)))
         streams = arrange(np.flatnonzero(wanted.any(0)))

@@ -100,6 +100,7 @@ class SyncEnvs(EnvGroup):
                     try:
                         columns.write_reset(slot, instance.reset())
                     finally:
+                        head[CALL_SINCE] = monotonic()
                         head[CALL_KIND] = STEP
             except Exception as error:
                 self._errors[slot] = error

@@ -48,8 +48,6 @@ from asyncrl.roles.utilisation import report_utilisation
 from asyncrl.stats.utilisation import INFERENCE_BATCH, INFERENCE_BUSY, Utilisation
 from asyncrl.wire import Link, LinkBroken, Outbox, Service, Switchboard
 
-_DIRECT_SECONDS = 0.004  # After so long, a direct loop lets the other tasks of its process run.
-
 
 @dataclass(frozen=True, kw_only=True)
 class InferenceSpec:
@@ -143,6 +141,7 @@ class _InferenceServer:
             on_decision=self._send_decision,
         )
         self._is_acting = False
+        self._direct_error: Exception | None = None  # For `act_forever` to raise.
 
         self._to_replay: Outbox[FromInference] = Outbox()
         self._granted = np.zeros(slots, bool)
@@ -162,7 +161,11 @@ class _InferenceServer:
     async def act_forever(self) -> None:
         """Do all the acting that `_on_message` can't do at once, and play rounds when asked."""
         while True:
-            await self._bell.until(lambda: self._can_act() or self._can_play_rounds())
+            await self._bell.until(
+                lambda: self._direct_error or self._can_act() or self._can_play_rounds()
+            )
+            if self._direct_error:
+                raise self._direct_error
             if self._can_play_rounds():
                 await self._play_rounds()
                 continue
@@ -182,20 +185,21 @@ class _InferenceServer:
                 self._read_messages()
             self.utilisation.add_work(INFERENCE_BUSY, began)
 
-    def act_directly(self, rows: Rows, step: Callable[[Decision], Rows | None]) -> Rows | None:
+    def act_directly(
+        self, rows: Rows, step: Callable[[Decision], Rows | None], deadline: float
+    ) -> Rows | None:
         """Be the `DirectLoop` of a worker in this process, if it has all of this server's streams.
 
         No other task runs meanwhile, so what allows the first move allows them all.
         """
         count = len(self._granted)
-        if not self._may_act_directly(rows):
+        if monotonic() > deadline or not self._may_act_directly(rows):
             return rows
         self._choose_weights()
         assert self._weights_in_use is not None
         version = self._weights_in_use.version
         table = self._table
         slots = np.arange(count)
-        deadline = monotonic() + _DIRECT_SECONDS
         seconds = 0.0
         moves = 0
         latest: Rows | None = rows
@@ -204,9 +208,14 @@ class _InferenceServer:
             began = monotonic()
             if latest is None or len(latest.streams) < count or began > deadline:
                 break
-            table.add(slots, latest)
-            decision = self._batcher.decide(latest, table.memory(slots))
-            table.record(slots, decision, version)
+            try:
+                table.add(slots, latest)
+                decision = self._batcher.decide(latest, table.memory(slots))
+                table.record(slots, decision, version)
+            except Exception as error:  # It is this server that has failed, and not the worker.
+                self._direct_error = error
+                self._bell.ring()
+                return None
             seconds += monotonic() - began
             moves += 1
             latest = step(decision)

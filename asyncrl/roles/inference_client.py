@@ -14,6 +14,8 @@ from asyncrl.roles.messages import Described, DirectLoop, FromWorker, Reset, Str
 from asyncrl.stats.utilisation import ENVS_BUSY
 from asyncrl.wire import Link, Outbox
 
+_DIRECT_SECONDS = 0.004  # After so long, a direct loop lets the other tasks of its process run.
+
 
 class InferenceClient:
     """Connects a worker's envs to whoever acts. Each that is up has a row or an action under way.
@@ -108,10 +110,11 @@ class InferenceClient:
     def _step(self, slots: Array, action: Tree, direct_loop: DirectLoop | None = None) -> None:
         if len(self._up) < self._slots and not self._up.issuperset(slots.tolist()):
             return  # The worker is stopping, and has closed envs whose actions were on their way.
+        deadline = monotonic() + _DIRECT_SECONDS
         rows = self._move(slots, action)
         # After a move of all the envs, no other message of this worker is on its way.
         if rows and direct_loop and len(slots) == len(rows.streams) == self._slots:
-            rows = direct_loop(rows, self._move_all)
+            rows = direct_loop(rows, self._move_all, deadline)
         if rows:
             self._outbox.post(rows)
 

@@ -56,11 +56,12 @@ class StreamsDown:
     streams: list[int]
 
 
-DirectLoop: TypeAlias = Callable[[Rows, Callable[[Decision], Rows | None]], Rows | None]
+DirectLoop: TypeAlias = Callable[[Rows, Callable[[Decision], Rows | None], float], Rows | None]
 """What a server offers a worker in its own process, to make several moves without a message.
 
-It is given a row of each of the worker's envs, and a function that steps them all and returns the
-rows that are then ready. It returns the rows that it has not taken, which are to be sent.
+It is given a row of each of the worker's envs; a function that steps them all and returns the rows
+that are then ready; and the `time.monotonic` after which it is to begin no move. It returns the
+rows that it has not taken, which are to be sent.
 """
 
 

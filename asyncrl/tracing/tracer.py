@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import math
 import sys
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
@@ -61,7 +62,8 @@ class Tracer:
             return function(*arguments)
         tensors: list[Tensor] = []
         try:
-            kind = function, _describe(arguments, tensors)
+            # A trace uses the scratch memory and the helpers of the thread that made it.
+            kind = function, threading.get_ident(), _describe(arguments, tensors)
         except _Untraceable as error:
             self._note_obstacle(str(error))
             return function(*arguments)

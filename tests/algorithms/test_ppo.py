@@ -161,14 +161,14 @@ def test_the_numpy_policy_is_the_torch_network(model):
 
 def test_minibatches_hold_every_valid_row_and_come_in_few_sizes():
     agent, rng, sizes = PPO(make_spec()), np.random.default_rng(0), set()
-    for share in rng.uniform(0.9, 1, 100):
+    for share in [0.07, 0.3, *rng.uniform(0.9, 1, 100)]:
         valid = rng.random((32, 64)) < share
         minibatches = agent.split(valid, 512, shuffle=True)
         used = np.concatenate(minibatches)
         assert set(used) == set(np.flatnonzero(valid)) and len(used) < 1.04 * valid.sum()
         assert len(minibatches) == 4 and all(len(set(x)) == len(x) for x in minibatches)
         sizes |= set(map(len, minibatches))
-    assert sizes <= {464, 480, 496, 512}
+    assert len(sizes) <= 10
 
 
 def test_nothing_is_learned_from_across_a_reset():

@@ -1,6 +1,7 @@
 """`Checker` raises at any row that is lost, repeated, reordered or given another's memory."""
 
 import dataclasses
+import itertools
 import os
 from unittest import mock
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import asyncrl
+from asyncrl.nets.policy import DensePolicy
 from asyncrl.roles.connections import WorkerConnections
 from tests.agents import Checker
 from tests.runs import CHECKED, in_turn, read_lines
@@ -84,7 +86,25 @@ async def test_a_worker_beside_its_server_needs_messages_only_between_unrolls(
         WorkerConnections.send_actions, side_effect=WorkerConnections.send_actions
     )
     monkeypatch.setattr(WorkerConnections, "send_actions", messages)
-    monkeypatch.setattr("asyncrl.roles.inference._DIRECT_SECONDS", 60)
+    monkeypatch.setattr("asyncrl.roles.inference_client._DIRECT_SECONDS", 60)
     settings = CHECKED | {"workers": 0, "learn.unroll": unroll, "faults.restart": False}
     await asyncrl.train(**settings, dir=tmp_path, stop={"iterations": 20})
     assert 20 <= messages.call_count < 26
+
+
+async def test_a_policy_that_raises_between_messages_restarts_its_server_alone(
+    tmp_path, monkeypatch
+):
+    calls, act = itertools.count(), DensePolicy.act
+
+    def act_or_raise(self, rows, state, explore):
+        if next(calls) == 20:
+            raise ZeroDivisionError
+        return act(self, rows, state, explore)
+
+    monkeypatch.setattr(DensePolicy, "act", act_or_raise)
+    monkeypatch.setattr("asyncrl.roles.inference_client._DIRECT_SECONDS", 60)
+    settings = {"env": "CartPole-v1", "envs": 2, "workers": 0, "stop": {"iterations": 2}}
+    row = (await asyncrl.train(**settings, dir=tmp_path)).metrics
+    assert (row["role_restarts"], row["worker_restarts"], row["env_restarts"]) == (1, 0, 0)
+    assert [fault["who"] for fault in read_lines(tmp_path / "faults.jsonl")] == ["inference"]

@@ -1,6 +1,7 @@
 """A trace of any operation gives what torch does, on other values than it was traced with."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest import mock
 
@@ -104,6 +105,22 @@ def test_values_and_gradients_are_torchs(name, shape):
         expected = function(*inputs)
         assert_same(tracer.call(function, *inputs), expected, rtol=2e-4, atol=2e-4)
     assert tracer.runs == 2, tracer.obstacle
+
+
+def test_a_long_sum_keeps_its_digits():
+    function, tracer = lambda x: {"columns": x.sum(0), "all": x.sum()}, make_tracer()
+    x = torch.full((1 << 16, 16), 0.1)
+    tracer.call(function, x)
+    assert_same(tracer.call(function, x), function(x), rtol=1e-5, atol=0)
+    assert tracer.runs == 1
+
+
+def test_a_trace_is_run_only_by_the_thread_that_made_it():
+    function, tracer = lambda x: {"twice": 2 * x}, make_tracer()
+    tracer.call(function, torch.ones(3))
+    with ThreadPoolExecutor(1) as other:
+        other.submit(tracer.call, function, torch.ones(3)).result()
+    assert tracer.runs == 0
 
 
 def test_every_rule_is_tried_above(monkeypatch):

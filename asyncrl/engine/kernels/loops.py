@@ -37,6 +37,7 @@ _read_operand = reader(Operand)
 _read_product = reader(ProductCall)
 _LOOP_SIZE = len(LoopCall._fields)
 _OPERAND_SIZE = len(Operand._fields)
+_RUN = 256
 
 
 def run_program(arguments: Pointer) -> None:
@@ -231,9 +232,7 @@ def _along_axes(
         for k in range(0, call.inner, LANES):
             count = min(call.inner - k, LANES)
             first = floats_at(a.address) + _offset(a, (at[0], at[1], k))
-            results = load(first, count)
-            for index in range(1, call.axis_size):
-                results = _combine(call.op, results, load(first + index * call.axis_stride, count))
+            results = _reduce_vectors(call.op, first, count, call.axis_size, call.axis_stride)
             _store(out, (at[0], at[1], k), count, results)
     else:
         for k in range(call.inner):
@@ -248,15 +247,25 @@ def _combine(op: int, a: Vector, b: Vector) -> Vector:
 
 
 @kernel
+def _reduce_vectors(op: int, first: Pointer, count: int, size: int, stride: int) -> Vector:
+    """Combine `size` vectors of `count` lanes, in runs, as a long float32 sum loses digits."""
+    results = broadcast(0.0)
+    for start in range(0, size, _RUN):
+        run = load(first + start * stride, count)
+        for index in range(start + 1, min(start + _RUN, size)):
+            run = _combine(op, run, load(first + index * stride, count))
+        results = _combine(op, results, run) if start else run
+    return results
+
+
+@kernel
 def _reduce_row(op: int, row: Pointer, size: int) -> float:
     """Return the sum, the least or the most of at least `LANES` contiguous floats."""
-    results = load(row, LANES)
+    whole = size // LANES
+    results = _reduce_vectors(op, row, LANES, whole, LANES)
     if op == Op.SUM.value:
-        for k in range(LANES, size, LANES):
-            results = results + load(row + k, size - k)
-        return float(total(results))
-    for k in range(LANES, size, LANES):  # The last vector overlaps the one before it.
-        results = _combine(op, results, load(row + min(k, size - LANES), LANES))
+        return float(total(results + load(row + whole * LANES, size - whole * LANES)))
+    results = _combine(op, results, load(row + (size - LANES), LANES))  # This overlaps the others.
     return float(least(results) if op == Op.MIN.value else most(results))
 
 
