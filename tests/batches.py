@@ -6,6 +6,7 @@ from gymnasium import spaces
 from asyncrl.algorithms.ppo import PPO
 from asyncrl.algorithms.settings import ModelSettings
 from asyncrl.data import AgentSpec, Batch, Rows, Transitions
+from asyncrl.data.samples import RETURN
 from asyncrl.data.trees import tree_map
 
 T, B = 16, 8
@@ -58,6 +59,8 @@ def unrolls(spec, seed=0):
 def transitions(spec, seed=0, count=32):
     rng = np.random.default_rng(seed)
     names = np.arange(count), np.arange(count), rng.random(count).astype(np.float32)
-    taken = rng.integers(2, 5, count), {"unit": rng.uniform(-1, 1, (count, 2)).astype(np.float32)}
+    unit = rng.uniform(-1, 1, (count, 2)).astype(np.float32)
+    action = 1.5 + 3.5 * unit if spec.action_space is BOX else rng.integers(2, 5, count)
+    taken = action, {"unit": unit, RETURN: rng.normal(size=count) * 5}
     outcome = rng.normal(size=count) * 2, rng.choice([0, 0.9], count), observe(spec, rng, count)
     return Transitions(*names, observe(spec, rng, count), *taken, *outcome)

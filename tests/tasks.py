@@ -78,6 +78,36 @@ class Nested(gymnasium.Env):
         return self.observe(), 1.0, False, self.time == 4, {}
 
 
+class Reach(gymnasium.Env):
+    """Walk a line to a goal, in at most six steps. A step off its end is a crash, and costs 5."""
+
+    def __init__(self, continuous=False, ends_at_goal=True, size=6):
+        self.ends_at_goal, self.size = ends_at_goal, size
+        place = spaces.Box(-1, size, (1,))
+        self.observation_space = spaces.Dict(achieved_goal=place, desired_goal=place)
+        self.action_space = spaces.Box(0, 1, ()) if continuous else spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.at, self.goal = self.np_random.choice(self.size, (2, 1), replace=False)
+        self.time = 0
+        return {"achieved_goal": self.at, "desired_goal": self.goal}, {}
+
+    def step(self, action):
+        self.at = self.at + 2 * round(float(action)) - 1
+        self.time += 1
+        crashed = not 0 <= self.at[0] < self.size
+        info = {"is_success": self.at[0] == self.goal[0], "prize": self.time}
+        reward = self.compute_reward(self.at, self.goal, info) - 5 * crashed
+        terminated = crashed or (self.ends_at_goal and info["is_success"])
+        observation = {"achieved_goal": self.at, "desired_goal": self.goal}
+        return observation, reward, terminated, self.time == 6, info
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        """It takes one goal at a time, and needs the step's own `info`."""
+        return info["prize"] if achieved_goal[0] == desired_goal[0] else -1
+
+
 class AwaitedRecall(Recall):
     async def step(self, action):
         await anyio.lowlevel.checkpoint()

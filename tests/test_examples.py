@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from asyncrl.storage import checkpoints
 from tests.runs import ROOT, call, read_lines
 
 pytestmark = pytest.mark.slow
@@ -27,6 +28,13 @@ def test_the_custom_loss_runs_as_its_docstring_says(tmp_path):
     command = (ROOT / "examples/custom_loss.py").read_text().splitlines()[2].split()[1:]
     call(*command, "--dir", tmp_path, "--stop", "iterations=2")
     assert read_lines(tmp_path / "metrics.jsonl")[-1]["penalty"] > 0
+
+
+def test_xqc_runs_at_its_papers_size(tmp_path):
+    config = "--config", ROOT / "examples/xqc_paper.yaml", "--set", "learn.warmup=50"
+    call("train", *config, "--env", "Pendulum-v1", "--dir", tmp_path, "--stop", "updates=1")
+    shapes = [x.shape for x in checkpoints.find(tmp_path).snapshot.state["network"].values()]
+    assert shapes.count((2, 512, 512)) == shapes.count((1, 256, 256)) == 3
 
 
 def test_self_play_runs_as_its_comments_say(tmp_path):

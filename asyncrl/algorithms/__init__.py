@@ -2,5 +2,8 @@
 
 BUILT_IN = {
     name: f"asyncrl.algorithms.{name}:{name.upper()}"
-    for name in ("ppo", "appo", "impala", "a3c", "es", "ars", "dqn", "ddpg", "td3", "sac", "bc")
+    for name in (
+        *("ppo", "appo", "impala", "a3c", "es", "ars"),
+        *("dqn", "ddpg", "td3", "sac", "xqc", "iql", "bc"),
+    )
 }

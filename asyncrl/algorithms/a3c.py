@@ -17,6 +17,7 @@ from asyncrl.algorithms.on_policy import GradientSettings, OnPolicyLearner
 from asyncrl.algorithms.settings import DigestSettings, Fraction, Schedule, load_presets
 from asyncrl.data import AgentSpec, Results, Unrolls
 from asyncrl.data.trees import Array
+from asyncrl.nets.features import Features
 from asyncrl.nets.moments import SharedMoments
 from asyncrl.nets.policy import DensePolicy
 from asyncrl.nets.tensors import to_numpy
@@ -31,6 +32,8 @@ class GradientPolicy(DensePolicy):
         super().__init__(spec)
         self._learner_spec = spec  # Unlike acting, its gradients may be in bfloat16.
         self._observations = SharedMoments(self.features.measured.shape)
+        privileged = Features(spec.observation_space, spec.model, privileged=True)
+        self._privileged = SharedMoments(privileged.measured.shape)
         self._rewards = SharedMoments()
 
     @cached_property
@@ -42,6 +45,7 @@ class GradientPolicy(DensePolicy):
         find_algorithm = self._spec.find_algorithm or (lambda: A3C)
         copy: A3C = find_algorithm()(replace(self._learner_spec, threads=torch.get_num_threads()))
         copy.inputs.moments = self._observations
+        copy.privileged.moments = self._privileged
         copy.scale_rewards.moments = self._rewards
         return copy
 
@@ -54,11 +58,14 @@ class GradientPolicy(DensePolicy):
         names = [name for name in weights if name.startswith(_NETWORK)]
         learner.load_modules({name.removeprefix(_NETWORK): weights[name] for name in names})
         self._observations.load_weights(weights, "observations")
+        if learner.privileged.size:
+            self._privileged.load_weights(weights, "privileged")
         self._rewards.load_weights(weights, "rewards")
         learner.env_steps = int(weights["env_steps"])
         result = learner.gradient(unrolls)
         statistics = {
             "observations": self._observations.take_new(),
+            "privileged": self._privileged.take_new(),
             "rewards": self._rewards.take_new(),
         }
         return [result | statistics]
@@ -98,6 +105,7 @@ class A3C(OnPolicyLearner):
         lr = self.step_size()
         for result in batch.values:
             self.inputs.moments.merge(result["observations"])
+            self.privileged.moments.merge(result["privileged"])
             self.scale_rewards.moments.merge(result["rewards"])
             metrics = result["metrics"]
             if not math.isfinite(metrics["loss"]):
@@ -115,6 +123,7 @@ class A3C(OnPolicyLearner):
             **super().weights(),
             **{_NETWORK + name: array for name, array in self.save_modules().items()},
             **self.inputs.moments.as_weights("observations"),
+            **(self.privileged.moments.as_weights("privileged") if self.privileged.size else {}),
             **self.scale_rewards.moments.as_weights("rewards"),
             "env_steps": np.array(self.env_steps),
         }

@@ -65,7 +65,7 @@ class BC(OnPolicyLearner):
         self._samples = self.heads.from_action(actions)
         for start in range(0, len(self._samples), _AT_ONCE):
             rows = np.arange(start, min(start + _AT_ONCE, len(self._samples)))
-            self.inputs.measure(tree_get(self._observations, rows), len(rows))
+            self.measure(tree_get(self._observations, rows), len(rows))
             self._check_masks(rows)
         # With a memory, episodes are cut into windows, each of which begins with none.
         self._cell = memory_cell(spec.model)
@@ -121,7 +121,8 @@ class BC(OnPolicyLearner):
             valid,
         )
         features, encoded, mask, start, sample, index = self.tensors(arrays)
-        return Observed(features, encoded, mask, start, is_first), sample, index
+        blank = self.blank_privileged(rows.size)
+        return Observed(features, encoded, mask, start, is_first, privileged=blank), sample, index
 
 
 def _read_dataset(folder: str | list[str] | None, spec: AgentSpec) -> EpisodeDataset:

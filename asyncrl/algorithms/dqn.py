@@ -24,7 +24,7 @@ from asyncrl.algorithms.settings import (
     load_presets,
     value_at,
 )
-from asyncrl.data import AgentSpec, Transitions
+from asyncrl.data import AgentSpec, Sequences, Transitions
 from asyncrl.data.trees import Array, Tree
 from asyncrl.nets.actions import DiscreteHead
 from asyncrl.nets.ensemble import Ensemble, Target
@@ -72,8 +72,10 @@ class DQN(OffPolicyLearner):
         self.add("q", self.network, with_target=True, encodes=True)
         if self.encoder and list(self.encoder.parameters()):
             self.targets["encoder"] = Target(self.encoder)
+        if self.memory:
+            self.targets["memory"] = Target(self.memory)
 
-    def learn(self, batch: Transitions) -> Iterator[dict[str, Any]]:
+    def learn(self, batch: Transitions | Sequences) -> Iterator[dict[str, Any]]:
         """Make one update, and copy the network to its target when that is due."""
         settings = self.settings
         [metrics] = super().learn(batch)
@@ -96,7 +98,7 @@ class DQN(OffPolicyLearner):
     def loss(self, batch: TransitionTensors) -> tuple[Tensor, Tensor, Tensor]:
         """Return the loss, the value of each action that was taken, [B], and its TD error, [B]."""
         with torch.no_grad():
-            next_features = self.encode(batch.next_obs, self.targets.get("encoder"))
+            next_features = self.encode(batch.next_obs, as_target=True)
             next_values = self.values(self.targets["q"](next_features))
             ranking = next_values
             if self.settings.double:  # The online network chooses what the target values.

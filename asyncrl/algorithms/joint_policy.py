@@ -33,7 +33,8 @@ def member_spec(agent: AgentTemplate, spaces: Spaces, name: str) -> AgentSpec:
     model = dict(agent.model)
     entries = entry_names(spaces.observation)
     heads = entry_names(spaces.action) | {kind.__name__ for kind in NUMERIC}
-    model["ignore"] = [entry for entry in model["ignore"] if entry in entries]
+    for key in ("ignore", "critic_only"):
+        model[key] = [entry for entry in model[key] if entry in entries]
     model["distributions"] = {k: v for k, v in model["distributions"].items() if k in heads}
     return replace(agent.spec(spaces), model=model, seed=derive_seed(agent.seed, name), name=name)
 

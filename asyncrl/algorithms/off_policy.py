@@ -1,4 +1,4 @@
-"""The base class of DQN, DDPG, TD3 and SAC: their networks, inputs and saved state."""
+"""The base class of the algorithms that learn values from replay."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
@@ -7,21 +7,26 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from asyncrl.algorithms.settings import SteadyingSettings, TransitionSettings
 from asyncrl.algorithms.torch_learner import TorchLearner
-from asyncrl.data import AgentSpec, Transitions
-from asyncrl.data.samples import PRIORITIES
-from asyncrl.data.trees import Array, Tree, tree_get
-from asyncrl.errors import UsageError
+from asyncrl.data import AgentSpec, Sequences, Transitions
+from asyncrl.data.samples import DEMONSTRATION, NEXT_ROW, PRIORITIES, ROW, cut_transitions
+from asyncrl.data.trees import Array, Tree, tree_get, tree_map
+from asyncrl.nets.actions import ContinuousHead
 from asyncrl.nets.encoders import Encoder
 from asyncrl.nets.ensemble import Ensemble, Target
+from asyncrl.nets.memory import memory_cell
 from asyncrl.nets.modules import is_unchanged
 from asyncrl.nets.moments import RewardScaler
 from asyncrl.nets.observed import Observed
 from asyncrl.nets.optimizer import FlatAdam, Scalar
+from asyncrl.nets.recurrent import Memory
 from asyncrl.nets.tensors import to_arrays, to_numpy
+from asyncrl.replay.buffer_source import SampleShape
+from asyncrl.replay.source import SourceOptions
 
 _EPSILON = 1e-8  # Adam's.
 # Replay gives each row many times over, so later only some batches join the observation statistics.
@@ -34,6 +39,18 @@ class ValueSettings(SteadyingSettings, TransitionSettings):
 
     normalize_rewards: bool = True
     """Divide rewards by their root mean square, so that their unit doesn't matter."""
+    length: int = Field(8, ge=1, le=1 << 14)
+    """With `model.memory`, how many of a batch's transitions are in a row."""
+    context: int = Field(16, ge=1, le=1 << 14)
+    """With `model.memory`, the rows before those, which bring the stored memory up to date."""
+
+    def sample_shape(self, options: SourceOptions) -> SampleShape:
+        """Ask for transitions; or with memory, for sequences to cut them from."""
+        shape = super().sample_shape(options)
+        if not options.has_memory:
+            return shape
+        length = min(self.length, self.batch)
+        return replace(shape, length=length, context=self.context, lookahead=self.n_step)
 
 
 @dataclass(frozen=True)
@@ -51,15 +68,17 @@ class TransitionTensors:
     weight: Tensor  # [B]: the importance weights of prioritised replay.
     noise: tuple[Tensor, ...] = ()  # Standard normal, each like `action`.
     forbidden: Tensor | None = None  # [B, actions]: what the masks of `next_obs` rule out.
-    trains_actor: bool = True  # False while TD3's actor waits for its turn.
+    sample: Tensor | None = None  # IQL's: the action as its distribution would draw it.
+    mask: Tensor | None = None  # IQL's: what the masks of `obs` allow.
+    trains_actor: bool = True  # False while the actor waits for its turn.
 
 
 class OffPolicyLearner(TorchLearner):
     """A learner that trains on transitions from replay. A subclass supplies the update.
 
     It registers each network with `add`, so `networks`, `optimizers` and `targets` go by the same
-    names. The value network's optimiser also trains the encoder, as in Yarats et al. (2021), and
-    whatever a subclass adds.
+    names. The value network's optimiser also trains the encoder, as in Yarats et al. (2021), the
+    memory, and whatever a subclass adds.
     """
 
     shares_batches = True
@@ -67,11 +86,6 @@ class OffPolicyLearner(TorchLearner):
     """For each of `networks` that a subclass may replace, its attribute. The first one acts."""
 
     def __init__(self, spec: AgentSpec) -> None:
-        if spec.model["memory"] != "none":
-            raise UsageError(
-                f"{type(self).__name__} learns from single transitions, so it can't have "
-                "model.memory. Stack frames with FrameStackObservation, or use ppo."
-            )
         super().__init__(spec)
         self.generator = torch.Generator().manual_seed(spec.seed)
         self.scale_rewards = RewardScaler()
@@ -82,19 +96,27 @@ class OffPolicyLearner(TorchLearner):
         self.targets: dict[str, Target] = {}
         self.encoder: Encoder | None = None
         self.size = self.inputs.size
-        """How many features the networks read: the flat ones, and then the encoder's."""
+        """How many features the networks read: the flat ones, the encoder's and the memory's."""
         space = self.inputs.features.encoded_space
         if space is not None:
             self.encoder = Encoder(space, spec.model, spec.seed).check_copies().move_to(self.device)
             self.networks["encoder"] = self.encoder
             self.size += self.encoder.size
+        self.memory: Memory | None = None
+        self._cell = memory_cell(spec.model)
+        if self._cell:
+            self.memory = Memory(self._cell, self.size, self.generator, self.engine)
+            self.networks["memory"] = self.memory.to(self.device)
+            self.size += self._cell.size
+        self.critic_size = self.size + self.privileged.size
+        """How many features a critic reads, besides the action."""
 
     def add(
         self, name: str, network: nn.Module, *, with_target: bool = False, encodes: bool = False
     ) -> None:
         """Register a network, and give it an optimiser and, if asked, a target network.
 
-        With `encodes`, its optimiser trains the encoder too.
+        With `encodes`, its optimiser trains the encoder and the memory too.
         """
         self.networks[name] = network.to(self.device)
         if with_target:
@@ -113,26 +135,33 @@ class OffPolicyLearner(TorchLearner):
         """
         for name, attribute in self.network_attributes.items():
             self.networks[name] = getattr(self, attribute)
-        if self.encoder:
-            self.networks["encoder"] = self.encoder
+        shared = {"encoder": self.encoder, "memory": self.memory}
+        self.networks.update({name: part for name, part in shared.items() if part})
         super().finish_building()
         for name, optimizer in self.optimizers.items():
             parameters = list(self.networks[name].parameters())
             if name == self._values_name:
-                if self.encoder:
-                    parameters += self.encoder.parameters()
+                for part in filter(None, shared.values()):
+                    parameters += part.parameters()
                 parameters += self.added.parameters()
             if type(optimizer) is FlatAdam and not optimizer.trains(parameters):
                 self.optimizers[name] = self.make_optimizer(parameters, _EPSILON)
         self.targets = {name: Target(self.networks[name]) for name in self.targets}
 
-    def learn(self, batch: Transitions) -> Iterator[dict[str, Any]]:
-        """Make one update from `batch`."""
-        tensors = self.unpack(self.prepare(batch))
+    def learn(self, batch: Transitions | Sequences) -> Iterator[dict[str, Any]]:
+        """Make one update from `batch`, which is of sequences if there is a memory."""
+        sequences = None
+        if isinstance(batch, Sequences):
+            sequences = batch
+            batch = cut_transitions(sequences, self.settings.n_step, self.settings.gamma)
+        tensors = self.unpack(self.prepare(batch), sequences)
         self.updates += 1
         metrics = self.run_update(self.update, tensors, lr=self.step_size())
-        metrics[PRIORITIES] = self.data_parallel.gather(metrics[PRIORITIES])
-        yield metrics
+        priorities = self.data_parallel.gather(metrics[PRIORITIES])
+        if sequences:  # A sequence has the highest of its transitions' priorities.
+            is_real = self.tensor(batch.weight > 0)
+            priorities = (priorities * is_real).view(-1, len(sequences.keys)).amax(0)
+        yield metrics | {PRIORITIES: priorities}
 
     @abstractmethod
     def update(self, batch: TransitionTensors, lr: Scalar) -> dict[str, Any]:
@@ -141,6 +170,13 @@ class OffPolicyLearner(TorchLearner):
     @abstractmethod
     def action_columns(self, batch: Transitions) -> dict[str, Tree]:
         """Return the arrays for `TransitionTensors.action`, and any of its optional fields."""
+
+    def unit_actions(self, batch: Transitions, head: ContinuousHead) -> Array:
+        """Return continuous actions on the scale from -1 to 1, [B, entries]."""
+        unit = batch.extras["unit"]
+        if DEMONSTRATION not in batch.extras:
+            return unit
+        return np.where(batch.extras[DEMONSTRATION][:, None], head.from_action(batch.action), unit)
 
     def shape_rewards(self, batch: Transitions) -> Array:
         """Return each transition's reward, [B], in the env's units. Override it to shape."""
@@ -153,34 +189,67 @@ class OffPolicyLearner(TorchLearner):
         """
         self.env_steps = batch.env_steps
         if self.updates < _MEASURED_AT_FIRST or self.updates % _MEASURE_EVERY == 0:
-            self.inputs.measure(batch.observation, len(batch.keys))
+            self.measure(batch.observation, len(batch.keys))
         reward = self.shape_rewards(batch)
         if self.settings.normalize_rewards:
-            reward = self.scale_rewards(reward)
+            reward = self.normalized_rewards(reward, batch)
         batch = replace(batch, reward=reward)
         if self.data_parallel.size == 1:
             return batch
         columns = {name: x for name, x in vars(batch).items() if name != "env_steps"}
         return Transitions(**tree_get(columns, self.data_parallel.shard(len(batch.keys))))
 
-    def unpack(self, batch: Transitions) -> TransitionTensors:
-        """Turn a batch into the tensors that a loss reads."""
+    def normalized_rewards(self, reward: Array, batch: Transitions) -> Array:
+        """Return the shaped `reward` of `batch` in the unit that values are learned in."""
+        return self.scale_rewards(reward)
+
+    def unpack(self, batch: Transitions, sequences: Sequences | None = None) -> TransitionTensors:
+        """Turn a batch into the tensors that a loss reads, given any sequences it was cut from."""
         count = len(batch.keys)
-        obs, next_obs = (
-            (self.inputs(observation, count), self.inputs.encoded(observation))
-            for observation in (batch.observation, batch.next_observation)
-        )
+        if sequences is None:
+            obs = self._network_inputs(batch.observation, count)
+            next_obs = self._network_inputs(batch.next_observation, count)
+        else:
+            history = self._history(sequences)
+            obs = history | {"chosen": batch.extras[ROW]}
+            next_obs = history | {"chosen": batch.extras[NEXT_ROW]}
+        if self.privileged.size:
+            obs["privileged"] = self.privileged(batch.observation, count)
+            next_obs["privileged"] = self.privileged(batch.next_observation, count)
         columns = self.action_columns(batch)
         for name in ("reward", "discount", "weight"):
             columns[name] = np.asarray(getattr(batch, name), np.float32)
         obs, next_obs, columns = self.tensors((obs, next_obs, columns))
-        return TransitionTensors(Observed(*obs), Observed(*next_obs), **columns)
+        return TransitionTensors(Observed(**obs), Observed(**next_obs), **columns)
 
-    def encode(self, observed: Observed, encoder: Target | None = None) -> Tensor:
-        """Return what the networks read, [N, size]: the flat features, and then the encoder's."""
-        if self.encoder is None:
-            return observed.features
-        return torch.cat([observed.features, (encoder or self.encoder)(observed.encoded)], 1)
+    def _network_inputs(self, observation: Tree, count: int) -> dict[str, Any]:
+        features = self.inputs(observation, count)
+        return {"features": features, "encoded": self.inputs.encoded(observation)}
+
+    def _history(self, sequences: Sequences) -> dict[str, Any]:
+        """Return the fields of an `Observed` that holds every row of `sequences`."""
+        assert self._cell is not None
+        count = sequences.reward.size
+        rows = tree_map(lambda x: x.reshape(count, *x.shape[2:]), sequences.observation)
+        state = sequences.state
+        if not isinstance(state, np.ndarray):  # Demonstrations have none stored.
+            state = np.zeros((len(sequences.keys), self._cell.state_size), np.float32)
+        is_first = torch.tensor(sequences.is_first)
+        return self._network_inputs(rows, count) | {"state": state, "is_first": is_first}
+
+    def encode(self, observed: Observed, *, as_target: bool = False) -> Tensor:
+        """Return what the networks read, [N, size].
+
+        With `as_target`, the targets of the encoder and the memory are used, if they have any.
+        """
+        targets = self.targets if as_target else {}
+        x = observed.features
+        if self.encoder:
+            x = torch.cat([x, targets.get("encoder", self.encoder)(observed.encoded)], 1)
+        if self.memory:
+            recalled = targets.get("memory", self.memory)(x, observed.state, observed.is_first)
+            x = torch.cat([x, recalled], 1)
+        return x if observed.chosen is None else x.index_select(0, observed.chosen)
 
     def policy_weights(self) -> dict[str, Array]:
         """Return what a policy needs in order to give the acting network's outputs."""
@@ -190,19 +259,31 @@ class OffPolicyLearner(TorchLearner):
         weights = network.policy_weights() | self.inputs.weights()
         if self.encoder:
             weights |= to_arrays(self.encoder.policy_tensors())
+        if self.memory:
+            weights |= to_arrays(dict(self.memory.named_parameters("memory")))
         return weights
 
     def acts_in_numpy(self) -> bool:
         """Say whether the built-in policy computes what the acting network does."""
         encoder = self.encoder
         has_plain_encoder = not encoder or (isinstance(encoder, Encoder) and encoder.is_as_built())
+        has_plain_memory = not self.memory or is_unchanged(self.memory, Memory)
         network = self._acting_network()
-        return is_unchanged(network, Ensemble) and not network.normalizations and has_plain_encoder
+        has_plain_layers = isinstance(network, Ensemble) and network.acts_in_numpy()
+        return has_plain_layers and has_plain_encoder and has_plain_memory
 
     @torch.no_grad()
-    def act_in_torch(self, features: Array, encoded: Tree) -> Array:
-        """Return the acting network's outputs, [N, outputs]."""
-        return to_numpy(self.act_on(self.encode(Observed(*self.tensors((features, encoded))))))
+    def outputs_in_torch(self, features: Array, encoded: Tree, state: Tree) -> tuple[Array, Tree]:
+        """Return the acting network's outputs, [N, outputs], and the next state of memory."""
+        observed = Observed(*self.tensors((features, encoded)))
+        if self.memory:
+            # The caller has already cleared the memory of streams whose episodes begin.
+            is_first = torch.zeros((1, len(features)), dtype=torch.bool)
+            observed = replace(observed, state=self.tensor(state), is_first=is_first)
+        outputs = to_numpy(self.act_on(self.encode(observed)))
+        if self.memory and self.memory.state is not None:
+            state = to_numpy(self.memory.state)
+        return outputs, state
 
     def act_on(self, features: Tensor) -> Tensor:
         """Run the acting network on features, [N, size], and return [N, outputs]."""
@@ -216,7 +297,7 @@ class OffPolicyLearner(TorchLearner):
         return {
             "network": self.save_modules(),
             "rewards": self.scale_rewards.moments.save(),
-            "observations": self.inputs.moments.save(),
+            **self.save_statistics(),
             "targets": {name: target.save() for name, target in self.targets.items()},
             "optimizers": {name: optimizer.save() for name, optimizer in self.optimizers.items()},
             "progress": [self.env_steps, self.updates],
@@ -228,7 +309,7 @@ class OffPolicyLearner(TorchLearner):
         self.load_modules(state["network"])
         if "rewards" in state:  # Format 1 has none.
             self.scale_rewards.moments.load(state["rewards"])
-        self.inputs.moments.load(state["observations"])
+        self.load_statistics(state)
         self.env_steps, self.updates = state["progress"]
         self.rng.bit_generator.state = state["rng"]
         for name, optimizer in self.optimizers.items():
@@ -237,6 +318,11 @@ class OffPolicyLearner(TorchLearner):
             target.load(state["targets"][name])
             # Before any update, the weights may be another run's. Buffers are always copied.
             target.polyak_update(0.0 if self.updates else 1.0)
+
+
+def critic_input(observed: Observed, features: Tensor, action: Tensor) -> Tensor:
+    """Return what a critic reads, given the `features` that `encode` made of `observed`."""
+    return torch.cat([observed.with_privileged(features), action], 1)
 
 
 def one_network(outputs: Tensor) -> Tensor:

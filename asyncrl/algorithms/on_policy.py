@@ -68,7 +68,7 @@ class OnPolicyLearner(TorchLearner):
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
         self.heads = ActionHeads.of(spec)
-        self.network = ActorCritic(spec, self.inputs.features, self.heads)
+        self.network = ActorCritic(spec, self.inputs.features, self.heads, self.privileged.size)
         self.optimizer = self.make_optimizer(self.network.parameters(), _EPSILON)
         self.scale_rewards = ReturnScaler()
         self.has_memory = spec.model["memory"] != "none"
@@ -101,7 +101,7 @@ class OnPolicyLearner(TorchLearner):
         allowed = self.heads.mask(observation, count)
         if allowed is not None:
             self.heads.warn_of_empty(allowed[stepped])
-        self.inputs.measure(observation, count, stepped)
+        self.measure(observation, count, stepped)
         encoded = self.inputs.encoded(observation)
         # The row to bootstrap from has no action; a filler lets one pass cover all rows.
         taken = unrolls.extras["sample"]
@@ -111,10 +111,11 @@ class OnPolicyLearner(TorchLearner):
             allowed,
             unrolls.state if self.has_memory else None,
             np.concatenate([taken, taken[-1:]]).reshape(count, -1),
+            self.privileged_features(observation, count),
         )
-        features, encoded, mask, state, sample = self.tensors(arrays)
+        features, encoded, mask, state, sample, privileged = self.tensors(arrays)
         is_first = torch.tensor(unrolls.is_first) if self.has_memory else None
-        return Observed(features, encoded, mask, state, is_first), sample
+        return Observed(features, encoded, mask, state, is_first, privileged=privileged), sample
 
     def shape_rewards(self, unrolls: Unrolls) -> Array:
         """Return the reward for each action, [T, B], in the env's units. Override it to shape."""
@@ -184,12 +185,18 @@ class OnPolicyLearner(TorchLearner):
             "entropy": entropy.detach(),
         }
 
+    def blank_privileged(self, count: int) -> Tensor | None:
+        """Return zeros for `Observed.privileged`, where the network's values go unused."""
+        size = self.privileged.size
+        return torch.zeros((count, size), device=self.device) if size else None
+
     @torch.no_grad()
     def act_in_torch(
         self, features: Array, encoded: Tree, mask: Array | None, state: Tree
     ) -> tuple[list[Any], Tree]:
         """Return the parameters of the rows' actions, in NumPy, and the next state of memory."""
-        observed = Observed(*self.tensors((features, encoded, mask)))
+        blank = self.blank_privileged(len(features))
+        observed = replace(Observed(*self.tensors((features, encoded, mask))), privileged=blank)
         if self._memory:
             # The caller has already cleared the memory of streams whose episodes begin.
             is_first = torch.zeros((1, len(features)), dtype=torch.bool)
@@ -211,7 +218,7 @@ class OnPolicyLearner(TorchLearner):
         return {
             "network": self.save_modules(),
             "optimizer": self.optimizer.save(),
-            "observations": self.inputs.moments.save(),
+            **self.save_statistics(),
             "rewards": self.scale_rewards.moments.save(),
             "rng": self.rng.bit_generator.state,
         }
@@ -220,6 +227,6 @@ class OnPolicyLearner(TorchLearner):
         """Restore what `save` returned."""
         self.load_modules(state["network"])
         self.optimizer.load(state["optimizer"])
-        self.inputs.moments.load(state["observations"])
+        self.load_statistics(state)
         self.scale_rewards.moments.load(state["rewards"])
         self.rng.bit_generator.state = state["rng"]

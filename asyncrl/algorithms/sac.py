@@ -13,6 +13,7 @@ from asyncrl.algorithms.off_policy import (
     OffPolicyLearner,
     TransitionTensors,
     ValueSettings,
+    critic_input,
     each_critic,
     one_network,
 )
@@ -58,19 +59,21 @@ class SAC(OffPolicyLearner):
         self.target_entropy = settings.target_entropy
         if self.target_entropy is None:
             self.target_entropy = -action_size
-        self.actor = Ensemble(self.size, 2 * action_size, spec.model, self.generator, self.engine)
-        self.critics = Ensemble(
-            self.size + action_size,
-            1,
-            spec.model,
-            self.generator,
-            self.engine,
-            count=settings.critics,
-        )
+        self.actor = self.make_actor(self.size, 2 * action_size)
+        self.critics = self.make_critics(self.critic_size + action_size)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(settings.alpha)))
         self.add("actor", self.actor)
         self.add("critics", self.critics, with_target=True, encodes=True)
         self.add("temperature", nn.ParameterDict({"log_alpha": self.log_alpha}))
+
+    def make_actor(self, inputs: int, outputs: int) -> nn.Module:
+        """Build the network that gives the means and the log standard deviations."""
+        return Ensemble(inputs, outputs, self._spec.model, self.generator, self.engine)
+
+    def make_critics(self, inputs: int) -> nn.Module:
+        """Build the networks that give an action's value."""
+        count = self.settings.critics
+        return Ensemble(inputs, 1, self._spec.model, self.generator, self.engine, count)
 
     def update(self, batch: TransitionTensors, lr: Scalar) -> dict[str, Any]:
         """Step the critics, the actor and the temperature, and return the metrics.
@@ -87,7 +90,9 @@ class SAC(OffPolicyLearner):
         action, log_prob = self.rsample(obs, batch.noise[1])
         entropy = -log_prob.mean()
         with frozen(self.critics):
-            value = each_critic(self.critics(torch.cat([obs, action], 1))).min(0).values.mean()
+            value = (
+                each_critic(self.critics(critic_input(batch.obs, obs, action))).min(0).values.mean()
+            )
         actor_loss = -value.addcmul(alpha, entropy)
         optimizers["actor"].step(actor_loss, lr, after=critic_step)
         entropy = entropy.detach()
@@ -108,11 +113,13 @@ class SAC(OffPolicyLearner):
         with torch.no_grad():
             next_obs = self.encode(batch.next_obs)
             next_action, next_log_prob = self.rsample(next_obs, batch.noise[0])
-            next_values = self.targets["critics"](torch.cat([next_obs, next_action], 1))
+            next_values = self.targets["critics"](
+                critic_input(batch.next_obs, next_obs, next_action)
+            )
             next_value = each_critic(next_values).amin(0) - self.log_alpha.exp() * next_log_prob
             target = batch.reward.addcmul(batch.discount, next_value)
         obs = self.encode(batch.obs)
-        errors = each_critic(self.critics(torch.cat([obs, batch.action], 1))) - target
+        errors = each_critic(self.critics(critic_input(batch.obs, obs, batch.action))) - target
         return (errors * errors * batch.weight).mean(), errors, obs
 
     def rsample(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -125,7 +132,7 @@ class SAC(OffPolicyLearner):
 
     def action_columns(self, batch: Transitions) -> dict[str, Tree]:
         """Return the actions, and the noise for sampling at `next_obs` and then at `obs`."""
-        action = batch.extras["unit"]
+        action = self.unit_actions(batch, self.continuous_head)
         noise = tuple(self.data_parallel.noise(self.rng, *action.shape) for _ in range(2))
         return {"action": action, "noise": noise}
 

@@ -26,7 +26,9 @@ from pydantic import (
 from ruamel.yaml import YAML
 
 from asyncrl.replay.buffer_source import BufferSource, SampleShape
+from asyncrl.replay.demonstrations import DemonstrationSource
 from asyncrl.replay.digests import DigestQueue
+from asyncrl.replay.hindsight import HindsightAndDemonstrations, HindsightSource
 from asyncrl.replay.queue import UnrollQueue
 from asyncrl.replay.source import ExperienceSource, SourceOptions
 
@@ -97,14 +99,14 @@ def value_at(schedule: Schedule, env_steps: int) -> float:
     return schedule
 
 
-_Width = Annotated[int, Field(ge=1, le=1 << 15)]
-_Convolution = Annotated[list[_Width], Field(min_length=3, max_length=3)]
+Width = Annotated[int, Field(ge=1, le=1 << 15)]
+_Convolution = Annotated[list[Width], Field(min_length=3, max_length=3)]
 
 
 class ModelSettings(Section):
     """The section `model`: the networks, and how observations and actions are treated."""
 
-    hidden: list[_Width] = Field([64, 64], max_length=64)
+    hidden: list[Width] = Field([64, 64], max_length=64)
     """The width of each dense layer."""
     activation: Literal["tanh", "relu", "elu"] = "tanh"
     """`tanh`, `relu` or `elu`."""
@@ -132,7 +134,7 @@ class ModelSettings(Section):
         "none"
     )
     """`none`, `gru` or `lstm`. It is cleared as each episode begins, and trained through
-    `learn.unroll` rows."""
+    `learn.unroll` rows, or from replay through `learn.context` and `learn.length`."""
     memory_size: int = Field(64, ge=1, le=1 << 13)
     """The memory's width."""
     cnn: list[_Convolution] | None = Field(None, min_length=1, max_length=64)
@@ -152,6 +154,8 @@ class ModelSettings(Section):
     """Put the encoder in `train()` mode for gradient steps. If false, it stays in `eval()`."""
     ignore: list[Annotated[str, Field(coerce_numbers_to_str=True)]] = []
     """Entries that no network is to see, as in `[mission, arm/serial]`."""
+    critic_only: list[Annotated[str, Field(coerce_numbers_to_str=True)]] = []
+    """Entries that only [a critic](algorithms.md#a-critic-that-sees-more) sees, in training."""
 
 
 class SteadyingSettings(Section):
@@ -240,9 +244,19 @@ class OffPolicySettings(LearnSettings):
     clip_rewards: bool = False
     """Store rewards clipped to between -1 and 1."""
 
-    def _buffer_source(self, options: SourceOptions, shape: SampleShape) -> SourceFactory:
+    @abstractmethod
+    def sample_shape(self, options: SourceOptions) -> SampleShape:
+        """Say what one sample is."""
+
+    def source_class(self, options: SourceOptions) -> type[BufferSource]:
+        """Return the kind of source that the settings of `replay` ask for."""
+        if options.hindsight:
+            return HindsightAndDemonstrations if options.demonstrations else HindsightSource
+        return DemonstrationSource if options.demonstrations else BufferSource
+
+    def experience_source(self, options: SourceOptions) -> SourceFactory:
         settings = self.model_dump(include=set(OffPolicySettings.model_fields))
-        return partial(BufferSource, options, shape, **settings)
+        return partial(self.source_class(options), options, self.sample_shape(options), **settings)
 
 
 class TransitionSettings(OffPolicySettings):
@@ -253,8 +267,8 @@ class TransitionSettings(OffPolicySettings):
     n_step: int = Field(1, ge=1, le=1 << 10)
     """Steps of reward in a transition."""
 
-    def experience_source(self, options: SourceOptions) -> SourceFactory:
-        return self._buffer_source(options, SampleShape(n_step=self.n_step, gamma=self.gamma))
+    def sample_shape(self, options: SourceOptions) -> SampleShape:
+        return SampleShape(n_step=self.n_step, gamma=self.gamma)
 
 
 class SequenceSettings(OffPolicySettings):
@@ -265,8 +279,8 @@ class SequenceSettings(OffPolicySettings):
     context: int = Field(0, ge=0, le=1 << 14)
     """Rows before those, to warm a memory up."""
 
-    def experience_source(self, options: SourceOptions) -> SourceFactory:
-        return self._buffer_source(options, SampleShape(length=self.length, context=self.context))
+    def sample_shape(self, options: SourceOptions) -> SampleShape:
+        return SampleShape(length=self.length, context=self.context)
 
 
 def load_presets(algorithm: str) -> dict[str, dict[str, Any]]:

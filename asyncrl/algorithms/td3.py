@@ -12,6 +12,7 @@ from asyncrl.algorithms.off_policy import (
     OffPolicyLearner,
     TransitionTensors,
     ValueSettings,
+    critic_input,
     each_critic,
     one_network,
 )
@@ -23,7 +24,7 @@ from asyncrl.algorithms.settings import (
     load_presets,
     value_at,
 )
-from asyncrl.data import AgentSpec, Transitions
+from asyncrl.data import AgentSpec, Sequences, Transitions
 from asyncrl.data.trees import Array, Tree
 from asyncrl.nets.actions import ContinuousHead
 from asyncrl.nets.ensemble import Ensemble, frozen
@@ -63,10 +64,11 @@ class TD3(OffPolicyLearner):
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
         settings = self.settings
-        action_size = ContinuousHead(spec.action_space).size
+        self.continuous_head = ContinuousHead(spec.action_space)
+        action_size = self.continuous_head.size
         self.actor = Ensemble(self.size, action_size, spec.model, self.generator, self.engine)
         self.critics = Ensemble(
-            self.size + action_size,
+            self.critic_size + action_size,
             1,
             spec.model,
             self.generator,
@@ -76,7 +78,7 @@ class TD3(OffPolicyLearner):
         self.add("actor", self.actor, with_target=True)
         self.add("critics", self.critics, with_target=True, encodes=True)
 
-    def learn(self, batch: Transitions) -> Iterator[dict[str, Any]]:
+    def learn(self, batch: Transitions | Sequences) -> Iterator[dict[str, Any]]:
         """Make one update."""
         [metrics] = super().learn(batch)
         yield metrics | {"noise": value_at(self.settings.noise, self.env_steps)}
@@ -99,7 +101,7 @@ class TD3(OffPolicyLearner):
         obs = obs.detach()  # Only the critics' loss trains the encoder.
         action = one_network(self.actor(obs)).tanh()
         with frozen(self.critics):
-            first_critic_value = each_critic(self.critics(torch.cat([obs, action], 1)))[0]
+            first_critic_value = each_critic(self.critics(critic_input(batch.obs, obs, action)))[0]
         actor_loss = -first_critic_value.mean()
         self.optimizers["actor"].step(actor_loss, lr, after=critic_step)
         for target in self.targets.values():
@@ -116,17 +118,19 @@ class TD3(OffPolicyLearner):
             next_obs = self.encode(batch.next_obs)
             next_action = one_network(self.targets["actor"](next_obs)).tanh()
             next_action = (next_action + noise).clamp(-1, 1)
-            next_values = self.targets["critics"](torch.cat([next_obs, next_action], 1))
+            next_values = self.targets["critics"](
+                critic_input(batch.next_obs, next_obs, next_action)
+            )
             target = batch.reward.addcmul(batch.discount, each_critic(next_values).amin(0))
 
         obs = self.encode(batch.obs)
-        values = each_critic(self.critics(torch.cat([obs, batch.action], 1)))
+        values = each_critic(self.critics(critic_input(batch.obs, obs, batch.action)))
         errors = values - target
         return (errors * errors * batch.weight).mean(), errors, obs, values
 
     def action_columns(self, batch: Transitions) -> dict[str, Tree]:
         """Return the actions, the noise for the target's, and whether it is the actor's turn."""
-        action = batch.extras["unit"]
+        action = self.unit_actions(batch, self.continuous_head)
         return {
             "action": action,
             "noise": (self.data_parallel.noise(self.rng, *action.shape),),

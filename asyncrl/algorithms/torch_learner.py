@@ -42,7 +42,7 @@ class TorchLearner(metaclass=_FinishesAfterInit):
     """
 
     Settings: ClassVar[Any]
-    weight_keys: ClassVar[tuple[str, ...]] = ("network", "observations")
+    weight_keys: ClassVar[tuple[str, ...]] = ("network", "observations", "privileged")
 
     def __init__(self, spec: AgentSpec) -> None:
         torch.set_num_threads(spec.threads)
@@ -51,6 +51,8 @@ class TorchLearner(metaclass=_FinishesAfterInit):
         self.engine = choose_engine(spec)
         self.rng = np.random.default_rng(spec.seed)
         self.inputs = Inputs(spec)
+        self.privileged = Inputs(spec, privileged=True)
+        """Makes the features of `model.critic_only`. Without that setting, its size is 0."""
         self.data_parallel = DataParallelGroup(spec)
         self.env_steps = 0
         self._budget = spec.budget
@@ -127,6 +129,29 @@ class TorchLearner(metaclass=_FinishesAfterInit):
     def tensors(self, tree: Tree) -> Any:
         """Return each array in `tree` as a tensor on the learner's device, in one transfer."""
         return to_tensors(tree, self.device)
+
+    def measure(self, observation: Tree, count: int, rows: Array | slice = slice(None)) -> None:
+        """Add some of `count` observations to the statistics that normalise them."""
+        self.inputs.measure(observation, count, rows)
+        if self.privileged.size:
+            self.privileged.measure(observation, count, rows)
+
+    def privileged_features(self, observation: Tree, count: int) -> Array | None:
+        """Return the array for `Observed.privileged`."""
+        return self.privileged(observation, count) if self.privileged.size else None
+
+    def save_statistics(self) -> dict[str, Any]:
+        """Return the entries of `save` that hold the observations' statistics."""
+        state = {"observations": self.inputs.moments.save()}
+        if self.privileged.size:
+            state["privileged"] = self.privileged.moments.save()
+        return state
+
+    def load_statistics(self, state: Mapping[str, Any]) -> None:
+        """Undo `save_statistics`."""
+        self.inputs.moments.load(state["observations"])
+        if self.privileged.size:
+            self.privileged.moments.load(state["privileged"])
 
     def save_modules(self) -> dict[str, Array]:
         """Return a copy of every module's state, by name."""

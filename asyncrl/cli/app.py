@@ -46,7 +46,8 @@ def train(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="ppo (the default), appo, impala, a3c, es, ars, dqn, ddpg, td3, sac, bc or yours.",
+            help="ppo (the default), appo, impala, a3c, es, ars, dqn, ddpg, td3, sac, xqc, iql, bc "
+            "or yours.",
         ),
     ] = None,
     dir: Annotated[

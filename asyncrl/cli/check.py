@@ -9,7 +9,7 @@ from asyncrl.config.layers import Layer
 from asyncrl.data.joint import is_joint, split_spaces
 from asyncrl.data.spaces import Spaces
 from asyncrl.errors import UsageError
-from asyncrl.tools.advice import suggest_algorithms, suggest_settings
+from asyncrl.tools.advice import algorithm_settings, suggest_algorithms, suggest_settings
 from asyncrl.tools.check import CheckResult, check_env
 from asyncrl.tools.problems import Problem
 from asyncrl.tools.trial import Findings
@@ -70,7 +70,8 @@ def _advise(result: CheckResult, algorithms: dict[str, str], flags: Sequence[str
     assignments = [f"{key}={value}" for key, value in settings.items()]
     yield f"settings      {', '.join(assignments)}. {reason}\n"
     command = ["asyncrl", "train", *flags]
-    for assignment in assignments:
+    chosen = algorithm_settings(result, next(iter(algorithms)))
+    for assignment in [*(f"{key}={value}" for key, value in chosen.items()), *assignments]:
         if assignment not in flags:
             command += ["--set", assignment]
     yield shlex.join(command)

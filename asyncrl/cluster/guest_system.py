@@ -218,6 +218,7 @@ class GuestSystem:
         template = worker_template(
             spec,
             seed=spec.seed,
+            infos=traits.keeps_infos,
             keeps_pace=traits.keeps_pace,
             outlasts_outages=True,
             has_worked=self._had_worked,

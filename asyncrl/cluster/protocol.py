@@ -24,6 +24,7 @@ from asyncrl.roles.messages import (
     BATCHES,
     CHUNKS,
     CONTROL,
+    GOALS,
     ROUNDS,
     UNROLLS,
     WEIGHTS,
@@ -33,13 +34,13 @@ from asyncrl.roles.warm_start import WarmStart
 from asyncrl.wire import Service, message
 from asyncrl.wire.handshake import Protocol
 
-PROTOCOL = Protocol("asyncrl cluster", 3)
+PROTOCOL = Protocol("asyncrl cluster", 4)
 
 GOODBYE_TIMEOUT = 2.0
 """Seconds for which an end that has said `Goodbye` waits for the other."""
 
 CALLED_BY: dict[str, tuple[Service, ...]] = {
-    "replay": (ARCHIVE, CHUNKS),
+    "replay": (ARCHIVE, CHUNKS, GOALS),
     "inference": (WEIGHTS, UNROLLS, ROUNDS),
     "learner": (CONTROL, BATCHES),
 }

@@ -60,6 +60,9 @@ def check_network(settings: Settings, inputs: int = 0) -> None:
     critics = settings.learn.get("critics")
     if not isinstance(critics, int):
         critics = 1
+    own_widths = settings.learn.get("critic_hidden")
+    if isinstance(own_widths, list) and all(isinstance(width, int) for width in own_widths):
+        dense = max(dense, sum(a * b for a, b in pairwise([inputs + memory, *own_widths])))
     weights = dense * critics + convolutions + recurrent
     if settings.learner.place != "guest":
         _check_memory(

@@ -69,14 +69,14 @@ def _check_stop_rule(settings: Settings, policies: list[str]) -> None:
 
 
 def _check_model(settings: Settings, agents: Mapping[Any, Spaces]) -> None:
-    """Refuse a name in `model.ignore` or `model.distributions` that no agent's spaces have.
+    """Refuse a name in `model` that no agent's spaces have.
 
     Each policy is given only the names that it has, so none of them would notice.
     """
     entries = {name for spaces in agents.values() for name in entry_names(spaces.observation)}
     heads = {name for spaces in agents.values() for name in entry_names(spaces.action)}
     heads |= {kind.__name__ for kind in NUMERIC}
-    for key, known in (("ignore", entries), ("distributions", heads)):
+    for key, known in (("ignore", entries), ("critic_only", entries), ("distributions", heads)):
         for name in getattr(settings.model, key):
             if name not in known:
                 hint = suggest(name, known)

@@ -6,6 +6,7 @@ changing one. The sections `model` and `learn` are in `algorithms/settings.py`, 
 """
 
 import math
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -23,7 +24,9 @@ from pydantic import (
 from asyncrl.actors.specs import USUAL_RESTARTS
 from asyncrl.algorithms.settings import Fraction, ModelSettings, Schedule, Section, free_or_positive
 from asyncrl.config.cluster_schema import MAX_ENVS, MAX_WORKERS, ClusterSettings
+from asyncrl.data.logged import is_minari_id
 from asyncrl.envs.heartbeat import CALLS
+from asyncrl.secret_values import note_secrets
 
 CONFIG_VERSION = 2
 USUAL_ENVS = 8
@@ -39,6 +42,20 @@ Reducer = Literal["count", "sum", "mean", "min", "max"]
 def _listed(value: Any) -> Any:
     """Take a lone name as a list of one."""
     return [value] if isinstance(value, str) else value
+
+
+def _logged_sources(sources: Any) -> Any:
+    """Take one source or several, and make paths absolute, so that a run resumes from anywhere."""
+    listed = [sources] if isinstance(sources, str | os.PathLike) else sources
+    if not isinstance(listed, list | tuple):
+        return sources
+    names = [str(source) for source in listed]
+    return [
+        name
+        if is_minari_id(name) or note_secrets(name)
+        else str(Path(name).expanduser().absolute())
+        for name in names
+    ]
 
 
 class InferenceSettings(Section):
@@ -74,6 +91,15 @@ class ReplaySettings(Section):
     """How much of that bias `batch.weight` undoes. It may be a schedule."""
     frames: int | None = Field(None, ge=1, le=1 << 10)
     """How many frames an observation stacks. Unset, it is read from `wrappers`."""
+    hindsight: bool = False
+    """Relabel samples with [goals that were achieved](experience.md#hindsight)."""
+    demonstrations: Annotated[list[str], BeforeValidator(_logged_sources)] = Field(
+        default_factory=list
+    )
+    """[Logged episodes](experience.md#demonstrations) to learn from: a folder, a local Minari
+    dataset's id, or a list of those."""
+    demonstration_share: float = Field(0.5, gt=0, lt=1)
+    """How much of each batch they make up."""
     save: bool = True
     """If false, a resumed run begins with an empty buffer and a warm-up. Older files are left."""
     keep: bool | None = None

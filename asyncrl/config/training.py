@@ -19,17 +19,25 @@ from asyncrl.envs.recipe import EnvRecipe
 from asyncrl.errors import UsageError
 from asyncrl.replay.buffer import Buffer
 from asyncrl.replay.source import SourceOptions, SourceTraits
+from asyncrl.stats.metrics import AVERAGES, SUCCESS_RATE
+from asyncrl.stats.stop import metric_of
 
 _MAX_ROWS = 1 << 28
 _LEAST_WINDOW = 20
+_METRICS_OF_ENVS = {"env_steps", "iterations", "episodes", *AVERAGES, SUCCESS_RATE}
 _OF_ONE_INVOCATION = {"dir", "restore", "trust", "time_limit"}
 _MAY_HOLD_CODE = {
     *("env", "env_config", "wrappers", "algo", "sinks", "eval", "replay", "policy_map", "record"),
 }
 
 
-def resolve_training(layers: SettingLayers, env: Component, algorithm: Component) -> TrainingSpec:
-    """Call `resolve`, add what only training needs, and refuse settings that don't go together."""
+def resolve_training(
+    layers: SettingLayers, env: Component | None, algorithm: Component
+) -> TrainingSpec:
+    """Call `resolve`, add what only training needs, and refuse settings that don't go together.
+
+    With no `env`, the algorithm must be one that learns from logged episodes alone.
+    """
     spec = resolve(layers, Settings, env=env, algorithm=algorithm)
     settings = spec.settings
     _check_hosts(settings, algorithm)
@@ -51,25 +59,27 @@ def resolve_training(layers: SettingLayers, env: Component, algorithm: Component
     window = settings.window or max(_LEAST_WINDOW, settings.envs)
 
     own = spec  # This host's part of the run.
-    if settings.launcher:
+    if settings.launcher or env is None:
         own = replace(spec, workers=0, settings=settings.model_copy(update={"envs": 0}))
     make_source = choose_source(own, buffer)
     traits = make_source().traits
     _check_source(settings, algorithm, traits)
+    if env is None:
+        _check_without_env(settings, traits)
     limits.check_network(settings)
     return TrainingSpec(
         **vars(own),
         make_source=make_source,
         traits=traits,
         buffer=buffer,
-        eval_recipe=_eval_recipe(settings, layers, env, eval_env),
+        eval_recipe=_eval_recipe(settings, layers, env, eval_env) if env else spec.recipe,
         sinks=sinks,
         window=window,
         stored=_stored_settings(
             spec, eval_env=eval_env, sinks=sinks, buffer=buffer, writer=writer, window=window
         ),
         launched_workers=spec.workers - own.workers,
-        launched_envs=settings.envs - own.settings.envs,
+        launched_envs=settings.envs if settings.launcher else 0,
     )
 
 
@@ -91,6 +101,10 @@ def choose_source(spec: RunSpec, buffer: Component | None) -> SourceFactory:
         make_buffer=buffer.value if buffer else Buffer,
         report_batches=settings.report.batches,
         report_length=settings.report.length,
+        has_memory=settings.model.memory != "none",
+        hindsight=replay.hindsight,
+        demonstrations=tuple(replay.demonstrations),
+        demonstration_share=replay.demonstration_share,
     )
     assert spec.learn is not None
     return spec.learn.experience_source(options)
@@ -135,13 +149,13 @@ def _stored_settings(
     settings = spec.settings
     assert spec.algorithm is not None
     record_dir = settings.record.dir.expanduser().absolute() if settings.record.dir else None
-    counts_workers = settings.envs and settings.vectorize != "async"
+    counts_workers = settings.env is not None and settings.envs and settings.vectorize != "async"
     values = {
         **settings.model_dump(exclude=_OF_ONE_INVOCATION | _MAY_HOLD_CODE),
         "version": CONFIG_VERSION,
-        "env": spec.code_names["env"],
+        "env": spec.code_names.get("env"),
         "env_config": settings.env_config,
-        "wrappers": spec.code_names["wrappers"],
+        "wrappers": spec.code_names.get("wrappers", []),
         "algo": spec.algorithm.name,
         "model": settings.model.model_dump() | {"encoder": spec.code_names["model.encoder"]},
         "policy_map": settings.policy_map,
@@ -172,8 +186,31 @@ def _check_source(settings: Settings, algorithm: Component, traits: SourceTraits
             f"{algorithm.name} learns at its own pace while its envs act, so its runs can't be "
             "deterministic. Leave that out; seed still gives every generator its start."
         )
+    for key in ("hindsight", "demonstrations"):
+        if traits.on_policy and getattr(settings.replay, key):
+            raise UsageError(
+                f"{algorithm.name} has no replay buffer, so it can't use replay.{key}. Choose an "
+                "off-policy algorithm, such as xqc or dqn."
+            )
     if settings.envs * traits.unroll > _MAX_ROWS:
         raise UsageError(f"envs times learn.unroll is over {_MAX_ROWS:,} rows. Lower either.")
+
+
+def _check_without_env(settings: Settings, traits: SourceTraits) -> None:
+    if traits.needs_envs:
+        raise UsageError(registry.NO_ENV)
+    needing_an_env = {
+        "wrappers": settings.wrappers,
+        "eval_envs": settings.eval_envs,
+        "eval.every_steps": settings.eval.every_steps,
+        "launcher": settings.launcher,
+        "listen": settings.listen,
+    }
+    for name in settings.limits:
+        needing_an_env[f"stop.{name}"] = metric_of(name) in _METRICS_OF_ENVS
+    for name, is_given in needing_an_env.items():
+        if is_given:
+            raise UsageError(f"{name} needs an env. Name one with --env, or leave that out.")
 
 
 def _check_evaluation(settings: Settings, layers: SettingLayers) -> None:

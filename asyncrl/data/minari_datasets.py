@@ -3,8 +3,9 @@
 import os
 import shutil
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +78,14 @@ def to_minari(folder: str | os.PathLike[str], dataset_id: str) -> None:
 
 def from_minari(dataset_id: str, folder: str | os.PathLike[str]) -> None:
     """Write each episode of a local Minari dataset to `folder`."""
-    minari, out = _import_minari(), EpisodeFolder(folder)
+    out = EpisodeFolder(folder)
+    for read in minari_readers(dataset_id):
+        out.write(read())
+
+
+def minari_readers(dataset_id: str) -> list[Callable[[], Recording]]:
+    """Return a function that reads each episode of a local Minari dataset."""
+    minari = _import_minari()
     try:
         dataset = minari.load_dataset(dataset_id)
     except (OSError, ValueError) as error:
@@ -87,12 +95,13 @@ def from_minari(dataset_id: str, folder: str | os.PathLike[str]) -> None:
     storage, spaces = dataset.storage, Spaces(dataset.observation_space, dataset.action_space)
     about = storage.read_raw_metadata(storage.data_path)
     credits = {key: value for key, value in about.items() if key not in _DERIVED}
-    for data, own in zip(
-        dataset, storage.get_episode_metadata(dataset.episode_indices), strict=True
-    ):
+
+    def read(number: int) -> Recording:
+        data = dataset[number]
         if (path := Path(storage.data_path).parent / _REST / f"{data.id}.msgpack").exists():
             episode = read_episode(path)
         else:
+            [own] = storage.get_episode_metadata([dataset.episode_indices[number]])
             kept = {k: v for k, v in own.items() if k not in _DERIVED and v is not None}
             episode = _adopt(data, spaces, kept | {"dataset": credits})
         steps: dict[str, Any] = {
@@ -102,7 +111,9 @@ def from_minari(dataset_id: str, folder: str | os.PathLike[str]) -> None:
             "terminated": bool(data.terminations[-1]),
             "truncated": bool(data.truncations[-1]),
         }
-        out.write(replace(episode, **steps))
+        return replace(episode, **steps)
+
+    return [partial(read, number) for number in range(len(dataset))]
 
 
 def _import_minari() -> Any:

@@ -18,6 +18,8 @@ from asyncrl.wire import message
 
 STATE = "asyncrl/state"
 """Among the extras of unrolls, if replay asks for it: the policy's memory before each row."""
+INFO = "asyncrl/info"
+"""Likewise, each row's `info`, as the bytes of `wire.encode`."""
 
 
 @message

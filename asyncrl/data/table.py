@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from asyncrl.data.extras import make_room_for
+from asyncrl.data.goals import encode_infos
 from asyncrl.data.protocols import Decision
-from asyncrl.data.rows import STATE, Rows, Unrolls
+from asyncrl.data.rows import INFO, STATE, Rows, Unrolls
 from asyncrl.data.trees import Array, Tree, as_array, tree_get, tree_map, tree_put
 
 _ROW_FIELDS = ("observation", "reward", "raw_reward", "is_first", "is_last", "is_terminal")
@@ -23,7 +24,8 @@ class UnrollTable:
         """Make a table with no slots yet, for unrolls of `length` steps.
 
         `initial_state` is the memory of one stream at the start of an episode, [1, ...]. With
-        `keeps_states`, the memory before each row is stored among its extras.
+        `keeps_states`, the memory before each row is stored among its extras. So is each row's
+        `info`, if rows have any.
         """
         self._length = length
         initial_state = tree_map(as_array, initial_state)
@@ -33,6 +35,7 @@ class UnrollTable:
         self._streams = np.zeros(0, np.int64)
         self._cursor = np.zeros(0, np.int64)  # The index of each slot's newest row; -1 for none.
         self._rows: dict[str, Tree] = {}
+        self._infos: dict[int, bytes] = {}  # Of each slot's newest row.
         self._decisions: dict[str, Tree] = {}
         # Each slot's memory now, and as it was before the first row of its unroll.
         self._state = tree_map(lambda leaf: leaf[:0], initial_state)
@@ -57,6 +60,8 @@ class UnrollTable:
             self._rows = self._allocate(values)
         cells = _cells(cursor, slots)
         tree_put(self._rows, cells, values)
+        if rows.infos is not None:
+            self._infos.update(zip(slots.tolist(), encode_infos(rows.infos), strict=True))
         if self._has_memory:
             tree_put(self._state, slots[rows.is_first], self._initial)
         if isinstance(cells[0], int) and cells[0] < self._length:
@@ -101,6 +106,9 @@ class UnrollTable:
         }
         if self._keeps_states:
             values["extras"] = {**decision.extras, STATE: tree_get(self._state, slots)}
+        if self._infos:
+            infos = np.array([self._infos[slot] for slot in slots.tolist()], object)
+            values["extras"] = {**values["extras"], INFO: infos}
         if not self._decisions:
             self._decisions = self._allocate(values)
         make_room_for(values["extras"], self._decisions["extras"])

@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -112,3 +112,8 @@ def follow(tree: Tree, path: Path) -> Tree:
 def path_name(path: Path) -> str:
     """Name a place in a tree as settings and errors do: `arm/grip`."""
     return "/".join(map(str, path))
+
+
+def is_within(path: Path, names: Collection[str]) -> bool:
+    """Say whether a place in a tree, or any part that holds it, has one of these `path_name`s."""
+    return any(path_name(path[: end + 1]) in names for end in range(len(path)))

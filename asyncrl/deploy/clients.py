@@ -68,8 +68,8 @@ class Clients:
         self._policy = policy
         self._capacity = capacity
         self._on_fault = on_fault
-        self._parser = RequestParser(spec.bare.observation)
-        self._greeting = greeting(spec.bare)
+        self._parser = RequestParser(spec.bare.observation, spec.optional_entries)
+        self._greeting = greeting(spec.bare, spec.optional_entries)
         self._packer = make_packer()
         self._free_streams = list(reversed(range(capacity)))
         self._clients: set[_Client] = set()

@@ -1,15 +1,17 @@
 """The protocol of `serve`: msgpack maps, one after another, on a socket. See docs/deployment.md."""
 
 import socket
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
+from gymnasium.spaces import Dict
 
 from asyncrl.data.spaces import NUMERIC, Space, Spaces, assemble, leaves
-from asyncrl.data.trees import follow
+from asyncrl.data.trees import Path, follow, is_within
+from asyncrl.envs.validation import OptionalEntries
 from asyncrl.errors import UsageError, suggest
 from asyncrl.wire.handshake import Protocol
 from asyncrl.wire.pipes import NOT_READY
@@ -96,13 +98,21 @@ def make_packer() -> msgpack.Packer:
     return msgpack.Packer(default=lambda array: array.tolist(), unicode_errors="replace")
 
 
-def greeting(spaces: Spaces) -> dict[str, Any]:
-    """Return the server's first message to a client."""
+def greeting(spaces: Spaces, optional: Collection[str] = ()) -> dict[str, Any]:
+    """Return the server's first message to a client, which doesn't ask for `optional` entries."""
     return {
         "protocol": PROTOCOL.version,
-        "observation_space": str(spaces.observation),
+        "observation_space": str(_without(spaces.observation, optional)),
         "action_space": str(spaces.action),
     }
+
+
+def _without(space: Space, names: Collection[str], path: Path = ()) -> Space:
+    """Return `space` less those keys of its Dicts. A Tuple's places can't be left out."""
+    if not (names and isinstance(space, Dict)):
+        return space
+    kept = [key for key in space if not is_within((*path, key), names)]
+    return Dict([(key, _without(space[key], names, (*path, key))) for key in kept])
 
 
 class Request(NamedTuple):
@@ -118,7 +128,8 @@ class Request(NamedTuple):
 class RequestParser:
     """Turns the maps that clients send into requests, for one observation space."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, optional: Collection[str] = ()) -> None:
+        self._complete = OptionalEntries(space, optional)
         self._space = space
         self._leaves = leaves(space)
         first_path, _ = self._leaves[0]
@@ -138,7 +149,7 @@ class RequestParser:
         truncated = message.get("truncated")
         if terminated not in _FLAGS or truncated not in _FLAGS:
             raise UsageError("terminated and truncated are true or false.")
-        observation = self._decode_arrays(message["observation"])
+        observation = self._decode_arrays(self._complete(message["observation"]))
         reward = message.get("reward")
         return Request(observation, reward, message.get("info"), bool(terminated), bool(truncated))
 

@@ -49,7 +49,7 @@ class Session:
                 f"the policy has {spec.spaces}, but is to be given {self.spaces}. Use the spaces "
                 "and wrappers that it was trained with."
             )
-        self._copy_bare = Copier(spec.bare.observation)
+        self._copy_bare = Copier(spec.bare.observation, spec.optional_entries)
         self._copy_wrapped = Copier(self.spaces.observation)
         bare_leaves = dict(leaves(spec.bare.observation))
         self._is_numeric = all(isinstance(leaf, NUMERIC) for leaf in bare_leaves.values())
@@ -90,6 +90,8 @@ class Session:
             observation = batch
         elif self._is_numeric:  # Wrappers take one value, and an env's own objects as they are.
             observation = tree_get(batch, 0)
+        else:
+            observation = self._copy_bare.complete(observation)
         return StepResult(observation, reward, terminated, truncated, info, state)
 
     def observe(self, result: StepResult) -> Pending:

@@ -1,7 +1,7 @@
 """Resolve settings into the spaces and wrappers between a caller and a policy."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -52,6 +52,8 @@ class SessionSpec:
     """The name of the env's mask, if it is to be added to what the wrappers give."""
     wrapper_statistics: Statistics = field(default_factory=dict)
     """Those of training. `serve` updates them in place, and each episode takes them up."""
+    optional_entries: Sequence[str] = ()
+    """The entries of an observation that the caller may leave out."""
 
 
 def find_policy(policy: Any, settings: SessionSettings) -> Any:
@@ -113,6 +115,7 @@ def resolve_session(
         explore=explore,
         mask_key=mask_key,
         wrapper_statistics=statistics,
+        optional_entries=trained.optional_entries if trained else (),
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from asyncrl.engine.layout import ACTIVATIONS, NormCall
+from asyncrl.engine.layout import ACTIVATIONS, IDENTITY, NormCall
 from asyncrl.engine.library import pack_arguments
 from asyncrl.engine.runner import (
     Engine,
@@ -26,7 +26,7 @@ def normalize(
     shift: Tensor,
     *,
     is_batch: bool,
-    activation: str,
+    activation: str | None,
     plain: Callable[[Tensor, Tensor, Tensor], Normalized],
 ) -> Normalized:
     """Standardise `x`, [networks, N, size], over N if `is_batch` or else over size, and activate.
@@ -38,7 +38,9 @@ def normalize(
         raise ValueError(f"a scale of {tuple(scale.shape)} can't normalise {tuple(x.shape)}")
     run: Callable[..., Normalized] = _Node.apply
     inputs = (tensor.contiguous() for tensor in (x, scale, shift))
-    return run(engine, plain, (is_batch, ACTIVATIONS[activation]), *inputs)
+    return run(
+        engine, plain, (is_batch, ACTIVATIONS[activation] if activation else IDENTITY), *inputs
+    )
 
 
 class _Node(torch.autograd.Function):

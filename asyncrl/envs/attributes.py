@@ -6,8 +6,10 @@ from typing import Any, Literal
 
 import numpy as np
 
+from asyncrl.data import goals
 from asyncrl.data.trees import as_array
 from asyncrl.envs import wrapper_statistics as statistics
+from asyncrl.envs.goals import judge_goals
 from asyncrl.envs.proxy_wrappers import layers_of
 from asyncrl.errors import UsageError, suggest
 from asyncrl.wire import message
@@ -44,6 +46,8 @@ def ask_env(env: Any, query: Query) -> Any:
     """Carry out a query on one env, and return its answer. An async method's is awaitable."""
     if query.name == statistics.ATTRIBUTE:
         return _ask_statistics(env, query)
+    if query.name == goals.METHOD:
+        return judge_goals(env, *query.arguments)
     holder = _holder(env, query)
     arguments = copy.deepcopy(query.arguments)
     if query.verb == "get":
@@ -62,8 +66,8 @@ def ask_vector(env: Any, query: Query) -> list[Any]:
     """
     count = query.stop - query.start
     base = getattr(env, "unwrapped", env)
-    if query.name == statistics.ATTRIBUTE:
-        return [_ask_statistics(env, query)] * count
+    if query.name in (statistics.ATTRIBUTE, goals.METHOD):
+        return [ask_env(env, query)] * count
     is_setting = query.verb in ("set", "restore")
     belongs_to_wrapper = not hasattr(base, query.name) and any(
         hasattr(layer, query.name) for layer in layers_of(env)

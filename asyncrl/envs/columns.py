@@ -1,7 +1,7 @@
 """Turn what a worker's envs return into rows, and keep their scores."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from math import isfinite
 from time import monotonic
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium.wrappers import FrameStackObservation
 
+from asyncrl.data.goals import SUCCESS
 from asyncrl.data.joint import agent_returns, is_joint
 from asyncrl.data.rows import Rows
 from asyncrl.data.spaces import Space
@@ -29,6 +30,7 @@ from asyncrl.envs.validation import (
     step_values,
 )
 from asyncrl.errors import UsageError
+from asyncrl.stats.metrics import SUCCESS_RATE
 
 
 class RowColumns:
@@ -44,7 +46,7 @@ class RowColumns:
         self.finished: list[tuple[float, int]] = []
         """The return and length of each episode that ended, for the caller to take away."""
         self.logs: list[dict[str, float]] = []
-        """The statistics of their `log/` entries, likewise."""
+        """The statistics of their `log/` entries and of their success, likewise."""
         self.agent_returns: list[list[float]] = []
         """If there are many agents, the return of each in those episodes, likewise."""
         self.silent = 0
@@ -67,6 +69,8 @@ class RowColumns:
         self.is_last = np.zeros(count, bool)
         self._is_terminal = np.zeros(count, bool)
         self._infos: list[Any] | None = [None] * count if spec.infos else None
+        self._successes: dict[int, float] = {}  # By slot, of an episode that has just ended.
+        self._has_successes = False
         self._last_row_at = np.zeros(count)
         self._longest_pause = np.zeros(count)  # Between two rows of the current episode.
 
@@ -115,6 +119,8 @@ class RowColumns:
         """End these episodes where they are, unscored, so that each env resets next."""
         self.is_last[slots] = True
         self._heartbeat.episode_length[slots] = 0
+        for slot in self._successes.keys() & set(slots.tolist()):
+            del self._successes[slot]
 
     def write_reset(self, slot: int, result: Any) -> None:
         """Write an episode's first row, from what one env's `reset` returned."""
@@ -132,6 +138,7 @@ class RowColumns:
         if terminated or truncated:
             self.is_last[slot] = True
             self._is_terminal[slot] = bool(terminated)
+            self.write_success(slot, info)
         self.observations.write(slot, observation)
         if not isinstance(reward, float):
             reward = as_reward(reward)
@@ -164,6 +171,14 @@ class RowColumns:
         self.write_infos(slots, infos)
         over: Array = slots[ended]
         return over
+
+    def write_success(self, slot: int, info: Any) -> None:
+        """Note what the `info` of an episode's last step says of its success, if anything."""
+        self._successes.pop(slot, None)
+        if isinstance(info, Mapping) and info.get(SUCCESS) is not None:
+            with suppress(BadValue):
+                self._successes[slot] = float(as_reward(info[SUCCESS]) > 0)
+                self._has_successes = True
 
     def write_infos(self, slots: Array, infos: list[Any]) -> None:
         """Copy the infos of `slots` from those of all the envs, if rows carry infos."""
@@ -277,6 +292,9 @@ class RowColumns:
         self.finished += zip(returns, map(int, lengths[scored].tolist()), strict=True)
         if self._logs:
             self.logs += self._logs.summarize(scored, lengths[scored])
+        if self._has_successes:  # Some envs say so only when they succeed.
+            successes = {slot: self._successes.pop(slot, 0.0) for slot in ended.tolist()}
+            self.logs += [{SUCCESS_RATE: successes[slot]} for slot in scored.tolist()]
         if self._is_joint:
             self.agent_returns += agent_returns(self.observations.take(scored)).tolist()
         lengths[ended] = 0

@@ -22,6 +22,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from asyncrl.data.goals import SUCCESS
 from asyncrl.data.spaces import assemble, empty_column, leaves
 from asyncrl.data.trees import Array, Tree, as_array, follow, tree_get, tree_map, tree_put
 from asyncrl.envs.attributes import Query, ask_vector
@@ -142,6 +143,8 @@ class NativeEnvs(EnvGroup):
         if len(stepping) < len(slots) and not self._withheld:
             columns.write_resets(slots[self._ended], result[0], infos)
         over = columns.write_steps(stepping, result, infos)
+        if len(over):
+            self._write_successes(over, result[4])
         if self._is_mode_in_doubt and not self._is_draining:
             self._judge_mode(result, previous, over)
             if self._must_interrupt and self.spec.evaluation:
@@ -151,6 +154,17 @@ class NativeEnvs(EnvGroup):
         if self._mode == AutoresetMode.SAME_STEP and len(over):
             self._first_rows = result[0], infos
             self._write_final_observations(over, result[4], previous)
+
+    def _write_successes(self, over: Array, infos: Any) -> None:
+        if isinstance(infos, Mapping):
+            infos = infos.get("final_info", infos)
+        if isinstance(infos, Mapping):
+            if SUCCESS not in infos:
+                return
+            infos = {key: infos[key] for key in (SUCCESS, f"_{SUCCESS}") if key in infos}
+        own = split_infos(list(infos) if isinstance(infos, np.ndarray) else infos, len(self._all))
+        for slot in over.tolist():
+            self.columns.write_success(slot, own[slot])
 
     def _judge_mode(self, result: Any, previous: Tree, over: Array) -> None:
         """Weigh a step of an env that declares no mode, and interrupt what may be wrong."""

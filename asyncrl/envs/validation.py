@@ -4,13 +4,14 @@ Values are copied, coerced to their space and checked here, once, so that nothin
 """
 
 import copy
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from asyncrl.data.spaces import NUMERIC, Opaque, Space, assemble, empty_column, leaves
-from asyncrl.data.trees import Array, Path, Tree, as_array, follow, path_name
+from asyncrl.data.trees import Array, Path, Tree, as_array, follow, is_within, path_name
 from asyncrl.envs.infos import plain_info
 
 _NUMBERS = (int, float, np.number)
@@ -97,9 +98,13 @@ class Observations:
 
 
 class Copier:
-    """Makes a batch of one from a value of `space`, or raises `BadValue`."""
+    """Makes a batch of one from a value of `space`, or raises `BadValue`.
 
-    def __init__(self, space: Space) -> None:
+    The entries that are named in `optional` may be missing or None.
+    """
+
+    def __init__(self, space: Space, optional: Collection[str] = ()) -> None:
+        self.complete = OptionalEntries(space, optional)
         self._columns = Observations(space, 1)
         self._only_slot = np.zeros(1, np.int64)
         is_floats = isinstance(space, spaces.Box) and space.low.dtype.kind == "f"
@@ -116,11 +121,44 @@ class Copier:
                 batch = batch.astype(template.dtype, copy=False)
                 if np.count_nonzero(np.isfinite(batch)) == batch.size:
                     return batch
-        self._columns.write(0, value)
+        self._columns.write(0, self.complete(value))
         errors = self._columns.check(self._only_slot)
         if errors:
             raise errors[0]
         return self._columns.take(self._only_slot)
+
+
+class OptionalEntries:
+    """Fills in those of the `names` entries of `space` that a caller has left out."""
+
+    def __init__(self, space: Space, names: Collection[str]) -> None:
+        self._space = space
+        self._paths = [path for path, _ in leaves(space)]
+        self._fillers = {path: _filler(x) for path, x in leaves(space) if is_within(path, names)}
+
+    def __call__(self, value: Any) -> Any:
+        """Return `value` with every entry; or as it is, if it lacks one that is needed."""
+        if not self._fillers:
+            return value
+        parts = []
+        for path in self._paths:
+            try:
+                part = follow(value, path)
+            except (LookupError, TypeError):
+                if path not in self._fillers:
+                    return value
+                part = None
+            parts.append(self._fillers.get(path) if part is None else part)
+        return assemble(self._space, iter(parts))
+
+
+def _filler(space: Space) -> Any:
+    """Return the value of `space` that is nearest to zero."""
+    if isinstance(space, spaces.Box):
+        return np.clip(empty_column(space), space.low, space.high)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return space.start
+    return "" if isinstance(space, spaces.Text) else empty_column(space)[()]
 
 
 class _Column:

@@ -69,3 +69,9 @@ class ContinuousHead:
         boxes = zip(self.scales, [unit[:, span] for span in self._spans], strict=True)
         # `Gaussian`'s method only scales. The subclass's would squash the values a second time.
         return assemble(self._space, (Gaussian.to_action(scale, values) for scale, values in boxes))
+
+    def from_action(self, action: Tree) -> Array:
+        """Undo `to_action`."""
+        each = zip(self.scales, self._leaves, strict=True)
+        parts = [Gaussian.from_action(scale, follow(action, path)) for scale, (path, _) in each]
+        return np.concatenate(parts, 1).clip(-1, 1)

@@ -25,10 +25,13 @@ from asyncrl.nets.tensors import choose_device, to_arrays
 class ActorCritic(nn.Module):
     """Maps observations to the parameters of `heads` and to values. `DensePolicy` acts for it.
 
-    The dense layers read the features, the encoder's, and the output of a memory of both.
+    The dense layers read the features, the encoder's, and the output of a memory of both. The
+    value's also read `privileged_size` features more.
     """
 
-    def __init__(self, spec: AgentSpec, features: Features, heads: ActionHeads) -> None:
+    def __init__(
+        self, spec: AgentSpec, features: Features, heads: ActionHeads, privileged_size: int = 0
+    ) -> None:
         super().__init__()
         model, generator = spec.model, torch.Generator().manual_seed(spec.seed)
 
@@ -38,7 +41,7 @@ class ActorCritic(nn.Module):
             nn.init.zeros_(layer.bias)
             return layer
 
-        def trunk() -> nn.ModuleList:
+        def trunk(sizes: list[int]) -> nn.ModuleList:
             return nn.ModuleList(linear(*pair, gain=math.sqrt(2)) for pair in pairwise(sizes))
 
         device, space, cell = choose_device(spec.device), features.encoded_space, memory_cell(model)
@@ -52,10 +55,11 @@ class ActorCritic(nn.Module):
         self.heads = heads
         self.activation = model["activation"]
         self.temperature = model["temperature"]
-        self.actor = trunk()
-        self.critic = None if model["shared"] else trunk()
+        critic_sizes = [sizes[0] + privileged_size, *sizes[1:]]
+        self.actor = trunk(sizes)
+        self.critic = None if model["shared"] and not privileged_size else trunk(critic_sizes)
         self.action = linear(sizes[-1], heads.output_size, gain=0.01)
-        self.value = linear(sizes[-1], 1, gain=1.0)
+        self.value = linear(critic_sizes[-1], 1, gain=1.0)
         self.log_std = nn.Parameter(torch.full((heads.free_size,), float(model["log_std"])))
         self.to(device)
 
@@ -79,7 +83,7 @@ class ActorCritic(nn.Module):
             value = self.value(hidden)
         else:
             outputs = run(x, [*self.actor, self.action])
-            value = run(x, [*self.critic, self.value])
+            value = run(observed.with_privileged(x), [*self.critic, self.value])
         parameters = self.heads.parameters(outputs, self.log_std, observed.mask, self.temperature)
         return parameters, value.view(-1)
 
@@ -87,6 +91,7 @@ class ActorCritic(nn.Module):
         """Say whether all that the dense layers read was computed in bfloat16."""
         images = getattr(self.encoder, "module", None)
         has_others = self.memory is not None or observed.features.shape[1] > 0
+        has_others = has_others or observed.privileged is not None
         return isinstance(images, Images) and images.uses_bfloat16 and not has_others
 
     def acts_in_numpy(self) -> bool:

@@ -85,8 +85,9 @@ class MultiCategorical:
         real = options < sizes[:, None]
         self._shape = real.shape
         self._padded = not real.all()
+        self._first_options = sizes.cumsum() - sizes
         self._real = Constant(real)
-        self._index = Constant(np.where(real, (sizes.cumsum() - sizes)[:, None] + options, 0))
+        self._index = Constant(np.where(real, self._first_options[:, None] + options, 0))
 
     def parameters(self, logits: Values, mask: Values = None, temperature: float = 1.0) -> Values:
         """Return the log probability of each option, [N, width, options]."""
@@ -120,6 +121,12 @@ class MultiCategorical:
 
     def options(self, parameters: Array) -> Array | None:
         return parameters
+
+    def one_hot(self, sample: Array) -> Array:
+        """Return samples as [N, logit_size], with a 1 for each entry's option."""
+        hot = np.zeros((len(sample), self.logit_size), np.float32)
+        np.put_along_axis(hot, sample.astype(np.int64) + self._first_options, 1, axis=1)
+        return hot
 
 
 class Categorical(MultiCategorical):

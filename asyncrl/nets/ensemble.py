@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from asyncrl.engine.dense import find_stack
 from asyncrl.engine.runner import Engine
 from asyncrl.errors import UsageError
 from asyncrl.nets.layers import dense_layers
+from asyncrl.nets.modules import is_unchanged
 from asyncrl.nets.normalization import Normalization
 from asyncrl.nets.optimizer import Scalar
 from asyncrl.nets.tensors import to_arrays, to_numpy
@@ -55,14 +56,25 @@ class Ensemble(nn.Module):
         layers = self._layers()
         if self.normalizations is None:
             return self._dense(x, [parameter for layer in layers for parameter in layer])
-        for number, normalization in enumerate(self.normalizations):
+        return self._dense(self._normalized_hidden(x), layers[-1])
+
+    def acts_in_numpy(self) -> bool:
+        """Say whether `policy_weights` is all there is to what it computes."""
+        return is_unchanged(self, Ensemble) and self.normalizations is None
+
+    def _normalized_hidden(self, x: Tensor) -> Tensor:
+        layers = self._layers()
+        for number, normalization in enumerate(self.normalizations or ()):
             layer = layers[number]
             x = normalization(self._dense(x, layer, has_rounded_inputs=number > 0, is_hidden=True))
-        return self._dense(x, layers[-1])
+        return x
 
     def _layers(self) -> list[tuple[Tensor, Tensor]]:
         numbers = range(self._depth)
         return [(getattr(self, f"weight{n}"), getattr(self, f"bias{n}")) for n in numbers]
+
+    def _acting_layers(self) -> list[tuple[Tensor, Tensor]]:
+        return self._layers()
 
     def _dense(self, x: Tensor, parameters: Sequence[Tensor], **options: bool) -> Tensor:
         engine = self._engine
@@ -78,10 +90,63 @@ class Ensemble(nn.Module):
     def policy_weights(self) -> dict[str, Array]:
         """Return a copy of the first network, as `NumPyPolicy` takes it."""
         tensors = {}
-        for number, (weight, bias) in enumerate(self._layers()):
+        for number, (weight, bias) in enumerate(self._acting_layers()):
             tensors[f"layer{number}.weight"] = weight[0]
             tensors[f"layer{number}.bias"] = bias[0, 0]
         return {name: array.T for name, array in to_arrays(tensors).items()}
+
+
+class NormalizedEnsemble(Ensemble):
+    """An ensemble with batch normalisation of its inputs and before each activation.
+
+    `project` keeps each hidden unit's weights at unit norm. A normalised layer doesn't depend on
+    their norm, which would otherwise grow, and so shrink what a step of Adam does.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        model: Mapping[str, Any],
+        generator: torch.Generator,
+        engine: Engine | None,
+        count: int = 1,
+    ) -> None:
+        super().__init__(inputs, outputs, model, generator, engine, count, "batch")
+        self.input_normalization = Normalization("batch", 1, inputs, None, engine)
+        for _, bias in self._layers()[:-1]:  # Normalising would take it away again.
+            bias.requires_grad_(False).zero_()
+        self.project()
+
+    def forward(self, x: Tensor, rows: slice = slice(None)) -> Tensor:
+        """Map [N, inputs] to the outputs for `rows`. All N count in a batch's statistics."""
+        if not self.training:
+            return self._dense(x[rows], [part for layer in self._acting_layers() for part in layer])
+        hidden = self._normalized_hidden(self.input_normalization(x[None])[0])
+        return self._dense(hidden[..., rows, :], self._layers()[-1])
+
+    @torch.no_grad()
+    def project(self) -> None:
+        """Scale each hidden unit's weights back to unit norm."""
+        for weight, _ in self._layers()[:-1]:
+            weight.div_((weight * weight).sum(1, keepdim=True).sqrt())
+
+    def acts_in_numpy(self) -> bool:
+        parts = [self.input_normalization, *(self.normalizations or ())]
+        are_plain = all(is_unchanged(part, Normalization) for part in parts)
+        return are_plain and is_unchanged(self, NormalizedEnsemble)
+
+    def _acting_layers(self) -> list[tuple[Tensor, Tensor]]:
+        """Return plain dense layers, into which the running statistics are folded."""
+        layers = self._layers()
+        weight, bias = layers[0]
+        factor, offset = self.input_normalization.as_affine()
+        layers[0] = weight * factor.mT, bias + (weight * offset.mT).sum(1, keepdim=True)
+        for number, normalization in enumerate(self.normalizations or ()):
+            weight, bias = layers[number]
+            factor, offset = cast(Normalization, normalization).as_affine()
+            layers[number] = weight * factor, bias * factor + offset
+        return layers
 
 
 class Target:
@@ -97,8 +162,8 @@ class Target:
         self._parameters = list(zip(self.network.parameters(), network.parameters(), strict=True))
         self._buffers = list(zip(self.network.buffers(), network.buffers(), strict=True))
 
-    def __call__(self, x: Any) -> Tensor:
-        result: Tensor = self.network(x)
+    def __call__(self, *inputs: Any) -> Tensor:
+        result: Tensor = self.network(*inputs)
         return result
 
     @torch.no_grad()
@@ -132,3 +197,14 @@ def frozen(network: nn.Module) -> Iterator[None]:
     finally:
         for parameter in trainable:
             parameter.requires_grad = True
+
+
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    """Have `network` normalise by its running statistics within the block, and leave them alone."""
+    was_training = network.training
+    network.eval()
+    try:
+        yield
+    finally:
+        network.train(was_training)

@@ -1,14 +1,14 @@
 """Sort an observation's entries: flat, normalised features, and what an encoder is to read."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from asyncrl.data.spaces import NUMERIC, LeafSpace, Space, assemble, entry_names, leaves
-from asyncrl.data.trees import Array, Path, Tree, follow, path_name
+from asyncrl.data.trees import Array, Path, Tree, follow, is_within, path_name
 from asyncrl.errors import UsageError, suggest
 from asyncrl.nets.arrays import Values, as_float
 from asyncrl.nets.distributions import whole_numbers
@@ -32,10 +32,13 @@ class Features:
     an entry for each flat feature, followed by those of the images that are standardised.
     """
 
-    def __init__(self, space: Space, model: Mapping[str, Any]) -> None:
-        kept = _drop_ignored(space, model["ignore"])
-        has_own = model["encoder"] is not None
-        self.encoded_paths = [path for path, leaf in kept if has_own or image_axes(leaf)]
+    def __init__(self, space: Space, model: Mapping[str, Any], *, privileged: bool = False) -> None:
+        """With `privileged`, read only the entries of `model.critic_only`, and flatten them all."""
+        kept = _kept_leaves(space, model, privileged)
+        has_own = model["encoder"] is not None and not privileged
+        self.encoded_paths = [
+            path for path, leaf in kept if not privileged and (has_own or image_axes(leaf))
+        ]
         self.encoded_space = _narrow(space, self.encoded_paths)
         """The part of the space that goes to an encoder, if any does."""
         flat = [
@@ -54,7 +57,8 @@ class Features:
         """The path and shape of each image that is standardised, and its span of the statistics."""
         numbers = [leaf for _, leaf in flat]
         for path, leaf in kept:
-            if not has_own and isinstance(leaf, spaces.Box) and is_standardized_image(leaf, model):
+            is_for_a_cnn = path in self.encoded_paths and not has_own
+            if is_for_a_cnn and isinstance(leaf, spaces.Box) and is_standardized_image(leaf, model):
                 numbers.append(leaf)
                 sizes.append(_size(leaf))
                 self.images.append((path, leaf.shape, slice(sum(sizes[:-1]), sum(sizes))))
@@ -150,20 +154,26 @@ def normalize(features: Array, mean: Array, scale: Array) -> Array:
     return np.asarray(standard, np.float32)
 
 
-def _drop_ignored(space: Space, ignore: Sequence[str]) -> list[tuple[Path, Space]]:
-    """List the leaves of `space` that `model.ignore` leaves in."""
-
-    def is_kept(path: Path) -> bool:
-        return not any(path_name(path[: end + 1]) in ignore for end in range(len(path)))
-
+def _kept_leaves(
+    space: Space, model: Mapping[str, Any], privileged: bool
+) -> list[tuple[Path, Space]]:
+    """List the leaves of `space` that the actor reads, or those that only a critic does."""
     known = entry_names(space)
-    unknown = set(ignore) - known
-    if unknown:
-        name = min(unknown)
-        raise UsageError(f"unknown entry '{name}' in model.ignore. {suggest(name, known)}")
-    if kept := [(path, leaf) for path, leaf in leaves(space) if is_kept(path)]:
-        return kept
-    raise UsageError("model.ignore leaves nothing to observe. Keep at least one entry.")
+    for setting in ("ignore", "critic_only"):
+        unknown = set(model[setting]) - known
+        if unknown:
+            name = min(unknown)
+            raise UsageError(f"unknown entry '{name}' in model.{setting}. {suggest(name, known)}")
+    kept = [
+        (path, leaf)
+        for path, leaf in leaves(space)
+        if not is_within(path, model["ignore"])
+        and is_within(path, model["critic_only"]) == privileged
+    ]
+    if not (kept or privileged):
+        settings = " and ".join(f"model.{key}" for key in ("ignore", "critic_only") if model[key])
+        raise UsageError(f"{settings} leaves nothing to observe. Keep at least one entry.")
+    return kept
 
 
 def _narrow(space: Space, paths: list[Path], path: Path = ()) -> Space | None:

@@ -15,8 +15,9 @@ _LARGEST_SCALE = 1e30
 class Inputs:
     """Makes normalised features for a learner, and keeps the running statistics for that."""
 
-    def __init__(self, spec: AgentSpec) -> None:
-        self.features = Features(spec.observation_space, spec.model)
+    def __init__(self, spec: AgentSpec, *, privileged: bool = False) -> None:
+        """With `privileged`, the features are those of `model.critic_only`."""
+        self.features = Features(spec.observation_space, spec.model, privileged=privileged)
         self._normalizes = spec.model["normalize_observations"]
         self.size = self.features.size
         self.moments = RunningMoments(self.features.measured.shape)

@@ -13,6 +13,7 @@ from asyncrl.data.trees import Array
 
 _OUTLIER = 100  # Standard deviations.
 _LARGEST_MEAN_RETURN = 10  # After scaling.
+_RECENT_BATCHES = 1000
 
 
 class RunningMoments:
@@ -162,3 +163,47 @@ class RewardScaler:
         if moments.count or reward.any():
             moments.merge(measure(reward))
         return reward / math.hypot(moments.std, moments.mean)
+
+
+class ReturnSpread:
+    """Follows the spread of discounted returns in sampled batches, to keep values within a range.
+
+    It goes by the last thousand or so batches, since replay changes as the policy learns.
+    """
+
+    def __init__(self, limit: float) -> None:
+        self._limit = limit
+        self._batches = 0
+        self._mean = 0.0
+        self._square = 0.0
+        self._least_scale = 0.0  # What keeps all that has been seen within the limit.
+
+    def __call__(self, reward: Array, returns: Array) -> Array:
+        """Add `returns`, [B], to the statistics, and return `reward`, [B], scaled."""
+        square = float(np.square(returns).mean())
+        largest_reward = float(np.abs(reward).max())
+        if math.isfinite(square + largest_reward):
+            self._batches += 1
+            share = 1 / min(self._batches, _RECENT_BATCHES)
+            self._mean += share * (float(returns.mean()) - self._mean)
+            self._square += share * (square - self._square)
+            largest_return = float(np.abs(returns).max())
+            self._least_scale = max(self._least_scale, largest_return / self._limit, largest_reward)
+        spread = math.sqrt(max(self._square - self._mean**2, 0))
+        return reward / (max(spread, self._least_scale) or 1.0)
+
+    def save(self) -> dict[str, float]:
+        """Return what `load` takes."""
+        return {
+            "batches": self._batches,
+            "mean": self._mean,
+            "square": self._square,
+            "least_scale": self._least_scale,
+        }
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        """Restore what `save` returned."""
+        self._batches = state["batches"]
+        self._mean = state["mean"]
+        self._square = state["square"]
+        self._least_scale = state["least_scale"]

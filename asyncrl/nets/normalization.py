@@ -14,7 +14,7 @@ _MOMENTUM = 0.01
 
 
 class Normalization(nn.Module):
-    """Standardises [networks, N, size], scales and shifts that, and applies an activation.
+    """Standardises [networks, N, size], scales and shifts that, and applies any activation.
 
     It computes what an `nn.BatchNorm1d` with a momentum of 0.01, or an `nn.LayerNorm`, does for
     each network.
@@ -28,7 +28,7 @@ class Normalization(nn.Module):
         kind: Literal["batch", "layer"],
         networks: int,
         size: int,
-        activation: str,
+        activation: str | None,
         engine: Engine | None,
     ) -> None:
         super().__init__()
@@ -59,6 +59,11 @@ class Normalization(nn.Module):
             self.running_variance.lerp_(variance * (rows / max(rows - 1, 1)), _MOMENTUM)
         return y
 
+    def as_affine(self) -> tuple[Tensor, Tensor]:
+        """Return the factor and the offset that batch normalisation comes to in `eval()` mode."""
+        factor = self.scale / (self.running_variance + NORM_EPSILON).sqrt()
+        return factor, self.shift - self.running_mean * factor
+
     def _plain(self, x: Tensor, scale: Tensor, shift: Tensor) -> Normalized:
         variance, mean = torch.var_mean(x, 1 if self._is_batch else 2, correction=0, keepdim=True)
         return self._finish(x, mean, variance, scale, shift), mean.detach(), variance.detach()
@@ -67,5 +72,5 @@ class Normalization(nn.Module):
         self, x: Tensor, mean: Tensor, variance: Tensor, scale: Tensor, shift: Tensor
     ) -> Tensor:
         standard = (x - mean) / (variance + NORM_EPSILON).sqrt()
-        y: Tensor = activate(standard * scale + shift, self._activation)
-        return y
+        y = standard * scale + shift
+        return activate(y, self._activation) if self._activation else y

@@ -27,6 +27,11 @@ class Observed:
     state: Tensor | None = None  # [B, size]
     is_first: Tensor | None = None  # [T, B]. It can decide shapes, so it stays on the CPU.
     chosen: Tensor | None = None
+    privileged: Tensor | None = None  # What only a critic may read, for the chosen rows.
+
+    def with_privileged(self, features: Tensor) -> Tensor:
+        """Return what a critic reads, given what the actor does."""
+        return features if self.privileged is None else torch.cat([features, self.privileged], 1)
 
     def select(self, rows: Array) -> tuple["Observed", Tensor]:
         """Return what the network needs in order to give its outputs for `rows`, in that order.
@@ -36,7 +41,7 @@ class Observed:
         device = self.features.device
         if self.state is None or self.is_first is None:
             index = to_tensors(rows, device)
-            return Observed(*self._inputs_of(rows, index), self._mask_of(index)), index
+            return Observed(*self._inputs_of(rows, index), **self._of_chosen(index)), index
         width = len(self.state)
         times, streams = np.divmod(rows, width)
         kept, places = np.unique(streams, return_inverse=True)
@@ -46,7 +51,7 @@ class Observed:
         index, needed_index, kept_index, chosen = indices
         selection = Observed(
             *self._inputs_of(needed, needed_index),
-            mask=self._mask_of(index),
+            **self._of_chosen(index),
             state=self.state.index_select(0, kept_index),
             is_first=torch.from_numpy(self.is_first.numpy()[:length].take(kept, 1)),
             chosen=chosen,
@@ -62,5 +67,6 @@ class Observed:
 
         return self.features.index_select(0, index), tree_map(take, self.encoded)
 
-    def _mask_of(self, index: Tensor) -> Tensor | None:
-        return None if self.mask is None else self.mask.index_select(0, index)
+    def _of_chosen(self, index: Tensor) -> dict[str, Tensor]:
+        columns = {"mask": self.mask, "privileged": self.privileged}
+        return {name: x.index_select(0, index) for name, x in columns.items() if x is not None}

@@ -91,11 +91,12 @@ class NumPyPolicy:
             x = np.concatenate([x, self.encoder.infer(encoded)], 1)
         return self.layers(x, state)
 
-    def outputs(self, rows: Rows) -> Array:
-        """Run a network that has no memory."""
-        if self.learner:
-            return np.asarray(self.learner.act_in_torch(*self.observe(rows)))
-        return self.run_network(rows)[0]
+    def outputs(self, rows: Rows, state: Tree) -> tuple[Array, Tree]:
+        """As `run_network`, with an off-policy subclass's own network if there is one."""
+        if not self.learner:
+            return self.run_network(rows, state)
+        outputs, state = self.learner.outputs_in_torch(*self.observe(rows), state)
+        return outputs, state
 
     def _open_gpu(self) -> None:
         """Act on the GPU from now on, if `spec.device` comes to one."""

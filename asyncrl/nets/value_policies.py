@@ -1,4 +1,4 @@
-"""The acting halves of DQN, TD3 and SAC. How much they explore comes with their weights."""
+"""The acting halves of DQN, TD3, SAC and XQC. How much they explore comes with their weights."""
 
 import numpy as np
 
@@ -21,7 +21,8 @@ class GreedyPolicy(NumPyPolicy):
     def act(self, rows: Rows, state: Tree, explore: bool) -> Decision:
         """Take the action of most value; or if exploring, a random one with chance `epsilon`."""
         # A duelling network's last output is the state's value, which doesn't change the ranking.
-        values = self.outputs(rows)[:, : self.discrete_head.size]
+        outputs, state = self.outputs(rows, state)
+        values = outputs[:, : self.discrete_head.size]
         if explore:
             is_random = self.rng.random((len(values), 1)) < float(self.weights["epsilon"])
             if np.count_nonzero(is_random):
@@ -29,18 +30,19 @@ class GreedyPolicy(NumPyPolicy):
         forbidden = self.discrete_head.forbidden(rows.observation, len(values))
         if forbidden is not None:
             values = np.where(forbidden, -np.inf, values)
-        return Decision(self.discrete_head.to_action(values.argmax(1)))
+        return Decision(self.discrete_head.to_action(values.argmax(1)), state)
 
     def candidates(self, rows: Rows, state: Tree, k: int) -> Decision:
         """Rank actions by their values. The probabilities are a softmax of those."""
         heads = self.discrete_head.heads
-        values = self.outputs(rows)[:, : self.discrete_head.size]
+        outputs, state = self.outputs(rows, state)
+        values = outputs[:, : self.discrete_head.size]
         mask = heads.mask(rows.observation, 1)
         parameters = heads.parameters(
             values, log_std=None, mask=mask, temperature=self.model["temperature"]
         )
         samples, probability = heads.best(parameters, k)
-        return Decision(heads.to_action(samples), extras={"probability": probability})
+        return Decision(heads.to_action(samples), state, extras={"probability": probability})
 
 
 class NoisyPolicy(NumPyPolicy):
@@ -56,12 +58,13 @@ class NoisyPolicy(NumPyPolicy):
 
     def act(self, rows: Rows, state: Tree, explore: bool) -> Decision:
         """Choose an action for each row, and scale it to the env's bounds."""
+        outputs, state = self.outputs(rows, state)
         if explore and self.weights["untrained"]:
             unit = self.rng.uniform(-1, 1, (len(rows.streams), self.continuous_head.size))
         else:
-            unit = self.choose(self.outputs(rows), explore)
+            unit = self.choose(outputs, explore)
         action = self.continuous_head.to_action(unit)
-        return Decision(action, extras={"unit": unit.astype(np.float32)})
+        return Decision(action, state, extras={"unit": unit.astype(np.float32)})
 
     def choose(self, outputs: Array, explore: bool) -> Array:
         """Turn the actor's outputs into actions from -1 to 1."""

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from asyncrl.data.rows import STATE, Unrolls
-from asyncrl.data.samples import Samples, Sequences, Transitions
+from asyncrl.data.samples import Samples, Sequences, Transitions, sum_steps
 from asyncrl.data.spaces import Space
 from asyncrl.data.trees import Array, Tree, tree_get, tree_map
 from asyncrl.errors import UsageError
@@ -169,18 +169,18 @@ class Buffer:
         """
         storage = self.storage
         columns = storage.columns
-        gamma = self.spec.gamma
-        taken = np.logical_and.accumulate(~storage.take(columns["is_first"], ids[1:]))
-        steps = taken.sum(0)
+        after = storage.take({name: columns[name] for name in _FLAGS}, ids[1:])
+        reward, discount, steps = sum_steps(
+            after["reward"], after["is_terminal"], ~after["is_first"], self.spec.gamma
+        )
         last = ids[steps, np.arange(len(keys))]
-        rewards = storage.take(columns["reward"], ids[1:]) * taken
         return Transitions(
             keys=keys,
             weight=weight,
             **storage.take({n: columns[n] for n in ("streams", "action", "extras")}, ids[0]),
             observation=self._frames.observe(storage, ids[0]),
-            reward=gamma ** np.arange(len(taken)) @ rewards,
-            discount=gamma**steps * ~storage.take(columns["is_terminal"], last),
+            reward=reward,
+            discount=discount,
             next_observation=self._frames.observe(storage, last),
         )
 

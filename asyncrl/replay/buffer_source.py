@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from asyncrl.data.rows import Unrolls
-from asyncrl.data.samples import split_samples
+from asyncrl.data.samples import Samples, split_samples
 from asyncrl.data.spaces import Space, Spaces
 from asyncrl.data.trees import Array
 from asyncrl.errors import UsageError
@@ -16,6 +16,7 @@ from asyncrl.replay.archive import Archive, ChunkStore
 from asyncrl.replay.buffer import Buffer, ReplaySpec
 from asyncrl.replay.frames import Frames
 from asyncrl.replay.rate_limiter import RateLimiter
+from asyncrl.replay.returns import RunningReturns
 from asyncrl.replay.source import (
     AnyBatch,
     ExperienceSource,
@@ -43,11 +44,28 @@ class SampleShape:
     gamma: float = 0.99
     length: int | None = None
     context: int = 0
+    lookahead: int = 0
+    """Rows after a sequence's `length`, for the targets of the transitions that are cut from it.
+    If there are any, `learn.batch` counts those transitions."""
+    keeps_returns: bool = False
+    """Whether each row is to have the extra `samples.RETURN`."""
 
     @property
     def stored_rows(self) -> int:
         """How many rows of the buffer a sample is made from."""
-        return self.context + self.length if self.length else self.n_step + 1
+        return self.context + self.length + self.lookahead if self.length else self.n_step + 1
+
+    def buffer_spec(self, space: Space, capacity: int, seed: int) -> ReplaySpec:
+        """Return the spec of a buffer that gives such samples."""
+        return ReplaySpec(
+            space,
+            capacity,
+            seed=seed,
+            n_step=self.n_step,
+            gamma=self.gamma,
+            length=self.length and self.length + self.lookahead,
+            context=self.context,
+        )
 
 
 class BufferSource(ExperienceSource[Unrolls]):
@@ -78,8 +96,9 @@ class BufferSource(ExperienceSource[Unrolls]):
         )
         self._options = options
         self._shape = shape
-        self._batch_size = batch
-        self._batch_rows = batch * (shape.length or 1)
+        self._batch_size = batch // shape.length if shape.length and shape.lookahead else batch
+        self._batch_rows = self._batch_size * (shape.length or 1)
+        self._returns = RunningReturns(shape.gamma)
         self._ahead = ahead
         self._clip_rewards = clip_rewards
         self._report_length = options.report_length or shape.length or _REPORT_LENGTH
@@ -111,15 +130,12 @@ class BufferSource(ExperienceSource[Unrolls]):
         return problems
 
     def grant(self) -> tuple[list[int], int]:
-        can_sample = self._buffers[_TRAINING].available >= self._batch_size
-        if self._limiter.envs_may_step(can_sample=can_sample):
+        if self._limiter.envs_may_step(can_sample=self._batches_available() >= 1):
             return self.waiting.take(), 0
         return [], 0
 
     def add(self, experience: Unrolls, sender: Hashable) -> None:
-        if self._clip_rewards:
-            experience = replace(experience, reward=experience.reward.clip(-1, 1))
-        self._buffers[_TRAINING].add(self._mark_breaks(experience, sender))
+        self._store(self._with_rewards(self._mark_breaks(experience, sender), self._returns))
         steps = int(experience.stepped.sum())
         self._limiter.add_steps(steps)
         self._env_steps += steps
@@ -136,19 +152,17 @@ class BufferSource(ExperienceSource[Unrolls]):
             self.utilisation.add(QUEUED, self._limiter.batches_held)
             self._limiter.note_trained(feedback.trained_steps)
         for keys, priorities in feedback.priorities:
-            self._buffers[_TRAINING].prioritize(keys, priorities)
+            self._buffer.prioritize(keys, priorities)
 
     def next_batches(self) -> list[LearnerBatch]:
         """Fill the learner's prefetch queue, drawing all of the batches in one call."""
-        buffer = self._buffers[_TRAINING]
-        affordable = _PREFETCH_BYTES // (self._batch_rows * buffer.storage.row_bytes + 1)
+        affordable = _PREFETCH_BYTES // (self._batch_rows * self._row_bytes() + 1)
         room = max(min(self._ahead, affordable), 2) - self._limiter.batches_held
-        count = int(min(room, self._limiter.batches_due, buffer.available / self._batch_size))
+        count = int(min(room, self._limiter.batches_due, self._batches_available()))
         if count <= 0:
             return []
-        samples = buffer.sample(count * self._batch_size, self._options.beta(self._env_steps))
+        batches = self._draw(count, self._batch_size)
         self._limiter.hand_out(count)
-        batches = split_samples(samples, self._batch_size, self._env_steps)
         self._keys_handed_out.extend(batch.keys for batch in batches)
         counts = {"trained_steps": self._batch_rows}
         return [LearnerBatch(batch, counts, keys=batch.keys) for batch in batches]
@@ -172,9 +186,34 @@ class BufferSource(ExperienceSource[Unrolls]):
         # A selector that gives each sample only once must give these again after a resume.
         handed_out = list(self._keys_handed_out)
         untrained = handed_out[max(len(handed_out) - self._limiter.batches_held, 0) :]
-        self._buffers[_TRAINING].selector.note_untrained(np.array(untrained, np.int64).ravel())
+        self._buffer.selector.note_untrained(np.array(untrained, np.int64).ravel())
         buffers = {name: await archive.save() for name, archive in self._archives.items()}
         return {"limiter": limiter, "buffers": buffers}
+
+    @property
+    def _buffer(self) -> Buffer:
+        """The buffer of the training envs."""
+        return self._buffers[_TRAINING]
+
+    def _with_rewards(self, unrolls: Unrolls, returns: RunningReturns) -> Unrolls:
+        """Return `unrolls` with their rewards clipped and summed, as far as either is asked for."""
+        if self._clip_rewards:
+            unrolls = replace(unrolls, reward=unrolls.reward.clip(-1, 1))
+        return returns(unrolls) if self._shape.keeps_returns else unrolls
+
+    def _store(self, unrolls: Unrolls) -> None:
+        self._buffer.add(unrolls)
+
+    def _batches_available(self) -> float:
+        return self._buffer.available / self._batch_size
+
+    def _row_bytes(self) -> int:
+        return self._buffer.storage.row_bytes
+
+    def _draw(self, count: int, size: int) -> list[Samples]:
+        """Return `count` batches of `size` samples."""
+        samples = self._buffer.sample(count * size, self._options.beta(self._env_steps))
+        return split_samples(samples, size, self._env_steps)
 
     def _check_capacities(self) -> int:
         """Refuse a buffer that is too small, and return the evaluation buffer's capacity."""
@@ -194,9 +233,8 @@ class BufferSource(ExperienceSource[Unrolls]):
 
     def _build_buffers(self, space: Space) -> dict[str, Buffer]:
         options = self._options
-        common = ReplaySpec(
-            space, options.capacity, seed=options.seed, frames=options.frames, **vars(self._shape)
-        )
+        common = self._shape.buffer_spec(space, options.capacity, options.seed)
+        common = replace(common, frames=options.frames)
         specs = {_TRAINING: replace(common, selector=options.selector, alpha=options.alpha)}
         if options.eval_envs:
             specs[_EVALUATION] = replace(common, capacity=self._eval_capacity, evaluation=True)

@@ -1,8 +1,9 @@
 """The experience source: it takes the envs' unrolls, makes the learner's batches, and paces both.
 
-There are three. `UnrollQueue` is for on-policy algorithms, `DigestQueue` for policies that digest
-their own unrolls, and `BufferSource` for learning from a replay buffer. The replay role, the
-learner loop and the coordinator are the same for all of them.
+`UnrollQueue` is for on-policy algorithms, `DigestQueue` for policies that digest
+their own unrolls, and `BufferSource` for learning from a replay buffer. Its subclasses add
+hindsight and demonstrations. The replay role, the learner loop and the coordinator are the same for
+all of them.
 
 To write a new kind of replay, subclass `ExperienceSource`, and have the algorithm's `Settings`
 return it. This is a whole one, which hands each unroll to an off-policy learner once:
@@ -52,19 +53,20 @@ keep across a resume also writes `open` and `save`.
 `observation`, `reward`, `is_first`, `is_last` and `is_terminal`. `action`, `extras` and `version`
 are [T, B], and so is `stepped`, which is true where an action was carried out. A source must give
 what its algorithm's `learn` takes. That is a `Batch` for PPO and the other on-policy ones, and
-`Transitions` for DQN, SAC, TD3 and DDPG. `Sequences` are for recurrent learners of your own.
+`Transitions` for DQN, SAC and the like. `Sequences` are for recurrent learners of your own.
 
 Nothing else has to change. To change only how a buffer stores or samples its rows, there is a
 shorter way: subclass `asyncrl.replay.Buffer`, and name the class in the setting `replay.factory`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Awaitable, Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, Generic, Literal, TypeVar
 
 from asyncrl.data.digests import Digest, Results
+from asyncrl.data.goals import GoalAnswer, GoalQuery
 from asyncrl.data.rows import Batch, Unrolls
 from asyncrl.data.samples import Sequences, Transitions
 from asyncrl.data.spaces import Spaces
@@ -93,10 +95,14 @@ class SourceTraits:
     """On-policy, how many versions of the weights acting may be behind learning."""
     keeps_states: bool = False
     """Whether unrolls are to hold the policy's memory before every row, not only the first."""
+    keeps_infos: bool = False
+    """Whether unrolls are to hold each row's `info`, encoded, as the extra `rows.INFO`."""
     digests: bool = False
     """Whether the policy's `digest` of each unroll is sent in its place."""
     keeps_pace: bool = False
     """Whether a batch waits for an unroll from every stream, so that none may run ahead."""
+    needs_envs: bool = True
+    """If not, it learns from `replay.demonstrations`, and any envs only score the policy."""
     keeps_order: bool = False
     """Whether the learner gets every unroll, once and in order. Many agents need that, and so
     does `deterministic`."""
@@ -127,6 +133,21 @@ class SourceOptions:
     make_buffer: Callable[[ReplaySpec], Buffer]
     report_batches: int
     report_length: int | None
+    has_memory: bool = False
+    """Whether there is a `model.memory`."""
+    hindsight: bool = False
+    demonstrations: tuple[str, ...] = ()
+    demonstration_share: float = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceContext:
+    """What the replay role lets a source's `run` do."""
+
+    judge_goals: Callable[[int, GoalQuery], Awaitable[GoalAnswer | None]]
+    """Puts a query to one stream's env. It returns None if that is down, or its worker dies."""
+    notify: Callable[[], None]
+    """Has the role ask for grants and batches again."""
 
 
 @message
@@ -208,6 +229,9 @@ class ExperienceSource(ABC, Generic[Experience]):
         sentence for each thing that could not be restored.
         """
         return []
+
+    async def run(self, context: SourceContext) -> None:
+        """Do any work that has to wait, such as reading files. It is begun once `open` is done."""
 
     def ask(self, streams: Iterable[int]) -> None:
         """Note that `streams` want a grant."""

@@ -225,7 +225,7 @@ class Coordinator:
         await self._reports.described()
 
     def add_spaces(self, spaces: Spaces) -> None:
-        """Take the spaces of a guest's envs. Raise `UsageError` if they aren't the run's."""
+        """Take the spaces of a guest's envs or of a dataset. Others than the run's are refused."""
         self._reports.hear(spaces)
 
     def take_stats(self, stats: WorkerStats) -> None:

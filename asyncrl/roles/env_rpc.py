@@ -6,16 +6,19 @@ that were set are remembered, so that a worker which restarts gives them to its 
 
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from asyncrl.actors import Actor
 from asyncrl.concurrency import Bell, open_tasks
+from asyncrl.data import goals
+from asyncrl.data.goals import GoalAnswer, GoalQuery
 from asyncrl.envs.attributes import Query
 from asyncrl.envs.group import EnvGroup
 from asyncrl.errors import CallFailed, UsageError
 from asyncrl.roles.answers import Answer, answer_query, plain_copy
-from asyncrl.roles.messages import ENVS, QUERIES, Assigned, RegisterEnvs
+from asyncrl.roles.messages import ENVS, GOALS, QUERIES, Assigned, RegisterEnvs
 from asyncrl.wire import Link, LinkBroken, Switchboard
 
 Assignments = dict[str, dict[int, Any]]
@@ -59,10 +62,11 @@ class EnvRpc:
         self._bell = Bell()
 
     async def serve(self, board: Switchboard, actor: Actor) -> None:
-        """Serve the workers on `ENVS`, and those who ask on `QUERIES`, until cancelled."""
+        """Serve the workers on `ENVS`, and `QUERIES` and `GOALS`, until cancelled."""
         async with open_tasks() as tasks:
             tasks.start_soon(board.serve, ENVS, self._serve_worker)
             tasks.start_soon(board.serve, QUERIES, self._serve_caller)
+            tasks.start_soon(board.serve, GOALS, self._serve_replay)
 
     def close(self) -> None:
         """Fail the queries that are waiting, and any that come later."""
@@ -126,6 +130,14 @@ class EnvRpc:
 
     async def _serve_caller(self, link: Link[Answer, Query]) -> None:
         await answer_query(link, await link.receive(), self.ask)
+
+    async def _serve_replay(self, link: Link[GoalAnswer | None, tuple[int, GoalQuery]]) -> None:
+        index, query = await link.receive()
+        answers = []
+        with suppress(CallFailed):
+            answers = await self.ask(Query("call", goals.METHOD, index, index + 1, [query], {}))
+        is_sound = answers and isinstance(answers[0], GoalAnswer) and answers[0].fits(query)
+        await link.send(answers[0] if is_sound else None)
 
     async def _serve_worker(self, link: _WorkerLink) -> None:
         """Send one incarnation of a worker its envs' values, and then its requests."""
@@ -193,6 +205,14 @@ async def ask_envs(board: Switchboard, query: Query) -> list[Any]:
         await link.send(query)
         answer = await link.receive()
         return list(answer.unwrap())
+
+
+async def ask_about_goals(board: Switchboard, index: int, query: GoalQuery) -> GoalAnswer | None:
+    """Return the answer of the env at `index`, or None if it can't be had."""
+    with suppress(LinkBroken), await board.connect(GOALS) as link:
+        await link.send((index, query))
+        return await link.receive()
+    return None
 
 
 async def answer_queries(

@@ -8,6 +8,7 @@ from dataclasses import field
 from typing import Any, TypeAlias
 
 from asyncrl.data.digests import Digest
+from asyncrl.data.goals import GoalAnswer, GoalQuery
 from asyncrl.data.protocols import Decision
 from asyncrl.data.rows import Rows, Unrolls
 from asyncrl.data.trees import Array, Tree
@@ -288,6 +289,9 @@ ENVS: Service[RegisterEnvs | Answer, Assigned | Query] = Service("envs")
 
 QUERIES: Service[Query, Answer] = Service("queries")
 """Served by the env RPC. Anyone sends one `Query`, and gets its `Answer`."""
+
+GOALS: Service[tuple[int, GoalQuery], GoalAnswer | None] = Service("goals")
+"""Served by the env RPC. Replay sends an env's index and a query, and gets that env's answer."""
 
 CHUNKS: Service[bytes | int, Answer] = Service("chunks")
 """Served by the head. Replay on a guest sends a file's bytes to store, or its number to fetch."""

@@ -7,6 +7,7 @@ its messages. See `replay/source.py`.
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import anyio
@@ -17,7 +18,8 @@ from asyncrl.data.digests import Digest
 from asyncrl.data.rows import Unrolls
 from asyncrl.data.spaces import Spaces
 from asyncrl.replay.archive import ChunkStore
-from asyncrl.replay.source import ExperienceSource, Feedback, WaitingStreams
+from asyncrl.replay.source import ExperienceSource, Feedback, SourceContext, WaitingStreams
+from asyncrl.roles.env_rpc import ask_about_goals
 from asyncrl.roles.messages import (
     ARCHIVE,
     BATCHES,
@@ -65,6 +67,8 @@ async def run_replay(spec: ReplayRoleSpec, board: Switchboard, actor: Actor) -> 
         tasks.start_soon(board.serve, EVAL_UNROLLS, server.evaluation.serve)
         tasks.start_soon(board.serve, BATCHES, server.serve_learner)
         tasks.start_soon(report_utilisation, source.utilisation, board)
+        judge_goals = partial(ask_about_goals, board)
+        await source.run(SourceContext(judge_goals=judge_goals, notify=server.send_what_is_due))
 
 
 class _ReplayServer:
@@ -77,8 +81,8 @@ class _ReplayServer:
         pacer: "_EvaluationPacer",
         actor: Actor,
     ) -> None:
-        self.training = _GrantServer(source, self._add_training, self._send_what_is_due)
-        self.evaluation = _GrantServer(pacer, self._add_evaluation, self._send_what_is_due)
+        self.training = _GrantServer(source, self._add_training, self.send_what_is_due)
+        self.evaluation = _GrantServer(pacer, self._add_evaluation, self.send_what_is_due)
         self.opened = anyio.Event()
         self._source = source
         self._store = store
@@ -109,7 +113,7 @@ class _ReplayServer:
         async with open_tasks() as tasks:
             tasks.start_soon(outbox.deliver, link)
             while self._learner is outbox:
-                self._send_what_is_due()
+                self.send_what_is_due()
                 match await link.receive():
                     case Feedback() as feedback if self._learner is outbox:
                         self._source.feedback(feedback)
@@ -134,7 +138,8 @@ class _ReplayServer:
             self._source.add_evaluation(experience, sender)
         self._pacer.count_evaluation(len(experience.streams))
 
-    def _send_what_is_due(self) -> None:
+    def send_what_is_due(self) -> None:
+        """Send the grants and the batches that the source now has."""
         self.training.send_grants()
         self.evaluation.send_grants()
         if self._learner is None:

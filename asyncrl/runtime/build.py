@@ -37,6 +37,7 @@ def build_acting(
     template = worker_template(
         spec,
         seed=seed,
+        infos=spec.traits.keeps_infos,
         keeps_pace=spec.traits.keeps_pace,
         outlasts_outages=True,
         has_worked=has_worked,

@@ -95,6 +95,7 @@ def place_eval_workers(spec: TrainingSpec, template: WorkerSpec) -> list[WorkerS
         recipe=spec.eval_recipe,
         watch=replace(spec.watch, record=None),
         evaluation=True,
+        infos=False,
         keeps_pace=False,
     )
     template = replace(template, group=group, actions=EVAL_ACTIONS)

@@ -33,7 +33,7 @@ from asyncrl.config.schema import FaultSettings
 from asyncrl.errors import RunFailed, UsageError
 from asyncrl.roles import RoleFunction
 from asyncrl.roles.env_rpc import Assignments, EnvRpc
-from asyncrl.roles.messages import ENVS, EVAL_ACTIONS, QUERIES, WorkerStats
+from asyncrl.roles.messages import ENVS, EVAL_ACTIONS, GOALS, QUERIES, WorkerStats
 from asyncrl.roles.worker import WorkerSpec
 from asyncrl.runtime.child_process import host_role
 from asyncrl.runtime.watchdog import Watchdog
@@ -132,7 +132,7 @@ class ActorSystem:
 
     async def run(self, roles: Sequence[Role], placement: RolePlacement | None = None) -> NoReturn:
         """Run `roles` and the workers until cancelled, or until a fault is beyond cure."""
-        roles = [Role("attributes", self.env_rpc.serve, (ENVS, QUERIES)), *roles]
+        roles = [Role("attributes", self.env_rpc.serve, (ENVS, QUERIES, GOALS)), *roles]
         has_processes = any(role.has_process for role in roles) or any(
             worker.group.worker for worker in self._workers
         )

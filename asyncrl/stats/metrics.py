@@ -26,6 +26,8 @@ COUNTERS = (
     "role_restarts",
 )
 AVERAGES = ("episode_return", "episode_length")
+SUCCESS_RATE = "success_rate"
+"""The mean of `info["is_success"]` at the ends of episodes, for an env that gives that."""
 EVAL = "eval/"
 """Begins the names of what evaluation envs do."""
 POLICY = "policy/"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from asyncrl.errors import UsageError, suggest
-from asyncrl.stats.metrics import EVAL, POLICY, Metrics, Row
+from asyncrl.stats.metrics import EVAL, POLICY, SUCCESS_RATE, Metrics, Row
 from asyncrl.stats.rollup import STATS, TOTALS
 
 _ALIASES = {"steps": "env_steps", "return": "episode_return"}
@@ -103,5 +103,6 @@ def check_metric(name: str, known: list[str], setting: str) -> None:
         known = [policy[0] + _OF_A_POLICY.sub("", metric) for metric in known]
     kind = name.removeprefix(EVAL)
     is_group = kind.startswith((STATS, TOTALS)) and any(name.startswith(f"{k}/") for k in known)
-    if not (name in known or is_group or kind.startswith(("log/", "report/"))):
+    may_come = kind == SUCCESS_RATE or kind.startswith(("log/", "report/"))
+    if not (name in known or is_group or may_come):
         raise UsageError(f"unknown metric '{name}' in {setting}. {suggest(name, known)}")

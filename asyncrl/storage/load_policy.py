@@ -62,7 +62,7 @@ class TrainedPolicy:
         self.settings = settings
         self.wrapper_statistics = wrapper_statistics
         self.inner = build_policy(kind, agent, spaces)
-        self._predictors = _make_predictors(self.inner, spaces)
+        self._predictors = _make_predictors(self.inner, spaces, self.optional_entries)
 
     def predict(
         self,
@@ -85,6 +85,11 @@ class TrainedPolicy:
     def explores(self) -> bool:
         """Whether the run stored that its policy is to sample its actions."""
         return bool(self.settings["eval"].get("explore_deployed"))
+
+    @property
+    def optional_entries(self) -> list[str]:
+        """The entries of an observation that only a critic read, which may be left out."""
+        return [name for name in self.agent.model["critic_only"] if name.split("/")[0] != MASK]
 
     def restore_wrappers(self, env: Any) -> None:
         """Load training's statistics, frozen, into `env`'s wrappers, such as
@@ -179,9 +184,9 @@ def _build_named(kind: Callable[[AgentSpec], Policy], name: str, spec: AgentSpec
 class _Predictor:
     """Has one policy act on a single observation, by making a batch of one row of it."""
 
-    def __init__(self, policy: Policy, spaces: Spaces) -> None:
+    def __init__(self, policy: Policy, spaces: Spaces, optional: Collection[str]) -> None:
         self._policy = policy
-        self._copy = Copier(spaces.observation)
+        self._copy = Copier(spaces.observation, optional)
         self._actions = Actions(spaces.action)
         self._spaces = spaces
 
@@ -226,12 +231,14 @@ class _Predictor:
         return with_mask(observation, flatten_mask(mask, self._spaces.action))
 
 
-def _make_predictors(policy: Policy, spaces: Spaces) -> dict[str, _Predictor]:
+def _make_predictors(
+    policy: Policy, spaces: Spaces, optional: Collection[str]
+) -> dict[str, _Predictor]:
     """Return a predictor for each policy, by its name. A single agent's has the name ""."""
     if not isinstance(policy, JointPolicy):
-        return {"": _Predictor(policy, spaces)}
+        return {"": _Predictor(policy, spaces, optional)}
     return {
-        name: _Predictor(policy.members[name], group.spaces)
+        name: _Predictor(policy.members[name], group.spaces, optional)
         for name, group in policy.agent_groups.items()
     }
 

@@ -34,7 +34,14 @@ TO_ACT = (POLICY, "model.encoder", "learn")
 TO_PLAY = (*TO_ACT, "env", "wrappers")
 TO_TRAIN = (
     *("env", "wrappers", "algo", "model.encoder", "learn", "eval.env", "sinks"),
-    *("replay.factory", "record.writer", "record.dir", "listen", "launcher"),
+    *(
+        "replay.factory",
+        "replay.demonstrations",
+        "record.writer",
+        "record.dir",
+        "listen",
+        "launcher",
+    ),
 )
 
 # For a setting that names code, the setting that holds its arguments.
@@ -115,7 +122,7 @@ def _list_uses(stored: Mapping[str, Any], needed: Collection[str]) -> Iterator[_
             continue
         arguments_key = _ARGUMENTS.get(key, key)
         arguments = _look_up(stored, arguments_key)
-        if key != "learn":
+        if key not in ("learn", "replay.demonstrations"):
             for name, inline in _list_names(value):
                 if _imports(key, name):
                     yield _import_use(key, name, arguments if key in _ARGUMENTS else inline)

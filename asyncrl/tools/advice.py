@@ -21,6 +21,9 @@ _LEARNING_PER_STEP = 50e-6
 _MOSTLY_WAITING = 0.5  # An env that computes for less than this fraction of a step mostly waits.
 _WAITING_ENVS = 32  # How many copies to suggest of such an env.
 _SLOW_START = 2.0  # Seconds.
+# XQC computes for several milliseconds a step, and PPO needs some twenty times as many steps.
+_COSTLY_STEP = 1e-3
+_PPO_SECOND = {"ppo": "needs more steps, but less computing for each"}
 _OFF_POLICY_REASON = "needs fewer steps, but more computing for each"
 
 
@@ -39,17 +42,29 @@ def suggest_algorithms(result: CheckResult, spaces: Spaces) -> dict[str, str]:
     model = result.settings.model.model_dump()
     if is_joint(spaces.observation):
         for agent_spaces in split_spaces(spaces).values():
-            _require_network(agent_spaces, model | {"ignore": []})
+            _require_network(agent_spaces, model | {"ignore": [], "critic_only": []})
         return {"ppo": "the first to try", "appo": "for many hosts"}
     _require_network(spaces, model)
-    suited = {"ppo": "the first to try"}
+    off_policy = {}
     with suppress(UsageError):
         DiscreteHead(AgentSpec(spaces.observation, spaces.action, model, {}, 0))
-        suited["dqn"] = _OFF_POLICY_REASON
+        off_policy["dqn"] = _OFF_POLICY_REASON
     with suppress(UsageError):
         ContinuousHead(spaces.action)
-        suited["sac"] = _OFF_POLICY_REASON
-    return suited
+        off_policy["xqc"] = _OFF_POLICY_REASON
+    findings = result.findings
+    if off_policy and findings.has_goals:
+        return dict.fromkeys(off_policy, "with hindsight, since it has goals") | _PPO_SECOND
+    if "xqc" in off_policy and findings.seconds.get("step", 0) >= _COSTLY_STEP:
+        return {"xqc": "its steps are costly, and this needs the fewest"} | _PPO_SECOND
+    return {"ppo": "the first to try"} | off_policy
+
+
+def algorithm_settings(result: CheckResult, algorithm: str) -> dict[str, Any]:
+    """Return the settings that choose one of the algorithms that were suggested."""
+    if algorithm == "ppo":
+        return {}
+    return {"algo": algorithm} | ({"replay.hindsight": "true"} if result.findings.has_goals else {})
 
 
 def _require_network(spaces: Spaces, model: dict[str, Any]) -> None:

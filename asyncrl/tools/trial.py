@@ -14,6 +14,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from asyncrl.algorithms.joint_policy import build_policy
 from asyncrl.algorithms.settings import ModelSettings
 from asyncrl.data import Rows
+from asyncrl.data.goals import has_goals
 from asyncrl.data.joint import is_joint, split_spaces
 from asyncrl.data.policy_map import PolicyMap, agent_name
 from asyncrl.data.protocols import AgentTemplate
@@ -22,6 +23,7 @@ from asyncrl.data.trees import Tree
 from asyncrl.envs import validation, watch
 from asyncrl.envs.context import EnvContext
 from asyncrl.envs.copies import interferes
+from asyncrl.envs.goals import REWARD, find_goal_function
 from asyncrl.envs.heartbeat import CALL, CALLS, RESET, STEP, Heartbeat
 from asyncrl.envs.instance import EnvInstance
 from asyncrl.envs.joint import JointEnv
@@ -45,6 +47,10 @@ _IF_COPIES_COLLIDE = (
 )
 _IF_STATE_IS_SHARED = "Stepping one changes the other, so each needs a process: vectorize=async."
 _IF_ENDLESS = "If none can end, add --set 'wrappers=[{TimeLimit: {max_episode_steps: N}}]'."
+_IF_NO_GOAL_REWARD = (
+    f"Add {REWARD}(achieved_goal, desired_goal, info), so that replay.hindsight=true can learn "
+    "from episodes that miss their goal."
+)
 _IF_UNSEEDED = (
     "Call super().reset(seed=seed) first in reset, and draw only from self.np_random. "
     "Until then, training works but can't be repeated."
@@ -67,6 +73,8 @@ class Findings:
     episodes: int = 0
     needs_processes: bool = False
     """Whether copies in one process affect each other."""
+    has_goals: bool = False
+    """Whether it has all that hindsight replay needs."""
 
 
 class _Outcome(NamedTuple):
@@ -97,6 +105,7 @@ class Trial:
         self._episodes = 0
         self._is_coroutine = False
         self._needs_processes = False
+        self._has_goals = False
 
     async def run(self) -> Findings:
         """Try the env. If it fails after many good steps it is rebuilt, as in training."""
@@ -147,6 +156,7 @@ class Trial:
             steps=self._steps,
             episodes=self._episodes,
             needs_processes=self._needs_processes,
+            has_goals=self._has_goals,
         )
 
     def _new_instance(self, *, index: int, restarts: int) -> EnvInstance:
@@ -169,6 +179,10 @@ class Trial:
         spaces = env.spaces.finalize()
         if not (is_joint(spaces.observation) or self._spec.recipe.mask is False):
             self._note(problems.find_unused_masks(env.base, spaces, info))
+        if has_goals(spaces.observation):
+            self._has_goals = find_goal_function(env.env, REWARD) is not None
+            if not self._has_goals:
+                self._note([Problem(f"observes goals, but has no {REWARD}", _IF_NO_GOAL_REWARD)])
         return spaces
 
     async def _close(self, env: EnvInstance) -> None:

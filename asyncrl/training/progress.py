@@ -22,6 +22,8 @@ def describe_row(row: Mapping[str, Any], seconds_left: float | None = None) -> s
         f"{row['steps_per_second']:,.0f} steps/s",
         f"return {_format_return(row['episode_return'])}",
     ]
+    if row.get("success_rate") is not None:
+        fields.append(f"success {row['success_rate']:.0%}")
     if row.get("eval/episode_return") is not None:
         fields.append(f"evaluated {_format_return(row['eval/episode_return'])}")
     restarts = row["env_restarts"] + row["worker_restarts"] + row["role_restarts"]

@@ -80,12 +80,14 @@ class StartingPoint:
         run = checkpoints.run_of(self.path) if self.path else self._folder.path
         check_trust(run, self._stored.nested(), TO_TRAIN, overriding(self._given), trust=trust)
 
-    def upgrade(self, env: Component, algorithm: Component) -> None:
+    def upgrade(self, env: Component | None, algorithm: Component) -> None:
         """Give a run of an earlier release the settings that its algorithm has gained since."""
         if self.checkpoint is None:
             return
         old = self.checkpoint.settings
-        refuse_another_run(self._folder.path, old, {"env": env.name, "algo": algorithm.name})
+        refuse_another_run(
+            self._folder.path, old, {"env": env and env.name, "algo": algorithm.name}
+        )
         learn = learn_schema(algorithm, old["learn"])
         if old["version"] == 1:
             values = upgrade_settings(self._stored.nested(), learn)

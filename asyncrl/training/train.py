@@ -13,19 +13,21 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import anyio
+from anyio.to_thread import run_sync
 
 from asyncrl.actors import ForkServer, Node, open_fork_server
 from asyncrl.cluster.endpoint import Endpoint, open_endpoint
 from asyncrl.cluster.ray import connect_to_ray
 from asyncrl.concurrency import open_tasks
 from asyncrl.config import registry
-from asyncrl.config.layers import Layer, check, differences, merge
+from asyncrl.config.layers import Layer, SettingLayers, check, differences, merge
 from asyncrl.config.names import has_unnamed
 from asyncrl.config.resolve import find_env
 from asyncrl.config.schema import Settings
 from asyncrl.config.sources import read_config
 from asyncrl.config.specs import TrainingSpec
 from asyncrl.config.training import resolve_training
+from asyncrl.data.logged import logged_spaces
 from asyncrl.errors import SharedCopies, UsageError
 from asyncrl.roles.env_rpc import EnvAccess
 from asyncrl.runtime.placement import modules_to_preload
@@ -132,7 +134,8 @@ async def start_run(given: Sequence[Layer]) -> AsyncIterator[Run]:
     """Open a run from layers of settings, as `open_run` and the command do."""
     began = anyio.current_time()
     values = merge(given)
-    if all(values.get(key) is None for key in ("env", "dir", "restore")):
+    has_demonstrations = SettingLayers(given=given).value("replay.demonstrations")
+    if not has_demonstrations and all(values.get(key) is None for key in ("env", "dir", "restore")):
         raise UsageError(registry.NO_ENV)
     # These three say where the stored settings are, and so are checked ahead of the rest.
     of_folder = {key: values[key] for key in ("dir", "restore", "trust") if key in values}
@@ -158,6 +161,9 @@ async def start_run(given: Sequence[Layer]) -> AsyncIterator[Run]:
         deadline = began + (spec.settings.time_limit or math.inf)
         driver = Driver(spec, folder, start, forks=forks, deadline=deadline, endpoint=endpoint)
         stack.callback(driver.system.close)
+        if spec.settings.env is None:
+            demonstrations = spec.settings.replay.demonstrations
+            driver.coordinator.add_spaces(await run_sync(logged_spaces, demonstrations))
         learners_metrics = _declared_metrics(spec.algorithm.value)
         if learners_metrics is not None:
             driver.coordinator.check_names(learners_metrics)
@@ -212,7 +218,7 @@ def _as_layers(config: str | Path | None, settings: dict[str, Any]) -> list[Laye
 
 def _folder_label(values: dict[str, Any]) -> str:
     """Return the word that a new folder under `runs/` is named for."""
-    env = values.get("env", "restored")
+    env = values.get("env") or ("restored" if values.get("restore") else "offline")
     return str(getattr(env, "__name__", env)).rpartition(":")[2]
 
 
@@ -221,11 +227,12 @@ async def _resolve_while_warming_up(
 ) -> tuple[TrainingSpec, ForkServer]:
     """Resolve the spec. The fork server starts first, to do its imports while torch is imported."""
     layers = start.layers()
-    env = find_env(layers)
+    is_offline = layers.value("env") is None and layers.value("replay.demonstrations")
+    env = None if is_offline else find_env(layers)
     workers_lock = await folder.outlast_old_workers()
-    opening = open_fork_server(modules_to_preload(env.value), [workers_lock])
+    opening = open_fork_server(modules_to_preload(env and env.value), [workers_lock])
     forks = await stack.enter_async_context(opening)
-    if layers.value("workers") != 0:
+    if env and layers.value("workers") != 0:
         forks.warm_up()
     algorithm = await registry.load_algorithm(layers.value("algo"), layers.is_stored("algo"))
     start.upgrade(env, algorithm)
@@ -269,10 +276,15 @@ def _announce(
     spec: TrainingSpec, driver: Driver, start: StartingPoint, endpoint: Endpoint | None
 ) -> None:
     """Log what is about to run, what has changed since its checkpoint, and how to join it."""
-    log.info("%s on %s %s", spec.algorithm.name, spec.recipe.name, driver.coordinator.rule)
+    log.info(
+        "%s on %s %s",
+        spec.algorithm.name,
+        spec.recipe.name or "logged episodes",
+        driver.coordinator.rule,
+    )
     log.info(
         "envs %d, workers %d, seed %d, folder %s",
-        spec.stored["envs"],
+        spec.settings.envs or spec.launched_envs,
         spec.workers or spec.launched_workers,
         spec.seed,
         driver.folder.path,

@@ -19,12 +19,16 @@ FEATURES = {
     "masks": ({"env": tasks.Nested, "env_config": {"masked": True}}, "can't act in"),
     "pixels": ({"env": tasks.Spot}, "takes no images"),
     "own encoder": ({"env": tasks.Recall, "model.encoder": Projection}, "no model.encoder"),
-    "memory": ({"env": tasks.Recall, "model.memory": "lstm"}, "can't have model.memory"),
+    "memory": ({"env": tasks.Recall, "model.memory": "lstm"}, None),
+    "critic only": ({"env": tasks.Nested, "model.critic_only": ["body/1"]}, None),
+    "hindsight": ({"env": tasks.Reach, "replay.hindsight": True}, "no replay buffer|only with"),
+    "demonstrations": ({"env": tasks.Recall}, "no replay buffer"),
     "many agents": ({"env": games.Bidding}, "has many agents"),
     "coroutine envs": ({"env": tasks.AwaitedRecall}, None),
     "resume": ({"env": tasks.Recall}, None),
 }
-CONTINUOUS = "ddpg", "td3", "sac"
+CONTINUOUS = "ddpg", "td3", "sac", "xqc"
+OF_REPLAY = "hindsight", "demonstrations"
 
 
 def read_table():
@@ -51,7 +55,8 @@ async def record_random_play(settings, folder):
 
 def test_the_table_is_whole_and_has_three_full_rows():
     assert set(table := read_table()) == set(CELLS)
-    assert all(table[algo, feature] for algo in ("ppo", "impala", "appo") for feature in FEATURES)
+    general = FEATURES.keys() - OF_REPLAY
+    assert all(table[algo, feature] for algo in ("ppo", "impala", "appo") for feature in general)
 
 
 @pytest.mark.parametrize(
@@ -62,8 +67,8 @@ def test_the_table_is_whole_and_has_three_full_rows():
 async def test_a_cell_works_or_is_refused_at_the_start(tmp_path, algo, feature, device):
     (own, reason), folder = FEATURES[feature], tmp_path / "run"
     learn = {"unroll": 8}
-    if algo in ("dqn", *CONTINUOUS):
-        learn |= {"warmup": 16, "batch": 8, "train_ratio": 4}
+    if algo in ("dqn", "iql", *CONTINUOUS):
+        learn |= {"warmup": 16, "batch": 8, "train_ratio": 4, "length": 4, "context": 2}
     elif algo in ("es", "ars"):
         learn |= {"batch": 2}
     settings = {"algo": algo, "envs": 2, "workers": 0, "model.hidden": [8], "learn": learn, **own}
@@ -73,6 +78,11 @@ async def test_a_cell_works_or_is_refused_at_the_start(tmp_path, algo, feature, 
     if algo == "bc" and feature != "many agents":
         learn |= {"dataset": tmp_path / "episodes", "steps": 2, "minibatch": 8}
         await record_random_play(own, learn["dataset"])
+    if (algo == "iql" or feature == "demonstrations") and feature != "many agents":
+        settings["replay.demonstrations"] = tmp_path / "demonstrations"
+        await record_random_play(settings, settings["replay.demonstrations"])
+    elif algo == "iql":
+        learn["online"] = True
     if not read_table()[algo, feature]:
         with pytest.raises(asyncrl.UsageError, match=reason):
             await asyncrl.train(**settings, stop={"updates": 1})
@@ -94,6 +104,13 @@ def assert_it_was_used(feature, policy, scores):
     match feature:
         case "nested spaces":  # Four numbers, and a choice of four.
             assert policy.inner.features.size == 8 and scores.lengths == [4, 4]
+        case "critic only":
+            seen = np.zeros((2, 2))
+            given = [{"body": (seen,)}, *({"body": (seen, hidden)} for hidden in range(4))]
+            assert len({str(policy.predict(x)[0]) for x in given}) == 1
+            assert policy.inner.features.size == 4
+        case "hindsight":
+            assert 0 <= scores.statistics["success_rate"] <= 1
         case "masks":
             for allowed in range(3):
                 observation = policy.observation_space.sample() | {

@@ -62,7 +62,7 @@ class Delayed(gymnasium.Env):
 
 @pytest.mark.slow
 @pytest.mark.anyio
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", [*ALGORITHMS, "xqc"])
 async def test_it_learns(tmp_path, algo):
     learn = {"batch": 64, "train_ratio": 32, "lr": 5e-3, "warmup": 400, "n_step": 1}
     learn |= {"epsilon": 0.05, "target_every": 20} if algo == "dqn" else {"tau": 0.1}

@@ -312,7 +312,7 @@ def test_candidates_are_the_best_of_all_allowed_actions_in_order(tmp_path):
     columns = tree_map(lambda x: np.array([x] * len(samples)), observation)
     rows = Rows(np.arange(len(samples)), columns, *np.zeros((4, len(samples))))
     chances = np.exp(
-        heads.log_prob(policy.inner.parameters(rows, policy.inner.outputs(rows)), samples)
+        heads.log_prob(policy.inner.parameters(rows, policy.inner.run_network(rows)[0]), samples)
     )
     assert len({candidate.action for candidate in every}) == len(every) < len(samples)
     assert [c.probability for c in every] == pytest.approx(

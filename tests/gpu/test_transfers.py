@@ -35,6 +35,9 @@ CASES = {
     "ddpg": ("ddpg", make_spec(BOX)),
     "td3": ("td3", make_spec(BOX)),
     "sac": ("sac", make_spec(BOX)),
+    "xqc": ("xqc", make_spec(BOX)),
+    "iql": ("iql", make_spec(BOX)),
+    "iql masked": ("iql", make_spec(DISCRETE)),
     "sac picture": ("sac", make_spec(BOX, has_picture=True)),
 }
 REAL = [pytest.param(kind, marks=pytest.mark.gpu) for kind in ("real", "traced")]

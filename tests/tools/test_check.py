@@ -156,7 +156,7 @@ async def test_each_fault_is_found_once(try_env, env, config, is_error, what, re
     ("env", "config", "algorithms", "settings"),
     [
         (Sound, {"fault": "waits"}, ["ppo", "dqn"], {"vectorize": "threads"}),
-        (Awaited, {}, ["ppo", "sac"], {"envs": 32}),
+        (Awaited, {}, ["ppo", "xqc"], {"envs": 32}),
         (CartPoles, {}, ["ppo", "appo"], {}),
     ],
 )

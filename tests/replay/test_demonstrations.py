@@ -1,0 +1,186 @@
+"""Logged episodes in batches, and IQL, which learns from nothing else."""
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import asyncrl
+from asyncrl.algorithms.dqn import DQN
+from asyncrl.data.episode_files import EpisodeFolder
+from asyncrl.data.episodes import Recording
+from asyncrl.data.minari_datasets import to_minari
+from asyncrl.data.samples import DEMONSTRATION
+from asyncrl.data.spaces import Spaces
+from tests.runs import read_lines
+
+pytestmark = pytest.mark.anyio
+
+
+class Doors(gymnasium.Env):
+    """Two steps. It pays 1 at the end if both actions copied their signs."""
+
+    observation_space = spaces.Box(-1000, 1000, (2,))
+
+    def __init__(self, continuous=False):
+        self.action_space = spaces.Box(0, 1, (1,)) if continuous else spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.sign, self.score, self.time = self.np_random.integers(2), 0, 0
+        return np.float32([self.sign, self.score]), {}
+
+    def step(self, action):
+        self.score += 1 if round(float(np.squeeze(action))) == self.sign else -1
+        self.sign = self.np_random.integers(2)
+        self.time += 1
+        observation = np.float32([self.sign, self.score])
+        return observation, float(self.score == 2), self.time == 2, False, {}
+
+
+def write(folder, number, env, observations, actions, rewards, terminated=True):
+    episode = Recording(
+        id=number,
+        env=0,
+        start=0,
+        observations=np.float32(observations),
+        infos=[{}] * len(observations),
+        actions=np.array(actions, env.action_space.dtype),
+        rewards=np.array(rewards, float),
+        extras={},
+        versions=np.zeros(len(actions), int),
+        state=(),
+        terminated=terminated,
+        truncated=not terminated,
+        spaces=Spaces(env.observation_space, env.action_space),
+    )
+    EpisodeFolder(folder, fresh=False).write(episode)
+
+
+def write_numbered(folder, count):
+    """Episode n has 1 + n % 4 steps, observes [100 + n, time], and terminates if n is even."""
+    for n in range(count):
+        steps = 1 + n % 4
+        observations = [[100 + n, time] for time in range(steps + 1)]
+        write(folder, n, Doors(), observations, [n % 2] * steps, [1] * steps, n % 2 == 0)
+    return {(n, time) for n in range(count) for time in range(1 + n % 4)}
+
+
+def write_poor_play(folder, continuous):
+    """A player who copies the sign only a third of the time."""
+    env, rng = Doors(continuous), np.random.default_rng(0)
+    for number in range(150):
+        observations, actions, rewards = [env.reset(seed=number)[0]], [], []
+        for _ in range(2):
+            choice = env.sign if rng.random() < 1 / 3 else 1 - env.sign
+            actions.append([0.1 + 0.8 * choice] if continuous else choice)
+            observation, reward, *_ = env.step(actions[-1])
+            observations.append(observation)
+            rewards.append(reward)
+        write(folder, number, env, observations, actions, rewards)
+
+
+class Witness(DQN):
+    seen = set()  # noqa: RUF012
+
+    def learn(self, batch):
+        is_logged = batch.extras[DEMONSTRATION]
+        assert is_logged.sum() == 4 and (is_logged == (batch.observation[:, 0] >= 100)).all()
+        for row in np.flatnonzero(is_logged):
+            n, time = (batch.observation[row] - [100, 0]).astype(int)
+            left = 1 + n % 4 - time
+            steps = min(left, 2)
+            assert batch.next_observation[row].tolist() == [100 + n, time + steps]
+            assert (batch.action[row], batch.reward[row]) == (n % 2, [1, 1.5][steps - 1])
+            assert batch.discount[row] == 0.5**steps * (n % 2 or left > 2)
+            self.seen.add((n, time))
+        yield from super().learn(batch)
+
+
+@pytest.mark.parametrize("case", ["all held", "passing through", "minari"])
+async def test_a_share_of_each_batch_is_logged_steps_and_all_of_them_come(
+    tmp_path, monkeypatch, case
+):
+    source = tmp_path / "episodes"
+    steps = write_numbered(source, 30)
+    if case == "passing through":
+        monkeypatch.setattr("asyncrl.replay.demonstrations.MOST_BYTES", 12 * 8)
+    if case == "minari":
+        monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+        to_minari(source, source := "tests/numbered-v0")
+    monkeypatch.setattr(Witness, "seen", set())
+    async with asyncrl.open_run(
+        env=Doors,
+        algo=Witness,
+        workers=0,
+        replay={"demonstrations": source, "demonstration_share": 0.25, "selector": "prioritized"},
+        learn={"batch": 16, "n_step": 2, "gamma": 0.5, "warmup": 10, "ahead": 2, "unroll": 2},
+        model={"hidden": [4]},
+        faults={"restart": False},
+        every={"log": 0.02},
+        stop={"updates": 5000},
+        dir=tmp_path / "run",
+    ) as run:
+        async for _ in run:
+            if Witness.seen == steps:
+                break
+    assert Witness.seen == steps
+
+
+IQL = {
+    "algo": "iql",
+    "model.hidden": [32],
+    "learn": {"batch": 64, "lr": 3e-3, "tau": 0.05},
+    "seed": 0,
+    "workers": 0,
+    "stop": {"updates": 1000},
+}
+
+
+@pytest.mark.parametrize(("anyio_backend", "continuous"), [("asyncio", False), ("trio", True)])
+async def test_iql_does_better_than_its_data_with_no_env(tmp_path, continuous):
+    write_poor_play(data := tmp_path / "episodes", continuous)
+    settings = IQL | {"replay.demonstrations": data}
+    play = {"env": Doors, "env_config": {"continuous": continuous}, "episodes": 20, "workers": 0}
+    result = await asyncrl.train(**settings, dir=tmp_path / "iql")
+    assert result.metrics["env_steps"] == 0
+    assert (await asyncrl.evaluate(result.dir, **play)).mean_return == 1
+    cloned = await asyncrl.train(**settings, **{"learn.beta": 0}, dir=tmp_path / "cloned")
+    assert (await asyncrl.evaluate(cloned.dir, **play)).mean_return == 0
+    more = await asyncrl.train(dir=result.dir, stop={"updates": result.metrics["updates"] + 1})
+    assert more.metrics["updates"] > result.metrics["updates"]
+
+
+@pytest.mark.slow
+async def test_iql_is_scored_by_its_env_and_then_learns_from_it(tmp_path):
+    write_poor_play(data := tmp_path / "episodes", continuous=False)
+    folder = tmp_path / "run"
+    settings = IQL | {"env": Doors, "replay.demonstrations": data, "dir": folder, "window": 100}
+    offline = (await asyncrl.train(**settings)).metrics
+    assert offline["episode_return"] > 0.6 and offline["env_steps"] <= offline["updates"] + 100
+    rows = len(read_lines(folder / "metrics.jsonl"))
+    online = {"learn.online": True, "learn.train_ratio": 32, "every.log": 0.05}
+    await asyncrl.train(dir=folder, **online, stop={"updates": offline["updates"] + 1000})
+    returns = [row["episode_return"] for row in read_lines(folder / "metrics.jsonl")[rows:]]
+    assert min(returns) > offline["episode_return"] - 0.2
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"env": "CartPole-v1"}, "but the env has"),
+        ({"replay.demonstrations": "nowhere"}, "holds no episodes"),
+        ({"replay.demonstrations": "tests/missing-v0"}, "Minari can't load"),
+        ({"replay.demonstrations": [], "env": Doors}, "iql needs episodes"),
+        ({"algo": "dqn", "learn": {}}, "no env was given"),
+        ({"stop": {"return": 1}}, "stop.return needs an env"),
+    ],
+)
+async def test_what_cannot_be_learned_from_is_refused(tmp_path, monkeypatch, settings, complaint):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+    write_numbered(data := tmp_path / "episodes", 2)
+    with pytest.raises(asyncrl.UsageError, match=complaint):
+        await asyncrl.train(
+            **IQL | {"replay.demonstrations": data} | settings, dir=tmp_path / "run"
+        )
+    assert not (tmp_path / "run").exists()

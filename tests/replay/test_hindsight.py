@@ -1,0 +1,233 @@
+"""Hindsight replay, against what the env itself would have done with each new goal."""
+
+import os
+import signal
+
+import gymnasium
+import numpy as np
+import pytest
+
+import asyncrl
+from asyncrl.algorithms.dqn import DQN
+from asyncrl.data.goals import GoalQuery, encode_infos
+from asyncrl.envs.goals import judge_goals
+from asyncrl.replay.futures import Futures
+from asyncrl.storage import checkpoints
+from asyncrl.wire import decode
+from tests.replay.histories import Histories
+from tests.runs import ROOT, call, read_lines
+from tests.tasks import Reach
+
+GAMMA = 0.9
+
+
+@pytest.mark.parametrize("capacity", [23, 1000])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_future_is_any_later_row_of_the_same_finished_episode(seed, capacity):
+    histories = Histories(seed)
+    buffer = histories.buffer(capacity)
+    storage, rng = buffer.storage, np.random.default_rng(seed)
+    running = Futures(storage)
+    for _ in range(40):
+        buffer.add(histories.unrolls())
+        running.update()
+    rebuilt = Futures(storage)
+    rebuilt.update()
+
+    def later_rows(code):
+        stream, number = divmod(code, 1000)
+        rows = histories.rows[stream][: histories.sent[stream]]
+        for end in range(number, len(rows)):
+            if rows[end]["is_last"] or (end + 1 < len(rows) and rows[end + 1]["is_first"]):
+                return set(range(code + 1, code + 1 + end - number))
+        return set()
+
+    ids = np.array(storage.ids)
+    codes = storage.take(storage.columns["action"], ids).tolist()
+    for futures in (running, rebuilt):
+        drawn = np.array([futures.draw(ids, rng) for _ in range(300)]).T
+        found = [set(storage.take(storage.columns["action"], x[x > 0]).tolist()) for x in drawn]
+        assert found == list(map(later_rows, codes)) and any(found)
+
+
+class Timed(Reach):
+    """Also observes its clock, and the moves that it has made, so that a sample can be replayed."""
+
+    def __init__(self, **keywords):
+        super().__init__(**keywords)
+        self.observation_space["time"] = gymnasium.spaces.Discrete(7)
+        self.observation_space["moves"] = gymnasium.spaces.MultiBinary(6)
+        self.observation_space["real"] = self.observation_space["desired_goal"]
+
+    def reset(self, **keywords):
+        self.moves = np.zeros(6, np.int8)
+        return self.more(*super().reset(**keywords))
+
+    def step(self, action):
+        self.moves[self.time] = action
+        return self.more(*super().step(action))
+
+    def more(self, observation, *rest):
+        return observation | {"time": self.time, "moves": self.moves, "real": self.goal}, *rest
+
+
+class Told(Timed):
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return self.ends_at_goal & (achieved_goal == desired_goal).all(-1)
+
+
+class Judge(DQN):
+    """Plays each sample again in an env with the sample's goal, and counts what differs."""
+
+    def learn(self, batch):
+        env = Timed(ends_at_goal=self.settings.ends_at_goal)
+        wrong, short = [], []
+        for row in range(len(batch.keys)):
+            first, last = (
+                {name: x[row] for name, x in own.items()}
+                for own in (batch.observation, batch.next_observation)
+            )
+            env.reset()
+            env.at, env.goal, env.time = (
+                first["achieved_goal"],
+                first["desired_goal"],
+                first["time"],
+            )
+            reward, discount, terminated = 0, 1, False
+            while env.time < last["time"] and not terminated:
+                observation, own, terminated, _, _ = env.step(last["moves"][env.time])
+                reward += discount * own
+                discount *= GAMMA
+            is_whole = last["time"] - first["time"] == self.settings.n_step or terminated
+            really_ended = env.time == 6 or (env.ends_at_goal and env.at == first["real"])
+            wrong.append(
+                not np.allclose(
+                    [batch.reward[row], batch.discount[row], last["time"], *last["desired_goal"]],
+                    [reward, discount * (not terminated), observation["time"], *env.goal],
+                )
+            )
+            short.append(not (is_whole or really_ended))
+        relabelled = batch.observation["desired_goal"] != batch.observation["real"]
+        yield {
+            "loss": 0.0,
+            "wrong": np.mean(wrong),
+            "short": np.mean(short),
+            "relabelled": relabelled.mean(),
+        }
+
+    class Settings(DQN.Settings):
+        ends_at_goal: bool = True
+
+
+JUDGED = {
+    "algo": Judge,
+    "replay.hindsight": True,
+    "seed": 0,
+    "every.log": 0.02,
+    "model.hidden": [4],
+    "learn": {"gamma": GAMMA, "warmup": 500, "train_ratio": 16, "batch": 64, "epsilon": 1},
+}
+
+
+def assert_all_were_right(rows):
+    rows = [row for row in rows if "wrong" in row]
+    assert rows and {row["wrong"] for row in rows} == {0}
+    assert np.mean([row["short"] for row in rows]) < 0.02  # The resume cuts an episode of each env.
+    assert all(0.4 < row["relabelled"] < 0.9 for row in rows)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("anyio_backend", "env", "ends_at_goal", "settings"),
+    [
+        ("asyncio", Timed, True, {"workers": 0, "learn.n_step": 3}),
+        ("trio", Timed, False, {"workers": 0, "learn.n_step": 2, "replay.capacity": 400}),
+        ("asyncio", Told, True, {"workers": 1, "replay.place": "process", "learn.n_step": 1}),
+    ],
+)
+async def test_each_sample_is_what_the_env_would_have_given_also_after_a_resume(
+    tmp_path, env, ends_at_goal, settings
+):
+    settings = JUDGED | settings | {"env": env, "dir": tmp_path}
+    settings |= {"env_config.ends_at_goal": ends_at_goal, "learn.ends_at_goal": ends_at_goal}
+    first = await asyncrl.train(**settings, stop={"updates": 100})
+    assert 0 < first.metrics["success_rate"] < 1
+    least_at_success, _ = checkpoints.find(tmp_path).replay["hindsight"]
+    assert (least_at_success == 1) == (ends_at_goal and env is Timed)
+    await asyncrl.train(**settings, stop={"updates": first.metrics["updates"] + 50})
+    assert_all_were_right(read_lines(tmp_path / "metrics.jsonl"))
+    assert read_lines(tmp_path / "faults.jsonl") == []
+
+
+class Fragile(Timed):
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        if achieved_goal.ndim > 1 and self.np_random.random() < 0.05:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().compute_reward(achieved_goal, desired_goal, info)
+
+
+@pytest.mark.slow
+@pytest.mark.anyio
+async def test_a_worker_that_dies_while_it_relabels_costs_only_a_restart(tmp_path):
+    stop = {"worker_restarts": 4}
+    result = await asyncrl.train(**JUDGED, env=Fragile, workers=2, dir=tmp_path, stop=stop)
+    assert result.metrics["role_restarts"] == 0 and result.metrics["updates"] > 0
+
+
+class Unpaid(Reach):
+    def step(self, action):
+        observation = {"achieved_goal": self.at, "desired_goal": self.goal}
+        return observation, 0, True, False, {}
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"env": "CartPole-v1"}, "achieved_goal and desired_goal"),
+        ({"env": Unpaid}, "(?s)can't work out rewards.*KeyError: 'prize'"),
+        ({"model.memory": "gru"}, "can't relabel sequences"),
+        ({"wrappers": ["NormalizeReward"]}, "Leave that wrapper out"),
+    ],
+)
+async def test_what_cannot_be_relabelled_is_refused(tmp_path, settings, complaint):
+    usual = {"env": Reach, "algo": "dqn", "workers": 0, "replay.hindsight": True, "dir": tmp_path}
+    with pytest.raises(asyncrl.UsageError, match=complaint):
+        await asyncrl.train(**usual | settings, learn={"warmup": 100}, stop={"updates": 50})
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b, info: -np.abs(a - b).sum(-1),
+        lambda a, b, info: -np.abs(a - b).sum(axis=1),  # Batches alone.
+        lambda a, b, info: -np.abs(a - b).sum(),  # Of a batch, one number.
+        lambda a, b, info: -sum(abs(a[i] - b[i]) for i in range(3)),  # Of a batch, wrong numbers.
+        lambda a, b, info: -np.abs(np.subtract(a, b, out=a)).sum(-1),
+    ],
+)
+def test_compute_reward_may_be_written_for_one_goal_or_for_batches(function):
+    env = gymnasium.Env()
+    env.compute_reward = function
+    achieved, old, new = np.random.default_rng(0).normal(size=(3, 3, 3))
+    query = GoalQuery(achieved, old, new, encode_infos([{}] * 3), np.zeros(3, bool))
+    expected = -np.abs(achieved - [old, new]).sum(-1)
+    answer = judge_goals(env, query)
+    assert answer.fits(query)
+    np.testing.assert_allclose(answer.reward, expected)
+
+
+def test_only_the_large_entries_of_an_info_are_left_out():
+    [data] = encode_infos([{"image": np.zeros(999), "margin": 0.1}])
+    assert decode(data) == {"margin": 0.1}
+
+
+@pytest.mark.slow
+def test_check_suggests_hindsight_and_the_example_learns_by_it(tmp_path):
+    example = ROOT / "examples/goals.py"
+    advice = call("check", f"{example}:BitFlip", "--set", "env_config.bits=10")[0]
+    _, *command = advice.splitlines()[-1].split()
+    assert {"algo=dqn", "replay.hindsight=true"} <= set(command)
+    stop = "--stop", "success_rate=0.9", "--stop", "steps=60000"
+    call(*command, "--dir", tmp_path, *stop, "--set", "model.hidden=[128]", "--set", "window=100")
+    assert read_lines(tmp_path / "metrics.jsonl")[-1]["success_rate"] >= 0.9
