@@ -7,22 +7,23 @@ statistics. With no lag and no normalising, that is the textbook loss.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from asyncrl.algorithms.on_policy import GradientSettings, OnPolicyLearner
 from asyncrl.algorithms.settings import OnPolicySettings, Schedule, load_presets, value_at
-from asyncrl.data import Batch
-from asyncrl.data.trees import Array
+from asyncrl.data import AgentSpec, Batch
+from asyncrl.data.trees import Array, Tree
 from asyncrl.nets.observed import Observed
 from asyncrl.nets.optimizer import Scalar
 from asyncrl.nets.tensors import to_numpy
+from asyncrl.nets.trust_region import StepShare, shortened
 
 _MAX_IMPORTANCE = 2.0  # Where the importance weight for the acting policy is clipped.
 # Rows in one forward pass, without an encoder and with one. The activations of a whole batch can
@@ -37,7 +38,7 @@ class Minibatch:
     """The rows that `PPO.loss` reads, [N, ...]. Indexing it selects rows.
 
     `log_prob` is under the weights that the batch began with, and `target` is the value's. The
-    last two are one number each: the values that those schedules now have.
+    last three are one number each: what two schedules and `learn.max_kl` now come to.
     """
 
     observed: Observed
@@ -47,6 +48,7 @@ class Minibatch:
     target: Tensor
     clip: Tensor
     entropy_weight: Tensor | None  # None for 0.
+    step_share: Tensor | None = None
 
     def __getitem__(self, rows: Array) -> "Minibatch":
         observed, index = self.observed.select(rows)
@@ -58,6 +60,7 @@ class Minibatch:
             target=self.target.index_select(0, index),
             clip=self.clip,
             entropy_weight=self.entropy_weight,
+            step_share=self.step_share,
         )
 
 
@@ -78,12 +81,31 @@ class PPO(OnPolicyLearner):
         """How far from 1 the probability ratio may gain. It may be a schedule."""
         normalize_advantages: bool = True
         """Standardise them over the batch."""
+        max_kl: PositiveFloat | None = None
+        """Shorten the policy's steps, from a thousandth at first, so that a batch moves it about
+        this far. It is 0.002 when `init.run` is a clone."""
+        freeze_statistics: bool = False
+        """Keep the observations' statistics as `init.run` had them, since a change in them moves
+        the policy too. It is true when that run is a clone."""
 
     shares_batches = True
     presets = load_presets("ppo")
     metrics: ClassVar[tuple[str, ...]] = (
         "loss", "policy_loss", "value_loss", "entropy", "kl", "clipped", "grad_norm", "lr",
     )  # fmt: skip
+
+    def __init__(self, spec: AgentSpec) -> None:
+        super().__init__(spec)
+        self._step_share = StepShare(self.settings.max_kl) if self.settings.max_kl else None
+
+    def finish_building(self) -> None:
+        super().finish_building()
+        named = self.network.named_parameters()
+        self._policy_parameters = [x for n, x in named if not n.startswith(("critic.", "value."))]
+
+    def measure(self, observation: Tree, count: int, rows: Array | slice = slice(None)) -> None:
+        if not (self.settings.freeze_statistics and self.inputs.moments.count):
+            super().measure(observation, count, rows)
 
     def learn(self, batch: Batch) -> Iterator[dict[str, Any]]:
         """Estimate advantages once, and then take a gradient step for each minibatch."""
@@ -97,11 +119,14 @@ class PPO(OnPolicyLearner):
             for indices in self.split(batch.valid, settings.minibatch, shuffle=True):
                 minibatch = rows[indices[self.data_parallel.shard(len(indices))]]
                 yield self.run_update(self.update, minibatch, lr=lr)
+        if self._step_share:
+            self._step_share.adapt(self._divergence(rows, batch))
 
     def update(self, rows: Minibatch, lr: Scalar) -> dict[str, Any]:
         """Take a gradient step on a minibatch, and return the metrics."""
         loss, metrics = self.loss(rows)
-        step = self.optimizer.step(loss, lr, self.settings.max_grad_norm)
+        with shortened(self._policy_parameters, rows.step_share):
+            step = self.optimizer.step(loss, lr, self.settings.max_grad_norm)
         return metrics | {"loss": step.loss, "grad_norm": step.grad_norm}
 
     def loss(self, rows: Minibatch) -> tuple[Tensor, dict[str, Tensor]]:
@@ -152,6 +177,7 @@ class PPO(OnPolicyLearner):
             target=estimates[1],
             clip=self.scalar(value_at(self.settings.clip, self.env_steps)),
             entropy_weight=self.scalar(entropy_weight) if entropy_weight > 0 else None,
+            step_share=self.scalar(self._step_share.value) if self._step_share else None,
         )
 
     def estimate(self, batch: Batch, value: Array, log_importance: Array) -> tuple[Array, Array]:
@@ -179,6 +205,21 @@ class PPO(OnPolicyLearner):
         streams = arrange(np.flatnonzero(wanted.any(0)))
         groups = np.array_split(streams, min(count, len(streams)))
         return [rows[np.isin(rows % wanted.shape[1], group)] for group in groups]
+
+    def save(self) -> dict[str, Any]:
+        return super().save() | ({"step_share": self._step_share.value} if self._step_share else {})
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        super().load(state)
+        if self._step_share and "step_share" in state:
+            self._step_share.value = state["step_share"]
+
+    @torch.no_grad()
+    def _divergence(self, rows: Minibatch, batch: Batch) -> float:
+        """Estimate the KL divergence of the policy from what it was when `rows` were prepared."""
+        log_prob, _ = self._evaluate(rows.observed, rows.sample, batch.reward.shape)
+        log_ratio = to_numpy(log_prob - rows.log_prob)[np.flatnonzero(batch.valid)]
+        return float(np.square(log_ratio).mean() / 2)
 
     def _evaluate(self, observed: Observed, sample: Tensor, shape: tuple[int, ...]) -> Tensor:
         """Return the log probability and the value of every row, as [2, rows]."""

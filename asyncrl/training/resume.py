@@ -30,6 +30,7 @@ _OF_INPUTS = (
     "cnn_padding",
     "board_side",
 )
+_FOR_A_CLONE = {"max_kl": 0.002, "freeze_statistics": True}
 
 
 class StartingPoint:
@@ -61,13 +62,21 @@ class StartingPoint:
         """Return the settings to resolve: those given, over those stored."""
         return SettingLayers(given=self._given, stored=self._stored)
 
-    def suggest_for_warm_start(self) -> list[Layer]:
-        """Return the settings that weights from `init.run` need: inputs treated as they were."""
+    def suggest_for_warm_start(self, algorithm: Component) -> list[Layer]:
+        """Return the settings that weights from `init.run` need.
+
+        Inputs must be treated as they were. A clone is so sure of its actions, and its critic so
+        wrong, that ordinary steps would ruin it.
+        """
         source = SettingLayers(given=self._given).value("init.run")
         if "model" in self._stored.values or not isinstance(source, str | os.PathLike):
             return []
-        model = checkpoints.find(source).settings["model"]
-        return [Layer(f"the run {source}", {"model": {key: model[key] for key in _OF_INPUTS}})]
+        theirs = checkpoints.find(source).settings
+        values: dict[str, Any] = {"model": {key: theirs["model"][key] for key in _OF_INPUTS}}
+        is_clone = "dataset" in theirs["learn"]
+        if is_clone and _FOR_A_CLONE.keys() <= learn_schema(algorithm).model_fields.keys():
+            values["learn"] = dict(_FOR_A_CLONE)
+        return [Layer(f"the run {source}", values)]
 
     def find_warm_start(self, init: InitSettings) -> WarmStart | None:
         """Return the weights that `init` names, unless the run has a checkpoint of its own."""

@@ -236,7 +236,7 @@ async def _resolve_while_warming_up(
         forks.warm_up()
     algorithm = await registry.load_algorithm(layers.value("algo"), layers.is_stored("algo"))
     start.upgrade(env, algorithm)
-    layers = replace(start.layers(), suggested=start.suggest_for_warm_start())
+    layers = replace(start.layers(), suggested=start.suggest_for_warm_start(algorithm))
     return resolve_training(layers, env, algorithm), forks
 
 

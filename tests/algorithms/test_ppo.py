@@ -171,6 +171,31 @@ def test_minibatches_hold_every_valid_row_and_come_in_few_sizes():
     assert len(sizes) <= 10
 
 
+def test_max_kl_holds_the_policy_back_and_not_the_critic():
+    def moves(**learn):
+        spec = make_spec(lr=0.01, epochs=1, minibatch=999, freeze_statistics=True, **learn)
+        agent = PPO(spec)
+        before = agent.save()["network"]
+        after = decode(learned(agent, make_batch(spec, agent.weights())))["network"]
+        return [abs(after[name] - before[name]).max() for name in ("action.bias", "value.bias")]
+
+    (policy, critic), (free_policy, free_critic) = moves(max_kl=0.01), moves()
+    assert policy == pytest.approx(free_policy / 1000, rel=0.01) and critic == free_critic > 0
+
+
+def test_max_kl_is_what_a_batch_comes_to_and_frozen_statistics_stay():
+    spec = make_spec(lr=0.01, max_kl=1e-3, freeze_statistics=True)
+    agent, divergences, counts = PPO(spec), [], set()
+    for seed in range(20):
+        *_, last = agent.learn(make_batch(spec, agent.weights(), seed=seed))
+        divergences.append(float(last["kl"]))
+        counts.add(agent.inputs.moments.count)
+    assert 1e-4 < np.median(divergences[-8:]) < 3e-3 and len(counts) == 1
+    loaded = PPO(spec)
+    loaded.load(decode(encode(agent.save())))
+    assert loaded.save()["step_share"] == agent.save()["step_share"] > 1e-3
+
+
 def test_nothing_is_learned_from_across_a_reset():
     spec = make_spec()
     batch = make_batch(spec, PPO(spec).weights())
