@@ -93,7 +93,7 @@ def untuned(root: Path) -> None:
 
 def bits(root: Path) -> None:
     settings = {"env": BIT_FLIP, "algo": "dqn", "window": 100}
-    settings["stop"] = {"success_rate": 0.95, "steps": 300_000}
+    settings["stop"] = {"success_rate": 0.95, "steps": 100_000}
     race(root, {"bits-hindsight": settings | {"replay.hindsight": True}, "bits": settings})
 
 
@@ -150,7 +150,7 @@ class Scripted:
 def demonstrations(root: Path) -> None:
     """MountainCar pays -1 a step until the flag, which random play almost never reaches."""
     folder = record(root / "pushes", "MountainCar-v0", [lambda x: 2 * int(x[1] >= 0)], 10)
-    settings = plain("MountainCar-v0") | {"algo": "dqn", "stop": {"return": -140, "steps": 300_000}}
+    settings = plain("MountainCar-v0") | {"algo": "dqn", "stop": {"return": -140, "steps": 200_000}}
     race(root, {"car-shown": settings | {"replay.demonstrations": str(folder)}, "car": settings})
 
 

@@ -244,9 +244,9 @@ class OffPolicySettings(LearnSettings):
     clip_rewards: bool = False
     """Store rewards clipped to between -1 and 1."""
 
-    @abstractmethod
     def sample_shape(self, options: SourceOptions) -> SampleShape:
         """Say what one sample is."""
+        return SampleShape()
 
     def source_class(self, options: SourceOptions) -> type[BufferSource]:
         """Return the kind of source that the settings of `replay` ask for."""

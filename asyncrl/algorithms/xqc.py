@@ -155,7 +155,7 @@ class XQC(SAC):
         return (probs * self.support).sum(-1)
 
     def normalized_rewards(self, reward: Array, batch: Transitions) -> Array:
-        return self.return_spread(reward, batch.extras[RETURN])
+        return self.return_spread(reward, batch.discount, batch.extras[RETURN])
 
     def action_columns(self, batch: Transitions) -> dict[str, Tree]:
         """Return SAC's columns, and whether it is the actor's turn."""

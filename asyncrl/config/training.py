@@ -18,6 +18,8 @@ from asyncrl.data.seeds import derive_seed
 from asyncrl.envs.recipe import EnvRecipe
 from asyncrl.errors import UsageError
 from asyncrl.replay.buffer import Buffer
+from asyncrl.replay.demonstrations import DemonstrationSource
+from asyncrl.replay.hindsight import HindsightSource
 from asyncrl.replay.source import SourceOptions, SourceTraits
 from asyncrl.stats.metrics import AVERAGES, SUCCESS_RATE
 from asyncrl.stats.stop import metric_of
@@ -62,7 +64,9 @@ def resolve_training(
     if settings.launcher or env is None:
         own = replace(spec, workers=0, settings=settings.model_copy(update={"envs": 0}))
     make_source = choose_source(own, buffer)
-    traits = make_source().traits
+    source = make_source()
+    traits = source.traits
+    _check_additions(settings, algorithm, source)
     _check_source(settings, algorithm, traits)
     if env is None:
         _check_without_env(settings, traits)
@@ -186,14 +190,17 @@ def _check_source(settings: Settings, algorithm: Component, traits: SourceTraits
             f"{algorithm.name} learns at its own pace while its envs act, so its runs can't be "
             "deterministic. Leave that out; seed still gives every generator its start."
         )
-    for key in ("hindsight", "demonstrations"):
-        if traits.on_policy and getattr(settings.replay, key):
-            raise UsageError(
-                f"{algorithm.name} has no replay buffer, so it can't use replay.{key}. Choose an "
-                "off-policy algorithm, such as xqc or dqn."
-            )
     if settings.envs * traits.unroll > _MAX_ROWS:
         raise UsageError(f"envs times learn.unroll is over {_MAX_ROWS:,} rows. Lower either.")
+
+
+def _check_additions(settings: Settings, algorithm: Component, source: object) -> None:
+    for key, kind in (("hindsight", HindsightSource), ("demonstrations", DemonstrationSource)):
+        if getattr(settings.replay, key) and not isinstance(source, kind):
+            raise UsageError(
+                f"{algorithm.name} has no replay buffer that can use replay.{key}. Choose an "
+                "off-policy algorithm, such as xqc or dqn."
+            )
 
 
 def _check_without_env(settings: Settings, traits: SourceTraits) -> None:

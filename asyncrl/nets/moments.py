@@ -14,6 +14,9 @@ from asyncrl.data.trees import Array
 _OUTLIER = 100  # Standard deviations.
 _LARGEST_MEAN_RETURN = 10  # After scaling.
 _RECENT_BATCHES = 1000
+_COMMON = 0.9  # The quantile of the rewards' sizes that a policy may come to get all the time.
+_HEADROOM = 0.8
+_LONGEST_HORIZON = 1000  # Steps, for a discount of 1.
 
 
 class RunningMoments:
@@ -176,10 +179,11 @@ class ReturnSpread:
         self._batches = 0
         self._mean = 0.0
         self._square = 0.0
+        self._repeated = 0.0  # The value of a large but common reward, if it came at every step.
         self._least_scale = 0.0  # What keeps all that has been seen within the limit.
 
-    def __call__(self, reward: Array, returns: Array) -> Array:
-        """Add `returns`, [B], to the statistics, and return `reward`, [B], scaled."""
+    def __call__(self, reward: Array, discount: Array, returns: Array) -> Array:
+        """Add a batch of transitions to the statistics, and return their `reward`, [B], scaled."""
         square = float(np.square(returns).mean())
         largest_reward = float(np.abs(reward).max())
         if math.isfinite(square + largest_reward):
@@ -187,10 +191,14 @@ class ReturnSpread:
             share = 1 / min(self._batches, _RECENT_BATCHES)
             self._mean += share * (float(returns.mean()) - self._mean)
             self._square += share * (square - self._square)
+            # A value looks beyond a time limit, and so may be far larger than any return.
+            if_repeated = np.abs(reward) / np.maximum(1 - discount, 1 / _LONGEST_HORIZON)
+            self._repeated += share * (float(np.quantile(if_repeated, _COMMON)) - self._repeated)
             largest_return = float(np.abs(returns).max())
             self._least_scale = max(self._least_scale, largest_return / self._limit, largest_reward)
         spread = math.sqrt(max(self._square - self._mean**2, 0))
-        return reward / (max(spread, self._least_scale) or 1.0)
+        scale = max(spread, self._least_scale, self._repeated / (_HEADROOM * self._limit))
+        return reward / (scale or 1.0)
 
     def save(self) -> dict[str, float]:
         """Return what `load` takes."""
@@ -198,6 +206,7 @@ class ReturnSpread:
             "batches": self._batches,
             "mean": self._mean,
             "square": self._square,
+            "repeated": self._repeated,
             "least_scale": self._least_scale,
         }
 
@@ -206,4 +215,5 @@ class ReturnSpread:
         self._batches = state["batches"]
         self._mean = state["mean"]
         self._square = state["square"]
+        self._repeated = state["repeated"]
         self._least_scale = state["least_scale"]

@@ -201,6 +201,9 @@ class BufferSource(ExperienceSource[Unrolls]):
             unrolls = replace(unrolls, reward=unrolls.reward.clip(-1, 1))
         return returns(unrolls) if self._shape.keeps_returns else unrolls
 
+    def _training_capacity(self) -> int:
+        return self._options.capacity
+
     def _store(self, unrolls: Unrolls) -> None:
         self._buffer.add(unrolls)
 
@@ -233,7 +236,7 @@ class BufferSource(ExperienceSource[Unrolls]):
 
     def _build_buffers(self, space: Space) -> dict[str, Buffer]:
         options = self._options
-        common = self._shape.buffer_spec(space, options.capacity, options.seed)
+        common = self._shape.buffer_spec(space, self._training_capacity(), options.seed)
         common = replace(common, frames=options.frames)
         specs = {_TRAINING: replace(common, selector=options.selector, alpha=options.alpha)}
         if options.eval_envs:

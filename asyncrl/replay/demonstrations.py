@@ -10,6 +10,7 @@ from typing import Any
 
 import anyio
 import numpy as np
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from asyncrl.concurrency import Bell
 from asyncrl.data.episodes import Recording
@@ -26,6 +27,7 @@ from asyncrl.replay.frames import Frames
 from asyncrl.replay.rate_limiter import FREE
 from asyncrl.replay.returns import RunningReturns
 from asyncrl.replay.source import SourceContext, SourceOptions
+from asyncrl.replay.storage import BOOKKEEPING
 
 MOST_BYTES = 1 << 30
 """Of the observations of logged episodes that are in memory at a time."""
@@ -47,8 +49,8 @@ class LoggedBuffer:
         self._sources = options.demonstrations
         self._spaces = spaces
         self._prepare = prepare
-        self._rng = np.random.default_rng(seed)
-        affordable = MOST_BYTES // max(Frames(spaces.observation, 1).row_bytes, 1)
+        self._rng = np.random.default_rng()  # A resumed run is not to begin with the same episodes.
+        affordable = MOST_BYTES // (Frames(spaces.observation, 1).row_bytes + BOOKKEEPING)
         capacity = min(options.capacity, max(affordable, 2 * shape.stored_rows))
         self.buffer = Buffer(shape.buffer_spec(spaces.observation, capacity, seed))
         self._sample_rows = shape.stored_rows
@@ -98,8 +100,7 @@ class LoggedBuffer:
                 f"the episodes in {name} have {episode.spaces}, but the env has {self._spaces}. "
                 "Use the env, env_config and wrappers that they were recorded with."
             )
-        if not np.isfinite(episode.rewards).all():
-            raise UsageError(f"{name} has a reward that is NaN or infinite. Move it away.")
+        _check_values(episode, name)
         rows = min(len(episode) + 1, most_rows or len(episode) + 1)
         for unrolls in _as_unrolls(episode, rows, self.buffer.spec.capacity):
             self.buffer.add(self._prepare(unrolls))
@@ -148,6 +149,15 @@ class OfflineSource(DemonstrationSource):
         super().__init__(options, shape, **settings)
         self.traits = replace(self.traits, needs_envs=False)
 
+    async def open(
+        self, spaces: Spaces, env_steps: int, saved: dict[str, Any] | None, store: ChunkStore | None
+    ) -> list[str]:
+        """Read the episodes. Any rows that the run saved while it was online stay as they are."""
+        return await super().open(spaces, env_steps, None, None)
+
+    def _training_capacity(self) -> int:
+        return 1
+
     def grant(self) -> tuple[list[int], int]:
         return (self.waiting.take() if self._limiter.steps <= self._version else []), 0
 
@@ -161,7 +171,32 @@ class OfflineSource(DemonstrationSource):
         return self._logged.buffer.storage.row_bytes
 
     def _draw(self, count: int, size: int) -> list[Samples]:
+        self._env_steps = self._version  # Schedules advance with or without an env.
         return self._draw_logged(count, size)
+
+
+def _check_values(episode: Recording, name: str) -> None:
+    """Refuse an episode with a value that no env of these spaces could have had."""
+    parts = {
+        "a reward": (episode.rewards, Box(-1, 1)),
+        "an observation": (episode.observations, episode.spaces.observation),
+        "an action": (episode.actions, episode.spaces.action),
+    }
+    for what, (columns, space) in parts.items():
+        for path, leaf in leaves(space):
+            values = np.asarray(follow(columns, path))
+            if isinstance(leaf, Box):
+                is_good = np.isfinite(values) | (values == leaf.low) | (values == leaf.high)
+            elif isinstance(leaf, Discrete | MultiDiscrete):
+                sizes = leaf.n if isinstance(leaf, Discrete) else leaf.nvec
+                is_good = (values >= leaf.start) & (values - leaf.start < sizes)
+            else:
+                continue
+            if not is_good.all():
+                raise UsageError(
+                    f"{name} has {what} that is NaN, infinite or not among its space's options. "
+                    "Mend that episode, or move it away."
+                )
 
 
 def _mix(own: Samples, logged: Samples) -> Samples:

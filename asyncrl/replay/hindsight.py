@@ -7,7 +7,7 @@ which is called in that env's worker, so replay needs no copy of the simulator.
 import logging
 import math
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -131,7 +131,11 @@ class Relabeller:
 
 
 class HindsightSource(BufferSource):
-    """A `BufferSource` whose batches wait for an env to relabel them, before they are sent."""
+    """A `BufferSource` whose batches wait for an env to relabel them, before they are sent.
+
+    The env is one that waits for a grant, and gets none meanwhile. So it is in no step that could
+    be slow, or hang.
+    """
 
     def __init__(self, options: SourceOptions, shape: SampleShape, **settings: Any) -> None:
         super().__init__(options, shape, **settings)
@@ -144,10 +148,9 @@ class HindsightSource(BufferSource):
         for obstacle, is_there in obstacles.items():
             if is_there:
                 raise UsageError(f"replay.hindsight can't relabel {obstacle}. Leave either out.")
-        self._waiting: deque[tuple[list[LearnerBatch], Transitions, Relabelling]] = deque()
+        self._unlabelled: deque[tuple[list[LearnerBatch], Transitions, Relabelling]] = deque()
         self._ready: list[LearnerBatch] = []
         self._bell = Bell()
-        self._newest_stream = 0  # Its env is the likeliest to be up.
         self._has_been_answered = False
         self._has_warned = False
 
@@ -176,7 +179,7 @@ class HindsightSource(BufferSource):
         async with open_tasks() as tasks:
             tasks.start_soon(super().run, context)
             while True:
-                await self._bell.until(lambda: self._waiting)
+                await self._bell.until(lambda: self._unlabelled)
                 await self._relabel_oldest(context)
                 context.notify()
 
@@ -188,13 +191,20 @@ class HindsightSource(BufferSource):
             )
         super().add(experience, sender)
         self._relabeller.futures.update()
-        self._newest_stream = int(experience.streams[-1])
+
+    def ask(self, streams: Iterable[int]) -> None:
+        super().ask(streams)
+        self._bell.ring()
+
+    def grant(self) -> tuple[list[int], int]:
+        return ([], 0) if self._unlabelled else super().grant()
 
     def feedback(self, feedback: Feedback) -> None:
         super().feedback(feedback)
         if feedback.is_new_learner:  # The rate limiter has taken these back.
-            self._waiting.clear()
+            self._unlabelled.clear()
             self._ready = []
+            self._bell.ring()
 
     def next_batches(self) -> list[LearnerBatch]:
         """Draw the batches that are due, and return those that have been relabelled."""
@@ -202,7 +212,7 @@ class HindsightSource(BufferSource):
             samples = join_samples([item.batch for item in drawn])
             assert isinstance(samples, Transitions)
             del samples.extras[INFO]
-            self._waiting.append((drawn, samples, self._relabeller.draw(samples.keys)))
+            self._unlabelled.append((drawn, samples, self._relabeller.draw(samples.keys)))
             self._bell.ring()
         ready, self._ready = self._ready, []
         return ready
@@ -215,11 +225,11 @@ class HindsightSource(BufferSource):
 
     async def _relabel_oldest(self, context: SourceContext) -> None:
         """Make the batches that have waited longest ready. If no env answers, their goals stay."""
-        entry = items, samples, relabelling = self._waiting[0]
+        entry = items, samples, relabelling = self._unlabelled[0]
         answer = await self._ask(context, relabelling.query) if len(relabelling.chosen) else None
-        if not self._waiting or self._waiting[0] is not entry:
+        if not self._unlabelled or self._unlabelled[0] is not entry:
             return
-        self._waiting.popleft()
+        self._unlabelled.popleft()
         if answer:
             self._relabeller.apply(samples, relabelling, answer)
         batches = split_samples(samples, len(samples.keys) // len(items), samples.env_steps)
@@ -228,7 +238,13 @@ class HindsightSource(BufferSource):
     async def _ask(self, context: SourceContext, query: GoalQuery) -> GoalAnswer | None:
         error = None
         for _ in range(_ATTEMPTS):
-            answer = await context.judge_goals(self._newest_stream, query)
+            await self._bell.until(
+                lambda: self.waiting.newest() is not None or not self._unlabelled
+            )
+            stream = self.waiting.newest()
+            if stream is None:  # A new learner has no use for these batches.
+                return None
+            answer = await context.judge_goals(stream, query)
             if answer and not answer.error:
                 self._has_been_answered = True
                 return answer

@@ -192,6 +192,10 @@ class WaitingStreams:
         for stream in streams:
             self._streams.pop(stream, None)
 
+    def newest(self) -> int | None:
+        """Return the stream that asked last, if any is waiting."""
+        return next(reversed(self._streams), None)
+
     def take(self, most: int | None = None, *, skip: set[int] | None = None) -> list[int]:
         """Remove and return up to `most` of them, or all, but none of those in `skip`."""
         eligible = (stream for stream in self._streams if not skip or stream not in skip)

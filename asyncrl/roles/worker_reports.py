@@ -10,7 +10,7 @@ from asyncrl.data.joint import is_joint, split_spaces
 from asyncrl.data.spaces import Spaces
 from asyncrl.errors import UsageError
 from asyncrl.roles.messages import Described, Report, WorkerStats
-from asyncrl.stats.metrics import Metrics
+from asyncrl.stats.metrics import SUCCESS_RATE, Metrics
 from asyncrl.wire import Link
 
 
@@ -32,6 +32,7 @@ class WorkerReports:
         self._spaces = expected
         self._accept = accept
         self._description: dict[str, Any] | None = None
+        self._untold: dict[str, int] = defaultdict(int)  # Episodes, by the prefix of their metrics.
         self._bell = Bell()
 
     @property
@@ -60,6 +61,7 @@ class WorkerReports:
 
     def add_statistics(self, stats: WorkerStats, metrics: Metrics, prefix: str = "") -> None:
         """Add to `metrics` all that `stats` says of episodes, but for returns and lengths."""
+        self._add_untold_failures(stats, metrics, prefix)
         for logs in stats.logs:
             metrics.add_statistics(logs, prefix)
         policy_map = self._spaces.policy_map if self._spaces else None
@@ -68,6 +70,17 @@ class WorkerReports:
                 metrics.add_policy_returns(policy_map.mean_returns(returns), prefix)
         if stats.statistics:
             metrics.add_events(stats.statistics, prefix)
+
+    def _add_untold_failures(self, stats: WorkerStats, metrics: Metrics, prefix: str) -> None:
+        """Count as failures the episodes from before a worker's envs first spoke of success.
+
+        They wait until some env has, since until then the run has no `success_rate`.
+        """
+        told = sum(SUCCESS_RATE in logs for logs in stats.logs)
+        self._untold[prefix] += max(len(stats.episodes) - told, 0)
+        if told or metrics.value(prefix + SUCCESS_RATE) is not None:
+            for _ in range(min(self._untold.pop(prefix), metrics.window)):
+                metrics.add_statistics({SUCCESS_RATE: 0.0}, prefix)
 
     async def described(self) -> dict[str, Any]:
         """Wait until an env has been built, and return the description of its spaces."""

@@ -84,7 +84,7 @@ def upgrade_settings(
     it says which keys the section `learn` has.
     """
     if settings.get("version", 1) != 1:
-        return dict(settings)
+        return {**settings, "model": {"critic_only": []} | (settings.get("model") or {})}
     upgraded: dict[str, Any] = _VERSION_1 | dict(settings)
     upgraded["model"] = ModelSettings(**_MODEL_1).model_dump() | (settings.get("model") or {})
     upgraded["eval"] = _EVAL_1 | (settings.get("eval") or {})

@@ -24,6 +24,8 @@ BUDGETS = {
     "dqn": {"stop.steps": 2500, **OFF_POLICY},
     **{name: {"stop.steps": 5000, **OFF_POLICY} for name in ("ddpg", "td3")},
     "sac": {"stop.steps": 7000, **OFF_POLICY, "learn.lr": 3e-3},
+    "xqc": {"stop.steps": 5000, **OFF_POLICY},
+    "iql": {"stop.updates": 1000, "model.hidden": [32], "learn.lr": 3e-3, "learn.tau": 0.05},
     "bc": {"stop.updates": 300},
 }
 UNITS = {
@@ -42,6 +44,15 @@ class Expert:
         return Decision(self.high * (rows.observation[:, :1] > 0))
 
 
+async def random_play(env, folder):
+    sample = env["env"](**env["env_config"])
+    policy = asyncrl.RandomPolicy(sample.observation_space, sample.action_space, seed=0)
+    recording = {"episodes": 300, "workers": 0, "record.dir": folder}
+    async with asyncrl.open_evaluator(policy, **env, **recording) as evaluator:
+        await evaluator.evaluate()
+    return {"replay.demonstrations": folder}
+
+
 def test_every_algorithm_has_a_budget():
     assert BUDGETS.keys() == BUILT_IN.keys()
 
@@ -57,6 +68,8 @@ async def test_it_learns_in_any_units(tmp_path, algo, units):
         async with asyncrl.open_evaluator(Expert(config["high"]), **env, **recording) as evaluator:
             await evaluator.evaluate()
         settings = settings | {"learn.dataset": tmp_path / "episodes"}
+    if algo == "iql":
+        settings = settings | await random_play(env, tmp_path / "episodes")
     result = await asyncrl.train(**env, algo=algo, dir=tmp_path / "run", **QUIET, **settings)
     policy, played = asyncrl.load_policy(result.checkpoint), cues.InUnits(**config)
     misses = [played.miss(policy.predict(played.reset(seed=n)[0])[0]) for n in range(40)]
@@ -64,9 +77,9 @@ async def test_it_learns_in_any_units(tmp_path, algo, units):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algo", [name for name in BUDGETS if name != "bc"])
+@pytest.mark.parametrize("algo", [name for name in BUDGETS if name not in ("bc", "iql")])
 async def test_it_takes_a_gamble_that_is_worth_more(tmp_path, algo):
-    config = {"continuous": algo in ("ddpg", "td3", "sac")}
+    config = {"continuous": algo in ("ddpg", "td3", "sac", "xqc")}
     settings = {"env": cues.Gamble, "env_config": config, **QUIET, **BUDGETS[algo]}
     await asyncrl.train(**settings, algo=algo, dir=tmp_path)
     policy = asyncrl.load_policy(tmp_path)

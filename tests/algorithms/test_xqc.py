@@ -9,6 +9,7 @@ from asyncrl.data import Rows
 from asyncrl.data.samples import RETURN
 from asyncrl.engine.runner import Engine
 from asyncrl.nets.ensemble import NormalizedEnsemble
+from asyncrl.nets.moments import ReturnSpread
 from asyncrl.wire import decode, encode
 from tests.batches import BOX, make_spec, transitions
 
@@ -94,3 +95,10 @@ def test_the_unit_of_rewards_changes_nothing(unit):
         extras = batch.extras | {RETURN: batch.extras[RETURN] * unit}
         batch = dataclasses.replace(batch, reward=batch.reward * unit, extras=extras)
         torch.testing.assert_close(next(learner.learn(batch)), metrics, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("length", [1, 10, 50, 1000])
+def test_values_that_look_beyond_a_time_limit_stay_within_the_bins(length):
+    returns = -np.cumsum(0.99 ** np.arange(length))[np.arange(256) % length]
+    scaled = ReturnSpread(5.0)(np.full(256, -1.0), np.full(256, 0.99), returns)
+    assert 3 < -scaled[0] / (1 - 0.99) < 4.1

@@ -54,6 +54,19 @@ async def test_only_the_last_step_counts(tmp_path, settings):
     assert result.metrics["success_rate"] == pytest.approx(0.25, abs=0.03)
 
 
+class Lucky(EveryFourth):
+    """Only env 0 ever succeeds, and it always does. No env tells of a failure."""
+
+    def step(self, action):
+        return 0, 0, True, False, {"is_success": True} if asyncrl.env_context().index == 0 else {}
+
+
+async def test_a_worker_whose_envs_have_never_succeeded_counts_too(tmp_path):
+    settings = {"envs": 2, "workers": 2, "window": 10_000, "learn": {"unroll": 16, "max_lag": 0}}
+    row = (await asyncrl.train(env=Lucky, **settings, dir=tmp_path, stop={"episodes": 300})).metrics
+    assert row["success_rate"] == pytest.approx(0.5, abs=0.15)
+
+
 async def test_an_env_that_says_nothing_has_no_such_metric(tmp_path):
     result = await asyncrl.train(env="CartPole-v1", workers=0, dir=tmp_path, stop={"episodes": 5})
     assert "success_rate" not in result.metrics

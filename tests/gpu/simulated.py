@@ -54,6 +54,8 @@ class Placement(TorchFunctionMode):
         if arguments and isinstance(arguments[0], Tensor) and is_on_gpu(arguments[0]):
             if function is Tensor.cpu:
                 return self.move(arguments[0], to_gpu=False)
+            if function is Tensor.__deepcopy__:
+                return place_on_gpu(function(*arguments, **keywords))
             if function in (Tensor.numpy, Tensor.__array__):
                 raise TypeError("a GPU's tensor can't be an array")
             if function == Tensor.device.__get__:

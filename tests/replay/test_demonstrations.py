@@ -12,6 +12,7 @@ from asyncrl.data.episodes import Recording
 from asyncrl.data.minari_datasets import to_minari
 from asyncrl.data.samples import DEMONSTRATION
 from asyncrl.data.spaces import Spaces
+from asyncrl.storage import checkpoints
 from tests.runs import read_lines
 
 pytestmark = pytest.mark.anyio
@@ -104,7 +105,7 @@ async def test_a_share_of_each_batch_is_logged_steps_and_all_of_them_come(
     source = tmp_path / "episodes"
     steps = write_numbered(source, 30)
     if case == "passing through":
-        monkeypatch.setattr("asyncrl.replay.demonstrations.MOST_BYTES", 12 * 8)
+        monkeypatch.setattr("asyncrl.replay.demonstrations.MOST_BYTES", 12 * 56)
     if case == "minari":
         monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
         to_minari(source, source := "tests/numbered-v0")
@@ -184,3 +185,32 @@ async def test_what_cannot_be_learned_from_is_refused(tmp_path, monkeypatch, set
             **IQL | {"replay.demonstrations": data} | settings, dir=tmp_path / "run"
         )
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("observation", "action", "reward", "what"),
+    [(np.nan, 0, 0, "an observation"), (0, 2, 0, "an action"), (0, 0, np.inf, "a reward")],
+)
+async def test_a_bad_value_is_refused_with_its_file(tmp_path, observation, action, reward, what):
+    write(data := tmp_path / "episodes", 7, Doors(), [[0, 0], [observation, 0]], [action], [reward])
+    with pytest.raises(asyncrl.UsageError, match=f"000007.msgpack has {what}"):
+        await asyncrl.train(**IQL, replay={"demonstrations": data}, dir=tmp_path / "run")
+
+
+async def test_offline_no_room_is_needed_for_rows_of_its_own(tmp_path):
+    write_numbered(data := tmp_path / "episodes", 2)
+    settings = IQL | {"learn.lr": [[0, 1e-3], [1, 0]], "dir": tmp_path / "a"}
+    settings["stop"] = {"updates": 300}
+    result = await asyncrl.train(**settings, replay={"demonstrations": data, "capacity": 1 << 40})
+    assert result.metrics["lr"] == 0
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_ppo_goes_gently_from_a_clone_and_not_from_another_run(tmp_path):
+    write_poor_play(data := tmp_path / "episodes", continuous=False)
+    usual = {"env": Doors, "workers": 0, "learn.unroll": 4, "stop": {"iterations": 1}}
+    await asyncrl.train(**usual, algo="bc", learn={"dataset": data}, dir=tmp_path / "bc")
+    for source, name, max_kl in (("bc", "first", 0.002), ("first", "second", None)):
+        await asyncrl.train(**usual, init={"run": tmp_path / source}, dir=tmp_path / name)
+        learn = checkpoints.find(tmp_path / name).settings["learn"]
+        assert (learn["max_kl"], learn["freeze_statistics"]) == (max_kl, bool(max_kl))

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 
 import gymnasium
 import numpy as np
@@ -17,6 +18,7 @@ from asyncrl.wire import decode
 from tests.replay.histories import Histories
 from tests.runs import ROOT, call, read_lines
 from tests.tasks import Reach
+from tests.waiting import until
 
 GAMMA = 0.9
 
@@ -172,6 +174,36 @@ async def test_a_worker_that_dies_while_it_relabels_costs_only_a_restart(tmp_pat
     stop = {"worker_restarts": 4}
     result = await asyncrl.train(**JUDGED, env=Fragile, workers=2, dir=tmp_path, stop=stop)
     assert result.metrics["role_restarts"] == 0 and result.metrics["updates"] > 0
+
+
+class Stuck(Timed):
+    """Env 0 stays in its 20th step until it is let go."""
+
+    let_go = threading.Event()
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 20 and asyncrl.env_context().index == 0:
+            self.let_go.wait(100)
+        return super().step(action)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_an_env_that_is_stuck_in_a_step_holds_up_no_relabelling(tmp_path):
+    settings = JUDGED | {
+        "env": Stuck,
+        "envs": 2,
+        "workers": 0,
+        "vectorize": "threads",
+        "check_env": False,
+    }
+    settings |= {"learn.warmup": 0, "learn.unroll": 16, "faults.step_timeout": None, "stop": {}}
+    async with asyncrl.open_run(**settings, dir=tmp_path) as run:
+        await until(lambda: run.metrics()["updates"] > 100)
+        Stuck.let_go.set()
+    assert run.result.metrics["wrong"] == 0
 
 
 class Unpaid(Reach):

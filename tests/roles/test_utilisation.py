@@ -60,6 +60,7 @@ async def test_the_role_that_is_made_slow_is_named(tmp_path, settings, busiest, 
 
 def make_spec(algo, settings):
     chosen = find_env("CartPole-v1", stored=False), find_algorithm(algo, stored=False)
+    settings = settings | {"learn.online": True} if algo == "iql" else settings
     return resolve_training(SettingLayers(given=[Layer("the test", settings)]), *chosen)
 
 
