@@ -2,7 +2,8 @@
 
 It never asks for the value of an action that is not in the data, where a critic could only guess.
 A state's value is an upper expectile of its logged actions' values, and the actor clones those
-actions, the better ones far more.
+actions, the better ones far more. Unlike the paper's, advantages are standardised for that, so that
+`beta` suits any rewards.
 """
 
 import math
@@ -37,6 +38,7 @@ from asyncrl.replay.demonstrations import OfflineSource
 from asyncrl.replay.source import SourceOptions
 
 _LARGEST_WEIGHT = 100.0
+_TINY = 1e-12
 _LEAST_LOG_STD = -5.0  # A scripted player's actions would drive it down for ever.
 _MASKED = -1e8  # Only an action that its mask forbids has a lower log probability.
 
@@ -56,7 +58,8 @@ class IQL(OffPolicyLearner):
         expectile: float = Field(0.7, gt=0, lt=1)
         """With 0.5, a state's value is the mean of its logged actions'; towards 1, the best."""
         beta: NonNegativeFloat = 3.0
-        """An action is cloned with the weight exp(`beta` times its advantage). 0 is cloning."""
+        """An action is cloned with the weight exp(`beta` times its advantage), in units of the
+        advantages' root mean square. 0 is plain cloning."""
         online: bool = False
         """Learn from the envs' own steps too, to fine-tune. Only then do `train_ratio` and `warmup`
         apply."""
@@ -123,7 +126,9 @@ class IQL(OffPolicyLearner):
         value_loss = (side * advantage * advantage * batch.weight).mean()
         self.optimizers["value"].step(value_loss, lr, after=critic_step)
 
-        exponent = (settings.beta * advantage.detach()).clamp(max=math.log(_LARGEST_WEIGHT))
+        advantage = advantage.detach()
+        spread = (advantage * advantage).mean().sqrt() + _TINY
+        exponent = (settings.beta * advantage / spread).clamp(max=math.log(_LARGEST_WEIGHT))
         actor_loss = self._clone(batch, obs, exponent.exp() * batch.weight, lr, critic_step)
         return {
             "loss": critic_step.loss,

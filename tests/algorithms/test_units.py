@@ -25,7 +25,7 @@ BUDGETS = {
     **{name: {"stop.steps": 5000, **OFF_POLICY} for name in ("ddpg", "td3")},
     "sac": {"stop.steps": 7000, **OFF_POLICY, "learn.lr": 3e-3},
     "xqc": {"stop.steps": 5000, **OFF_POLICY},
-    "iql": {"stop.updates": 1000, "model.hidden": [32], "learn.lr": 3e-3, "learn.tau": 0.05},
+    "iql": {"stop.updates": 3000, "model.hidden": [32], "learn.lr": 3e-3, "learn.tau": 0.05},
     "bc": {"stop.updates": 300},
 }
 UNITS = {
