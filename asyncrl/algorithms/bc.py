@@ -5,7 +5,6 @@ The envs only show how well the clone plays. What they give is never learned fro
 
 import math
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
@@ -17,22 +16,20 @@ from asyncrl.algorithms.on_policy import OnPolicyLearner
 from asyncrl.algorithms.settings import OnPolicySettings, Schedule, load_presets, value_at
 from asyncrl.data import AgentSpec, Batch
 from asyncrl.data.dataset import EpisodeDataset
+from asyncrl.data.logged import absolute_source
 from asyncrl.data.spaces import Spaces
 from asyncrl.data.trees import Array, tree_get, tree_map
 from asyncrl.errors import UsageError
 from asyncrl.nets.memory import memory_cell
 from asyncrl.nets.observed import Observed
-from asyncrl.secret_values import note_secrets
 
 _AT_ONCE = 1 << 14
 
 
 def _absolute(folders: Any) -> Any:
     if isinstance(folders, list | tuple):
-        return [str(_absolute(folder)) for folder in folders]
-    if folders is None or note_secrets(folders):
-        return folders
-    return str(Path(str(folders)).expanduser().absolute())
+        return list(map(absolute_source, folders))
+    return None if folders is None else absolute_source(folders)
 
 
 class BC(OnPolicyLearner):

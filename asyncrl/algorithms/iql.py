@@ -16,14 +16,14 @@ from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 
 from asyncrl.algorithms.off_policy import (
+    CriticSettings,
     OffPolicyLearner,
     TransitionTensors,
-    ValueSettings,
     critic_input,
     each_critic,
     one_network,
 )
-from asyncrl.algorithms.settings import BatchSize, Fraction, Schedule, TrainRatio, load_presets
+from asyncrl.algorithms.settings import load_presets
 from asyncrl.data import AgentSpec, Transitions
 from asyncrl.data.trees import Array, Tree
 from asyncrl.errors import UsageError
@@ -46,15 +46,7 @@ _MASKED = -1e8  # Only an action that its mask forbids has a lower log probabili
 class IQL(OffPolicyLearner):
     """Learns a policy that is better than the one in `replay.demonstrations`, for any actions."""
 
-    class Settings(ValueSettings):
-        batch: BatchSize = 256
-        train_ratio: TrainRatio = 256.0
-        lr: Schedule = 3e-4
-        """Adam's step size. It may be a schedule."""
-        tau: Fraction = 0.005
-        """How far the targets move at a time."""
-        critics: int = Field(2, ge=1, le=64)
-        """How many there are. The lowest value counts."""
+    class Settings(CriticSettings):
         expectile: float = Field(0.7, gt=0, lt=1)
         """With 0.5, a state's value is the mean of its logged actions'; towards 1, the best."""
         beta: NonNegativeFloat = 3.0

@@ -10,7 +10,14 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from asyncrl.algorithms.settings import SteadyingSettings, TransitionSettings
+from asyncrl.algorithms.settings import (
+    BatchSize,
+    Fraction,
+    Schedule,
+    SteadyingSettings,
+    TrainRatio,
+    TransitionSettings,
+)
 from asyncrl.algorithms.torch_learner import TorchLearner
 from asyncrl.data import AgentSpec, Sequences, Transitions
 from asyncrl.data.samples import DEMONSTRATION, NEXT_ROW, PRIORITIES, ROW, cut_transitions
@@ -51,6 +58,19 @@ class ValueSettings(SteadyingSettings, TransitionSettings):
             return shape
         length = min(self.length, self.batch)
         return replace(shape, length=length, context=self.context, lookahead=self.n_step)
+
+
+class CriticSettings(ValueSettings):
+    """The `learn` settings of the algorithms that have an actor and several critics."""
+
+    batch: BatchSize = 256
+    train_ratio: TrainRatio = 256.0
+    lr: Schedule = 3e-4
+    """Adam's step size. It may be a schedule."""
+    tau: Fraction = 0.005
+    """How far the targets move at a time."""
+    critics: int = Field(2, ge=1, le=64)
+    """How many there are. The lowest value is the target."""
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ _MAX_IMPORTANCE = 2.0  # Where the importance weight for the acting policy is cl
 # take gigabytes.
 _ROWS_PER_PASS = 1 << 14
 _ENCODED_ROWS_PER_PASS = 1 << 8
-_BITS_OF_A_SIZE = 6  # A minibatch's size is rounded up to so many, which adds at most a 32nd.
+_BITS_OF_A_SIZE = 6  # Significant bits. Rounding a minibatch up to them adds at most a 32nd.
 
 
 @dataclass(frozen=True)

@@ -6,18 +6,18 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from pydantic import Field, PositiveFloat
+from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 from asyncrl.algorithms.off_policy import (
+    CriticSettings,
     OffPolicyLearner,
     TransitionTensors,
-    ValueSettings,
     critic_input,
     each_critic,
     one_network,
 )
-from asyncrl.algorithms.settings import BatchSize, Fraction, Schedule, TrainRatio, load_presets
+from asyncrl.algorithms.settings import load_presets
 from asyncrl.data import AgentSpec, Transitions
 from asyncrl.data.trees import Array, Tree
 from asyncrl.nets.actions import ContinuousHead
@@ -32,15 +32,7 @@ class SAC(OffPolicyLearner):
     Actions, and so entropies, are in units in which the bounds are -1 and 1.
     """
 
-    class Settings(ValueSettings):
-        batch: BatchSize = 256
-        train_ratio: TrainRatio = 256.0
-        lr: Schedule = 3e-4
-        """Adam's step size. It may be a schedule."""
-        tau: Fraction = 0.005
-        """How far the targets move at a time."""
-        critics: int = Field(2, ge=1, le=64)
-        """How many there are. The lowest value is the target."""
+    class Settings(CriticSettings):
         alpha: PositiveFloat = 1.0
         """Where the learned temperature starts."""
         target_entropy: float | None = None

@@ -5,22 +5,19 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from asyncrl.algorithms.off_policy import (
+    CriticSettings,
     OffPolicyLearner,
     TransitionTensors,
-    ValueSettings,
     critic_input,
     each_critic,
     one_network,
 )
 from asyncrl.algorithms.settings import (
-    BatchSize,
-    Fraction,
     Schedule,
-    TrainRatio,
     load_presets,
     value_at,
 )
@@ -38,17 +35,11 @@ class TD3(OffPolicyLearner):
     Actions, and so the noises, are in units in which the bounds are -1 and 1.
     """
 
-    class Settings(ValueSettings):
-        batch: BatchSize = 256
-        train_ratio: TrainRatio = 256.0
+    class Settings(CriticSettings):
         lr: Schedule = 1e-3
         """Adam's step size. It may be a schedule."""
-        tau: Fraction = 0.005
-        """How far the targets move at a time."""
         noise: Schedule = 0.1
         """The standard deviation of exploration. It may be a schedule."""
-        critics: int = Field(2, ge=1, le=64)
-        """How many there are. The lowest value is the target."""
         policy_delay: PositiveInt = 2
         """Updates of the critics for each of the actor."""
         target_noise: NonNegativeFloat = 0.2

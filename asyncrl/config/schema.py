@@ -24,9 +24,8 @@ from pydantic import (
 from asyncrl.actors.specs import USUAL_RESTARTS
 from asyncrl.algorithms.settings import Fraction, ModelSettings, Schedule, Section, free_or_positive
 from asyncrl.config.cluster_schema import MAX_ENVS, MAX_WORKERS, ClusterSettings
-from asyncrl.data.logged import is_minari_id
+from asyncrl.data.logged import absolute_source
 from asyncrl.envs.heartbeat import CALLS
-from asyncrl.secret_values import note_secrets
 
 CONFIG_VERSION = 2
 USUAL_ENVS = 8
@@ -45,17 +44,9 @@ def _listed(value: Any) -> Any:
 
 
 def _logged_sources(sources: Any) -> Any:
-    """Take one source or several, and make paths absolute, so that a run resumes from anywhere."""
+    """Take one source of episodes, or several."""
     listed = [sources] if isinstance(sources, str | os.PathLike) else sources
-    if not isinstance(listed, list | tuple):
-        return sources
-    names = [str(source) for source in listed]
-    return [
-        name
-        if is_minari_id(name) or note_secrets(name)
-        else str(Path(name).expanduser().absolute())
-        for name in names
-    ]
+    return list(map(absolute_source, listed)) if isinstance(listed, list | tuple) else sources
 
 
 class InferenceSettings(Section):

@@ -10,7 +10,7 @@ from asyncrl.data.episodes import Recording
 from asyncrl.data.minari_datasets import minari_readers
 from asyncrl.data.spaces import Spaces
 from asyncrl.errors import UsageError
-from asyncrl.secret_values import fill_secrets
+from asyncrl.secret_values import fill_secrets, note_secrets
 
 _MINARI_ID = re.compile(r"\w[\w/-]*-v\d+")
 
@@ -18,6 +18,14 @@ _MINARI_ID = re.compile(r"\w[\w/-]*-v\d+")
 def is_minari_id(source: str) -> bool:
     """Say whether `source` names a Minari dataset. A folder or a file of that name comes first."""
     return bool(_MINARI_ID.fullmatch(source)) and not Path(source).exists()
+
+
+def absolute_source(source: object) -> str:
+    """Return a source with any path made absolute, so that a run resumes from anywhere."""
+    name = str(source)
+    if is_minari_id(name) or note_secrets(name):
+        return name
+    return str(Path(name).expanduser().absolute())
 
 
 def episode_readers(sources: Sequence[str]) -> list[tuple[str, Callable[[], Recording]]]:

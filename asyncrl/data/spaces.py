@@ -136,6 +136,19 @@ def numeric_leaves(space: Space) -> list[tuple[Path, LeafSpace]]:
     return numeric
 
 
+def are_possible(values: Array, space: Space) -> Array:
+    """Say of each number in a column whether the leaf `space` could have it.
+
+    A Box's finite bounds are not held to, since many envs overstep theirs.
+    """
+    if isinstance(space, spaces.Box):
+        return np.asarray(np.isfinite(values) | (values == space.low) | (values == space.high))
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        return np.asarray((values >= space.start) & (values - space.start < sizes))
+    return np.ones(len(values), bool)
+
+
 def empty_column(space: Space, *shape: int) -> Array:
     """Return a zeroed array for `shape` values of a leaf space.
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from asyncrl.data.spaces import NUMERIC, Opaque, Space, assemble, empty_column, leaves
+from asyncrl.data.spaces import NUMERIC, Opaque, Space, are_possible, assemble, empty_column, leaves
 from asyncrl.data.trees import Array, Path, Tree, as_array, follow, is_within, path_name
 from asyncrl.envs.infos import plain_info
 
@@ -153,7 +153,7 @@ class OptionalEntries:
 
 
 def _filler(space: Space) -> Any:
-    """Return the value of `space` that is nearest to zero."""
+    """Return a value of `space`: a first option, or else the nearest to zero."""
     if isinstance(space, spaces.Box):
         return np.clip(empty_column(space), space.low, space.high)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
@@ -247,19 +247,16 @@ class _Column:
         kind = BadValue
         if isinstance(space, spaces.Box) and self._dtype.kind == "f":
             values = self.values.take(slots, axis=0)
-            good = np.isfinite(values)
-            if np.count_nonzero(good) == good.size:
+            if np.count_nonzero(np.isfinite(values)) == values.size:
                 return {}
-            good |= (values == space.low) | (values == space.high)  # An infinity that it allows.
             kind = NotFinite
             problem = "that is NaN or infinite"
         elif isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-            sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
             values = self.values[slots]
-            good = (values >= space.start) & (values - space.start < sizes)
             problem = "outside its space"
         else:
             return {}
+        good = are_possible(values, space)
         if np.count_nonzero(good) == good.size:
             return {}
         bad = slots[~good.reshape(len(slots), -1).all(axis=1)]

@@ -10,14 +10,14 @@ from typing import Any
 
 import anyio
 import numpy as np
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from gymnasium.spaces import Box
 
 from asyncrl.concurrency import Bell
 from asyncrl.data.episodes import Recording
 from asyncrl.data.logged import episode_readers
 from asyncrl.data.rows import Unrolls
 from asyncrl.data.samples import DEMONSTRATION, Samples, Sequences, join_samples, split_samples
-from asyncrl.data.spaces import Space, Spaces, assemble, empty_column, leaves
+from asyncrl.data.spaces import NUMERIC, Space, Spaces, are_possible, assemble, empty_column, leaves
 from asyncrl.data.trees import Array, Tree, follow, tree_get, tree_map
 from asyncrl.errors import UsageError
 from asyncrl.replay.archive import ChunkStore
@@ -184,15 +184,7 @@ def _check_values(episode: Recording, name: str) -> None:
     }
     for what, (columns, space) in parts.items():
         for path, leaf in leaves(space):
-            values = np.asarray(follow(columns, path))
-            if isinstance(leaf, Box):
-                is_good = np.isfinite(values) | (values == leaf.low) | (values == leaf.high)
-            elif isinstance(leaf, Discrete | MultiDiscrete):
-                sizes = leaf.n if isinstance(leaf, Discrete) else leaf.nvec
-                is_good = (values >= leaf.start) & (values - leaf.start < sizes)
-            else:
-                continue
-            if not is_good.all():
+            if isinstance(leaf, NUMERIC) and not are_possible(follow(columns, path), leaf).all():
                 raise UsageError(
                     f"{name} has {what} that is NaN, infinite or not among its space's options. "
                     "Mend that episode, or move it away."

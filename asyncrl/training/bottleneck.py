@@ -69,7 +69,7 @@ def _relieve_learner(spec: TrainingSpec, *, has_room: bool, has_slow_updates: bo
     settings = spec.settings
     ways = []
     if has_room and settings.learner.threads and not settings.deterministic:
-        ways.append("set learner.threads=null, so that it tries more")
+        ways.append("set learner.threads=null, so that it may use every CPU")
     work = "epochs" if spec.traits.on_policy else "train_ratio"
     if work in settings.learn:
         ways.append(f"lower learn.{work}")

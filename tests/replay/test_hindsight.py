@@ -15,6 +15,7 @@ from asyncrl.envs.goals import judge_goals
 from asyncrl.replay.futures import Futures
 from asyncrl.storage import checkpoints
 from asyncrl.wire import decode
+from tests.cluster.guests import open_guests, until_it_learns
 from tests.replay.histories import Histories
 from tests.runs import ROOT, call, read_lines
 from tests.tasks import Reach
@@ -159,6 +160,28 @@ async def test_each_sample_is_what_the_env_would_have_given_also_after_a_resume(
     await asyncrl.train(**settings, stop={"updates": first.metrics["updates"] + 50})
     assert_all_were_right(read_lines(tmp_path / "metrics.jsonl"))
     assert read_lines(tmp_path / "faults.jsonl") == []
+
+
+def vector_of_timed(num_envs, mode):
+    return gymnasium.vector.SyncVectorEnv([Timed] * num_envs, autoreset_mode=mode)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(("anyio_backend", "mode"), [("asyncio", "NextStep"), ("trio", "SameStep")])
+async def test_a_native_vector_env_relabels_as_its_copies_would(tmp_path, mode):
+    native = {"env": vector_of_timed, "env_config.mode": mode, "vectorize": "vector_entry_point"}
+    await asyncrl.train(**JUDGED, **native, workers=0, dir=tmp_path, stop={"updates": 50})
+    assert_all_were_right(read_lines(tmp_path / "metrics.jsonl"))
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_head_with_no_env_has_its_guests_relabel(tmp_path):
+    head = JUDGED | {"env": Timed, "listen": "0", "envs": 0, "cluster.slow_link": None, "stop": {}}
+    async with open_guests() as guests, asyncrl.open_run(**head, dir=tmp_path) as run:
+        guests.start(run)
+        await until_it_learns(run, guests=1, by=50)
+    assert_all_were_right(read_lines(tmp_path / "metrics.jsonl"))
 
 
 class Fragile(Timed):

@@ -152,13 +152,25 @@ class Patient(Scripted):
         yield {}
 
 
+class Relapses(Patient):
+    """From its first greedy action, it misses every cue until 30 more updates have been made."""
+
+    relapsed_at = None
+
+    def act(self, rows, state, explore):
+        if not explore and self.relapsed_at is None:
+            self.relapsed_at = self.updates
+        misses = self.relapsed_at is not None and self.updates < self.relapsed_at + 30
+        return Decision((rows.observation.argmax(1) + misses) % 4)
+
+
 @in_turn("settings", [{"workers": 0}, {"workers": 2}, {"workers": 0, "learn.max_lag": 0}])
 async def test_training_goes_on_after_a_policy_fails_to_confirm(tmp_path, settings, caplog):
     caplog.set_level(logging.INFO, "asyncrl")
-    own = {"env": Lucky, "algo": Patient, "envs": 4, "window": 12, "stop.return": 5} | settings
-    result = await asyncrl.train(**own, dir=tmp_path)
+    own = {"env": cues.Cues, "algo": Relapses, "envs": 4, "window": 12, "stop.return": 5}
+    result = await asyncrl.train(**own, **settings, dir=tmp_path)
     assert "so training goes on" in caplog.text
-    assert result.metrics["confirmed_return"] == 5 and result.metrics["episodes"] > 40
+    assert result.metrics["confirmed_return"] == 5 and result.metrics["updates"] >= 30
 
 
 async def test_an_unconfirmed_run_is_not_taken_for_finished(tmp_path):

@@ -164,8 +164,14 @@ async def test_advice_suits_the_env(try_env, env, config, algorithms, settings):
     findings = await try_env(env, **config)
     result = CheckResult(Component(env, "it"), Settings(), findings)
     assert not any(problem.is_error for problem in findings.problems)
-    assert list(suggest_algorithms(result, Spaces.restore(findings.spaces))) == algorithms
     assert suggest_settings(result).settings.items() >= settings.items()
+    for seconds, expected in ((1e-4, algorithms), (1e-2, xqc_first(algorithms))):
+        findings.seconds["step"] = seconds
+        assert list(suggest_algorithms(result, Spaces.restore(findings.spaces))) == expected
+
+
+def xqc_first(algorithms):
+    return sorted(algorithms, key=lambda name: name != "xqc")
 
 
 @pytest.mark.slow
