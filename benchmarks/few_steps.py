@@ -14,29 +14,14 @@ from statistics import fmean
 
 import gymnasium
 import numpy as np
+from without_presets import minatar, plain
 
 import asyncrl
 
 SEEDS, EPISODES = range(3), 20
 PAPER = {"Hopper-v5": 2735, "Walker2d-v5": 2374, "HalfCheetah-v5": 6754}  # XQC, at 50,000 steps.
+UNTUNED = ["Ant-v5", "Humanoid-v5"]
 BIT_FLIP = f"{Path(__file__).parents[1] / 'examples/goals.py'}:BitFlip"
-
-
-class Plain(gymnasium.Wrapper):
-    """A registered env without its id, and so without presets; `hidden` entries are left out."""
-
-    def __init__(self, name, hidden=()):
-        super().__init__(gymnasium.make(name, disable_env_checker=True))
-        if hidden:
-            space = self.env.observation_space
-            low, high = (np.delete(bound, hidden) for bound in (space.low, space.high))
-            self.env = gymnasium.wrappers.TransformObservation(
-                self.env, lambda x: np.delete(x, hidden), gymnasium.spaces.Box(low, high)
-            )
-
-
-def plain(name: str, **config) -> dict:
-    return {"env": f"{Path(__file__)}:Plain", "env_config": {"name": name, **config}}
 
 
 async def train_and_score(folder: Path, settings: dict) -> dict:
@@ -44,7 +29,21 @@ async def train_and_score(folder: Path, settings: dict) -> dict:
     result = await asyncrl.train(**usual | settings, dir=folder)
     scores = await asyncrl.evaluate(result.checkpoint, episodes=EPISODES, seed=100, workers=0)
     row = {name: result.metrics.get(name) for name in ("env_steps", "seconds", "success_rate")}
+    curve = read_curve(folder)
+    returns = curve["return"][~np.isnan(curve["return"])]
+    row |= {"cpu_seconds": round(curve["cpu_seconds"][-1]), "lowest": min(returns, default=None)}
     return row | {"played": scores.mean_return, "reason": result.reason}
+
+
+def read_curve(folder: Path) -> dict[str, np.ndarray]:
+    """Return a run's training return, with the steps and the seconds of CPU that it had taken."""
+    rows = list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
+    steps, returns, seconds, percent = (
+        np.array([row.get(key) for row in rows], float)
+        for key in ("env_steps", "episode_return", "seconds", "cpu_percent")
+    )
+    cpu_seconds = np.nancumsum(np.diff(seconds, prepend=0) * percent / 100)
+    return {"steps": steps, "return": returns, "cpu_seconds": cpu_seconds}
 
 
 def run(folder: Path, settings: dict) -> dict:
@@ -54,11 +53,11 @@ def run(folder: Path, settings: dict) -> dict:
     return json.loads(file.read_text())
 
 
-def race(root: Path, cases: dict[str, dict]) -> dict[str, list[dict]]:
+def race(root: Path, cases: dict[str, dict], seeds=SEEDS) -> dict[str, list[dict]]:
     """Train each case on every seed, print what came of it, and return that."""
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         futures = {name: [] for name in cases}
-        for seed in SEEDS:
+        for seed in seeds:
             for name, settings in cases.items():
                 futures[name].append(
                     pool.submit(run, root / f"{name}-{seed}", settings | {"seed": seed})
@@ -71,9 +70,11 @@ def race(root: Path, cases: dict[str, dict]) -> dict[str, list[dict]]:
     return results
 
 
-def mujoco(root: Path, algo: str, envs: list[str], steps: int) -> dict[str, list[dict]]:
+def mujoco(
+    root: Path, algo: str, envs: list[str], steps: int, seeds=SEEDS
+) -> dict[str, list[dict]]:
     settings = {"algo": algo, "stop": {"steps": steps}}
-    return race(root, {f"{algo}-{env}": plain(env) | settings for env in envs})
+    return race(root, {f"{algo}-{env}": plain(env) | settings for env in envs}, seeds)
 
 
 def xqc(root: Path) -> None:
@@ -83,12 +84,43 @@ def xqc(root: Path) -> None:
 
 
 def sac(root: Path) -> None:
-    mujoco(root, "sac", list(PAPER), 50_000)
+    mujoco(root, "sac", list(PAPER), 50_000, seeds=[0])
 
 
 def untuned(root: Path) -> None:
     for algo in ("xqc", "sac"):
-        mujoco(root, algo, ["Ant-v5", "Humanoid-v5"], 100_000)
+        mujoco(root, algo, UNTUNED, 100_000, seeds=[0])
+
+
+def plot(root: Path) -> None:
+    """Draw the runs of `xqc`, `sac` and `untuned` in few_steps.png."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
+
+    envs = [*PAPER, *UNTUNED]
+    figure = Figure((14, 5.4), layout="constrained")
+    for env, column in zip(envs, figure.subplots(2, len(envs), sharey="col").T, strict=True):
+        for axes, x in zip(column, ("steps", "cpu_seconds"), strict=True):
+            for algo, color in (("xqc", "C0"), ("sac", "C1")):
+                for number, file in enumerate(sorted(root.glob(f"{algo}-{env}-*.json"))):
+                    curve = read_curve(file.with_suffix(""))
+                    label = None if number else algo.upper()
+                    axes.plot(curve[x], curve["return"], color, lw=1, label=label)
+            axes.set_xlabel("env steps" if x == "steps" else "seconds of CPU")
+        column[0].set_title(env)
+        column[0].xaxis.set_major_formatter(EngFormatter(sep=""))
+    figure.axes[0].legend()
+    figure.savefig(root / "few_steps.png", dpi=80)
+
+
+def batch_norm(root: Path) -> None:
+    settings = {"algo": "dqn", "window": 100, "stop": {"steps": 60_000}}
+    cases = {
+        f"{game}-{name}": minatar(game) | settings | {"learn.batch_norm": name == "normalized"}
+        for game in ("Breakout", "SpaceInvaders", "Freeway")
+        for name in ("usual", "normalized")
+    }
+    race(root, cases)
 
 
 def bits(root: Path) -> None:
@@ -163,7 +195,7 @@ def swing_up(x):
     return np.clip([-energy * speed], -2, 2).astype(np.float32)
 
 
-def offline(root: Path) -> None:
+def offline(root: Path, seeds=SEEDS) -> None:
     rng = np.random.default_rng(0)
     players = [swing_up, *[lambda x: rng.uniform(-2, 2, 1).astype(np.float32)] * 4]
     folder = str(record(root / "mixed", "Pendulum-v1", players, 20))
@@ -171,11 +203,33 @@ def offline(root: Path) -> None:
         "iql": {"algo": "iql", "replay.demonstrations": folder},
         "bc": {"algo": "bc", "learn.dataset": folder},
     }
-    race(root, {name: plain("Pendulum-v1") | case for name, case in cases.items()})
+    race(root, {name: plain("Pendulum-v1") | case for name, case in cases.items()}, seeds)
+
+
+def fine_tuning(root: Path) -> None:
+    """Clone XQC's seed 0, and go on with PPO. Then go on from `offline`'s IQL."""
+    cases = {}
+    for env in ("Hopper-v5", "Walker2d-v5"):
+        mujoco(root, "xqc", [env], 50_000, seeds=[0])
+        episodes = root / f"episodes-{env}"
+        if not episodes.exists():
+            own = {"episodes": EPISODES, "seed": 5, "workers": 0, "record.dir": episodes}
+            asyncio.run(asyncrl.evaluate(root / f"xqc-{env}-0", **own))
+        clone = plain(env) | {"algo": "bc", "learn.dataset": str(episodes)}
+        race(root, {f"clone-{env}": clone}, seeds=[0])
+        tuned = plain(env) | {"init.run": str(root / f"clone-{env}-0"), "every.log": 1}
+        cases[f"tuned-{env}"] = tuned | {"stop": {"steps": 300_000}}
+        unguarded = {"learn.max_kl": None, "learn.freeze_statistics": False}
+        cases[f"unguarded-{env}"] = tuned | unguarded | {"stop": {"steps": 50_000}}
+    offline(root, seeds=[0])
+    online = {"algo": "iql", "learn.online": True, "replay.demonstrations": str(root / "mixed")}
+    online |= {"init.run": str(root / "iql-0"), "stop": {"steps": 10_000}, "every.log": 1}
+    race(root, cases | {"tuned-iql": plain("Pendulum-v1") | online})
 
 
 if __name__ == "__main__":
-    every = xqc, sac, untuned, bits, parking, memory, demonstrations, offline
+    every = xqc, sac, untuned, plot, batch_norm, bits, parking, memory
+    every += demonstrations, offline, fine_tuning
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=list(parts))

@@ -1,7 +1,8 @@
 """Train to the published scores: python benchmarks/references.py [ALGO:ENV]... [--plot FILE]
 
 Each case has the default settings, three seeds, and its reference's budget of steps. Runs are kept
-in --dir, and a finished one is not trained again. Exits 1 if any case falls short.
+in --dir, and a finished one is not trained again. With --no-presets, the envs lose their ids.
+Exits 1 if any case falls short.
 """
 
 import argparse
@@ -13,6 +14,7 @@ from pathlib import Path
 from statistics import fmean
 
 import numpy as np
+from without_presets import plain
 
 import asyncrl
 
@@ -48,10 +50,12 @@ CASES = [
 ]
 
 
-async def reaches(case: Case, root: Path) -> bool:
+async def reaches(case: Case, root: Path, *, has_presets: bool) -> bool:
     trained, greedy, seconds = [], [], []
     for seed in SEEDS:
         settings = {"env": case.env, "algo": case.algo, "seed": seed, "every.log": 0.25}
+        if not has_presets:
+            settings |= plain(case.env)
         stop, folder = {"steps": case.steps}, case.folder(root, seed)
         result = await asyncrl.train(**settings, stop=stop, dir=folder)
         trained.append(result.metrics["episode_return"])
@@ -92,11 +96,14 @@ if __name__ == "__main__":
     parser.add_argument("cases", nargs="*", default=list(known))
     parser.add_argument("--dir", type=Path, default=Path("runs/references"))
     parser.add_argument("--plot", type=Path, help="draw the training returns in this file")
+    parser.add_argument("--no-presets", action="store_true")
     options = parser.parse_args()
     for name in set(options.cases) - known.keys():
         parser.error(f"unknown case '{name}'; choose from {', '.join(known)}")
     chosen = [known[name] for name in options.cases]
-    passes = [asyncio.run(reaches(case, options.dir)) for case in chosen]
+    has_presets = not options.no_presets
+    root = options.dir if has_presets else options.dir / "no-presets"
+    passes = [asyncio.run(reaches(case, root, has_presets=has_presets)) for case in chosen]
     if options.plot:
-        plot(chosen, options.dir, options.plot)
+        plot(chosen, root, options.plot)
     sys.exit(not all(passes))

@@ -26,8 +26,9 @@ from asyncrl.algorithms.settings import (
 )
 from asyncrl.data import AgentSpec, Sequences, Transitions
 from asyncrl.data.trees import Array, Tree
+from asyncrl.errors import UsageError
 from asyncrl.nets.actions import DiscreteHead
-from asyncrl.nets.ensemble import Ensemble, Target
+from asyncrl.nets.ensemble import Ensemble, NormalizedEnsemble, Target, project_weights
 from asyncrl.nets.optimizer import Scalar
 from asyncrl.nets.value_policies import GreedyPolicy
 
@@ -51,6 +52,9 @@ class DQN(OffPolicyLearner):
         """Have the network choose the next action, and the target value it."""
         dueling: bool = True
         """Learn a state's value and its actions' advantages apart."""
+        batch_norm: bool = False
+        """Use XQC's network: batch normalisation, and hidden weights of unit norm. It learns from
+        fewer steps, and computes more for each."""
         huber: PositiveFloat | None = None
         """The error from which the loss grows linearly. Unset, it is squared throughout. With a
         number, rare large rewards count for less than they are worth."""
@@ -68,12 +72,22 @@ class DQN(OffPolicyLearner):
         outputs = self.discrete_head.size
         if self.settings.dueling:
             outputs += 1  # The state's value.
-        self.network = Ensemble(self.size, outputs, spec.model, self.generator, self.engine)
+        if self.settings.batch_norm and self.data_parallel.size > 1:
+            raise UsageError(
+                "with learn.batch_norm, a batch can't be shared among learners. Leave either out."
+            )
+        kind = NormalizedEnsemble if self.settings.batch_norm else Ensemble
+        self.network = kind(self.size, outputs, spec.model, self.generator, self.engine)
         self.add("q", self.network, with_target=True, encodes=True)
         if self.encoder and list(self.encoder.parameters()):
             self.targets["encoder"] = Target(self.encoder)
         if self.memory:
             self.targets["memory"] = Target(self.memory)
+
+    def finish_building(self) -> None:
+        """With `batch_norm`, have the target go by each batch's own statistics, as in XQC."""
+        super().finish_building()
+        self.targets["q"].network.train(self.settings.batch_norm)
 
     def learn(self, batch: Transitions | Sequences) -> Iterator[dict[str, Any]]:
         """Make one update, and copy the network to its target when that is due."""
@@ -88,6 +102,7 @@ class DQN(OffPolicyLearner):
         """Take one gradient step, and return the metrics."""
         loss, value, error = self.loss(batch)[:3]  # A subclass's tuple may go on after these.
         step = self.optimizers["q"].step(loss, lr, self.settings.max_grad_norm)
+        project_weights(self.network)
         return {
             "loss": step.loss,
             "value": value.detach().mean(),
@@ -97,23 +112,40 @@ class DQN(OffPolicyLearner):
 
     def loss(self, batch: TransitionTensors) -> tuple[Tensor, Tensor, Tensor]:
         """Return the loss, the value of each action that was taken, [B], and its TD error, [B]."""
+        estimate = self._estimate_jointly if self.settings.batch_norm else self._estimate
+        values, next_values, ranking = estimate(batch)
         with torch.no_grad():
-            next_features = self.encode(batch.next_obs, as_target=True)
-            next_values = self.values(self.targets["q"](next_features))
-            ranking = next_values
-            if self.settings.double:  # The online network chooses what the target values.
-                ranking = self.values(self.network(self.encode(batch.next_obs)))
             if batch.forbidden is not None:
                 ranking = ranking.masked_fill(batch.forbidden, -math.inf)
             next_value = next_values.gather(1, ranking.argmax(1, keepdim=True)).view(-1)
             target = batch.reward.addcmul(batch.discount, next_value)
 
-        value = self.values(self.network(self.encode(batch.obs))).gather(1, batch.action).view(-1)
+        value = values.gather(1, batch.action).view(-1)
         error = value - target
         # The Huber loss. With no limit, it is half the squared error throughout.
         limit = self.settings.huber or _NO_LIMIT
         losses = torch.nn.functional.huber_loss(value, target, reduction="none", delta=limit)
         return (losses * batch.weight).mean(), value, error
+
+    def _estimate(self, batch: TransitionTensors) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the values of `obs`, the target's of `next_obs`, and those that rank the next."""
+        with torch.no_grad():
+            next_features = self.encode(batch.next_obs, as_target=True)
+            ranking = next_values = self.values(self.targets["q"](next_features))
+            if self.settings.double:  # The online network chooses what the target values.
+                ranking = self.values(self.network(self.encode(batch.next_obs)))
+        return self.values(self.network(self.encode(batch.obs))), next_values, ranking
+
+    def _estimate_jointly(self, batch: TransitionTensors) -> tuple[Tensor, Tensor, Tensor]:
+        """`_estimate`, with current and next rows as one batch, which normalises both alike."""
+        count = len(batch.reward)
+        with torch.no_grad():
+            target_features = [self.encode(x, as_target=True) for x in (batch.obs, batch.next_obs)]
+            next_values = self.values(self.targets["q"](torch.cat(target_features)))[count:]
+            next_features = self.encode(batch.next_obs)
+        both = self.values(self.network(torch.cat([self.encode(batch.obs), next_features])))
+        ranking = both[count:].detach() if self.settings.double else next_values
+        return both[:count], next_values, ranking
 
     def action_columns(self, batch: Transitions) -> dict[str, Tree]:
         """Return the index of each action, and which actions the next observation rules out."""

@@ -263,7 +263,7 @@ class TransitionSettings(OffPolicySettings):
     """The settings of an off-policy learner that gets `Transitions`."""
 
     gamma: Fraction = 0.99
-    """The discount."""
+    """The discount. With `replay.hindsight`, it is 0.95."""
     n_step: int = Field(1, ge=1, le=1 << 10)
     """Steps of reward in a transition."""
 

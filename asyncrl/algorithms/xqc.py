@@ -25,7 +25,7 @@ from asyncrl.algorithms.settings import (
 from asyncrl.data import AgentSpec, Transitions
 from asyncrl.data.samples import RETURN
 from asyncrl.data.trees import Array, Tree
-from asyncrl.nets.ensemble import NormalizedEnsemble, evaluating, frozen
+from asyncrl.nets.ensemble import NormalizedEnsemble, evaluating, frozen, project_weights
 from asyncrl.nets.moments import ReturnSpread
 from asyncrl.nets.optimizer import Scalar
 from asyncrl.replay.buffer_source import SampleShape
@@ -182,9 +182,3 @@ def project_distribution(probs: Tensor, values: Tensor, limit: float) -> Tensor:
     upper_share = probs * (place - lower)
     projected = torch.zeros_like(probs).scatter_add(1, lower.long(), probs - upper_share)
     return projected.scatter_add(1, (lower + 1).long(), upper_share)
-
-
-def project_weights(network: nn.Module) -> None:
-    """Bring the hidden weights back to unit norm, unless a subclass has replaced the network."""
-    if isinstance(network, NormalizedEnsemble):
-        network.project()

@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 from gymnasium.envs.registration import EnvSpec
 
 from asyncrl.actors.platform import granted_cpus
-from asyncrl.algorithms.settings import LearnSettings
+from asyncrl.algorithms.settings import LearnSettings, TransitionSettings
 from asyncrl.config import limits, registry
 from asyncrl.config.cluster_schema import MAX_WORKERS
 from asyncrl.config.layers import Layer, SettingLayers, check, merge
@@ -33,6 +33,8 @@ from asyncrl.envs.recipe import EnvRecipe
 from asyncrl.errors import UsageError
 
 Schema = TypeVar("Schema", bound=Settings)
+
+_HINDSIGHT_GAMMA = 0.95
 
 
 def resolve(
@@ -190,8 +192,20 @@ def _merge_and_check(
         if key in learn_schema.model_fields and key not in schema.model_fields:
             raise UsageError(f"unknown setting '{key}'. Did you mean 'learn.{key}'?")
     settings = check(schema, values, in_order)
-    learn = check(learn_schema, settings.learn, in_order, ("learn",))
+    beneath = _for_hindsight(learn_schema) if settings.replay.hindsight else {}
+    learn = check(learn_schema, beneath | settings.learn, in_order, ("learn",))
     return settings.model_copy(update={"learn": learn.model_dump()}), learn
+
+
+def _for_hindsight(schema: type[LearnSettings]) -> dict[str, Any]:
+    """Return the discount that goals call for, unless the algorithm has chosen its own.
+
+    Such envs charge for each step. Over a long horizon that comes to more than any failure costs,
+    so a policy would learn to end its episodes by failing before it could learn to succeed.
+    """
+    gamma = schema.model_fields.get("gamma")
+    is_usual = gamma and gamma.default == TransitionSettings.model_fields["gamma"].default
+    return {"gamma": _HINDSIGHT_GAMMA} if is_usual else {}
 
 
 def _algorithm_finder(

@@ -149,6 +149,12 @@ class NormalizedEnsemble(Ensemble):
         return layers
 
 
+def project_weights(network: nn.Module) -> None:
+    """Bring the hidden weights back to unit norm, if `network` is a `NormalizedEnsemble`."""
+    if isinstance(network, NormalizedEnsemble):
+        network.project()
+
+
 class Target:
     """A target network: a copy that trails the online one, to steady what it is trained to."""
 

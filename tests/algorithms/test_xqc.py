@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+import asyncrl
+from asyncrl.algorithms.dqn import DQN
 from asyncrl.algorithms.xqc import XQC, project_distribution
 from asyncrl.data import Rows
 from asyncrl.data.samples import RETURN
@@ -11,7 +13,8 @@ from asyncrl.engine.runner import Engine
 from asyncrl.nets.ensemble import NormalizedEnsemble
 from asyncrl.nets.moments import ReturnSpread
 from asyncrl.wire import decode, encode
-from tests.batches import BOX, make_spec, transitions
+from tests.batches import BOX, DISCRETE, make_spec, transitions
+from tests.cues import Cues
 
 
 def trained(updates=6, **fields):
@@ -102,3 +105,43 @@ def test_values_that_look_beyond_a_time_limit_stay_within_the_bins(length):
     returns = -np.cumsum(0.99 ** np.arange(length))[np.arange(256) % length]
     scaled = ReturnSpread(5.0)(np.full(256, -1.0), np.full(256, 0.99), returns)
     assert 3 < -scaled[0] / (1 - 0.99) < 4.1
+
+
+def normalized_dqn(updates, model=None, **fields):
+    learn = {"batch_norm": True, "target_every": 5}
+    spec = make_spec(DISCRETE, {"activation": "relu"} | (model or {}), learn, **fields)
+    learner = DQN(spec)
+    metrics = [next(learner.learn(transitions(spec, seed))) for seed in range(updates)]
+    return spec, learner, metrics
+
+
+def test_dqn_with_this_network_is_traced_keeps_unit_norms_and_acts_as_it_values():
+    spec, learner, metrics = normalized_dqn(12)
+    assert learner.tracer.runs >= 8, learner.tracer.obstacle
+    expected = normalized_dqn(12, engine="torch")[2]
+    torch.testing.assert_close(metrics, expected, atol=2e-3, rtol=2e-3)
+    torch.testing.assert_close(learner.network.weight1.norm(dim=1), torch.ones(1, 8))
+    policy, batch = DQN.policy(spec), transitions(spec)
+    policy.set_weights(learner.weights())
+    outputs, _ = policy.outputs(Rows(batch.streams, batch.observation, *np.zeros((4, 32))), ())
+    own = learner.network.eval()(torch.tensor(learner.inputs(batch.observation, 32)))[0]
+    assert policy.learner is None
+    np.testing.assert_allclose(outputs, own.detach(), atol=1e-5)
+
+
+def test_dqns_target_normalises_as_the_network_does():
+    spec, learner, _ = normalized_dqn(5, has_picture=True)  # It has just been copied.
+    batch = transitions(spec)
+    batch = dataclasses.replace(batch, next_observation=batch.observation)
+    values, next_values, ranking = learner._estimate_jointly(learner.unpack(batch))
+    torch.testing.assert_close([next_values, ranking], [values, values], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_dqn_learns_with_this_network(tmp_path):
+    learn = {"batch_norm": True, "epsilon": 0.1, "warmup": 200}
+    settings = {"env": Cues, "algo": "dqn", "workers": 0, "model.hidden": [32], "learn": learn}
+    await asyncrl.train(**settings, stop={"return": 4.5, "steps": 50_000}, dir=tmp_path)
+    assert (await asyncrl.evaluate(tmp_path, workers=0)).mean_return >= 4.5

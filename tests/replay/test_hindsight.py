@@ -229,6 +229,28 @@ async def test_an_env_that_is_stuck_in_a_step_holds_up_no_relabelling(tmp_path):
     assert run.result.metrics["wrong"] == 0
 
 
+class Farsighted(DQN):
+    class Settings(DQN.Settings):
+        gamma: float = 0.999
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize(
+    ("settings", "gamma"),
+    [
+        ({}, 0.95),
+        ({"replay.hindsight": False}, 0.99),
+        ({"learn.gamma": 0.99}, 0.99),
+        ({"algo": Farsighted}, 0.999),
+    ],
+)
+async def test_goals_get_a_shorter_horizon_unless_one_was_chosen(tmp_path, settings, gamma):
+    usual = {"env": Reach, "algo": "dqn", "workers": 0, "replay.hindsight": True, "dir": tmp_path}
+    await asyncrl.train(**usual | settings, stop={"steps": 10})
+    assert checkpoints.find(tmp_path).settings["learn"]["gamma"] == gamma
+
+
 class Unpaid(Reach):
     def step(self, action):
         observation = {"achieved_goal": self.at, "desired_goal": self.goal}
