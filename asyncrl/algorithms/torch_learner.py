@@ -166,8 +166,8 @@ class TorchLearner(metaclass=_FinishesAfterInit):
             if name not in saved or name not in tensors or saved[name].shape != tensors[name].shape:
                 raise UsageError(
                     f"the checkpoint's networks have other shapes, as at '{name}'. Leave the "
-                    "algorithm's networks as they were, with any learn.dueling and learn.critics, "
-                    "or choose another --dir."
+                    "algorithm's networks as they were, with any learn.dueling, learn.batch_norm "
+                    "and learn.critics, or choose another --dir."
                 )
         for name, array in saved.items():
             tensors[name].copy_(torch.tensor(array))

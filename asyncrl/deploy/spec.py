@@ -103,6 +103,7 @@ def resolve_session(
         statistics = {}
         mask_key = None
 
+    may_mix_entries = any(_may_mix_entries(wrapper) for wrapper, _ in wrappers)
     explore = settings.explore
     if explore is None:
         explore = bool(trained and trained.explores)
@@ -115,8 +116,19 @@ def resolve_session(
         explore=explore,
         mask_key=mask_key,
         wrapper_statistics=statistics,
-        optional_entries=trained.optional_entries if trained else (),
+        optional_entries=trained.optional_entries if trained and not may_mix_entries else (),
     )
+
+
+def _may_mix_entries(wrapper: Factory) -> bool:
+    """Say whether a wrapper might make one entry of an observation from another.
+
+    It would then need even those that the policy does not read.
+    """
+    if not isinstance(wrapper, type) or wrapper is gymnasium.wrappers.TransformObservation:
+        return True
+    is_known = wrapper.__module__.startswith(("gymnasium.wrappers.", "asyncrl."))
+    return not (is_known or only_changes_actions(wrapper))
 
 
 def _choose_space(name: str, given: Any, *, default: Any) -> Space:

@@ -15,7 +15,7 @@ from asyncrl.engine.runner import Engine
 from asyncrl.errors import UsageError
 from asyncrl.nets.layers import dense_layers
 from asyncrl.nets.modules import is_unchanged
-from asyncrl.nets.normalization import Normalization
+from asyncrl.nets.normalization import InputNormalization, Normalization
 from asyncrl.nets.optimizer import Scalar
 from asyncrl.nets.tensors import to_arrays, to_numpy
 
@@ -113,7 +113,7 @@ class NormalizedEnsemble(Ensemble):
         count: int = 1,
     ) -> None:
         super().__init__(inputs, outputs, model, generator, engine, count, "batch")
-        self.input_normalization = Normalization("batch", 1, inputs, None, engine)
+        self.input_normalization = InputNormalization(inputs, engine)
         for _, bias in self._layers()[:-1]:  # Normalising would take it away again.
             bias.requires_grad_(False).zero_()
         self.project()
@@ -132,8 +132,8 @@ class NormalizedEnsemble(Ensemble):
             weight.div_((weight * weight).sum(1, keepdim=True).sqrt())
 
     def acts_in_numpy(self) -> bool:
-        parts = [self.input_normalization, *(self.normalizations or ())]
-        are_plain = all(is_unchanged(part, Normalization) for part in parts)
+        are_plain = all(is_unchanged(part, Normalization) for part in self.normalizations or ())
+        are_plain = are_plain and is_unchanged(self.input_normalization, InputNormalization)
         return are_plain and is_unchanged(self, NormalizedEnsemble)
 
     def _acting_layers(self) -> list[tuple[Tensor, Tensor]]:

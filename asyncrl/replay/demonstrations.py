@@ -4,6 +4,7 @@ They are held in a buffer of their own. If they don't all fit, they pass through
 each time in a new order.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -26,12 +27,13 @@ from asyncrl.replay.buffer_source import BufferSource, SampleShape
 from asyncrl.replay.frames import Frames
 from asyncrl.replay.rate_limiter import FREE
 from asyncrl.replay.returns import RunningReturns
-from asyncrl.replay.source import SourceContext, SourceOptions
+from asyncrl.replay.source import Feedback, SourceContext, SourceOptions
 from asyncrl.replay.storage import BOOKKEEPING
 
 MOST_BYTES = 1 << 30
 """Of the observations of logged episodes that are in memory at a time."""
 _DRAWS_FOR_A_NEW_ROW = 8  # While episodes are passing through.
+_PARTS_HELD = 4
 
 
 class LoggedBuffer:
@@ -54,22 +56,28 @@ class LoggedBuffer:
         capacity = min(options.capacity, max(affordable, 2 * shape.stored_rows))
         self.buffer = Buffer(shape.buffer_spec(spaces.observation, capacity, seed))
         self._sample_rows = shape.stored_rows
-        self._unread: list[int] = []
+        self._unread: deque[int] = deque()  # Episodes.
+        self._parts: deque[Unrolls] = deque()  # What is left of the episode that was read last.
         self._rows_drawn = 0  # Less those that new rows have been read for.
         self._bell = Bell()
 
     async def fill(self) -> None:
         """Read episodes until there are no more, or no room."""
         self._readers = await anyio.to_thread.run_sync(episode_readers, self._sources)
-        self._unread = self._rng.permutation(len(self._readers)).tolist()
+        order = self._rng.permutation(len(self._readers)).tolist()
+        self._unread.extend(order)
+        capacity = self.buffer.spec.capacity
         rows = 0
-        while self._unread and rows < self.buffer.spec.capacity:
-            rows += await self._read_next()
-        # The newest rows begin no sample until others follow, so the first episodes come again.
+        while (self._unread or self._parts) and rows < capacity:
+            rows += await self._add_next()
+        # The newest rows begin no sample until others follow, and the oldest are only context. So
+        # the first episodes come again.
         padding = self._sample_rows
-        self._holds_all = not self._unread and rows + padding <= self.buffer.spec.capacity
-        while self._holds_all and self._readers and padding > 0:
-            padding -= await self._read_next(most_rows=padding)
+        self._holds_all = not (self._unread or self._parts) and rows + padding <= capacity
+        while self._holds_all and rows and padding > 0:
+            if not self._unread:
+                self._unread.extend(order)
+            padding -= await self._add_next(most_rows=padding)
         if not self.buffer.available:
             raise UsageError(
                 f"{', '.join(self._sources)} has no step to learn from. Record some episodes."
@@ -79,7 +87,7 @@ class LoggedBuffer:
         """Replace the oldest rows as samples are drawn, unless all the episodes are held."""
         while not self._holds_all:
             await self._bell.until(lambda: self._rows_drawn > 0)
-            rows = await self._read_next()
+            rows = await self._add_next()
             self._rows_drawn -= _DRAWS_FOR_A_NEW_ROW * rows
 
     def sample(self, count: int, rows: int) -> Samples:
@@ -89,11 +97,26 @@ class LoggedBuffer:
         none = np.full(count, -1)
         return replace(self.buffer.sample(count), keys=none, streams=none)
 
-    async def _read_next(self, most_rows: int | None = None) -> int:
-        """Add the next episode, or its first rows, and return how many rows that was."""
+    async def _add_next(self, most_rows: int | None = None) -> int:
+        """Add the next part of an episode, and return how many rows that was.
+
+        A long one comes in parts, so that its end doesn't push its start out before that is drawn.
+        """
+        if not self._parts:
+            episode = await self._read_episode()
+            rows = min(len(episode) + 1, most_rows or len(episode) + 1)
+            length = max(self.buffer.spec.capacity // _PARTS_HELD, 1)
+            self._parts.extend(_as_unrolls(episode, rows, length))
+        if not self._parts:  # It has no step.
+            return 0
+        part = self._parts.popleft()
+        self.buffer.add(self._prepare(part))
+        return len(part.reward) - 1
+
+    async def _read_episode(self) -> Recording:
         if not self._unread:
-            self._unread = self._rng.permutation(len(self._readers)).tolist()
-        name, read = self._readers[self._unread.pop()]
+            self._unread.extend(self._rng.permutation(len(self._readers)).tolist())
+        name, read = self._readers[self._unread.popleft()]
         episode = await anyio.to_thread.run_sync(read)
         if episode.spaces != self._spaces:
             raise UsageError(
@@ -101,10 +124,7 @@ class LoggedBuffer:
                 "Use the env, env_config and wrappers that they were recorded with."
             )
         _check_values(episode, name)
-        rows = min(len(episode) + 1, most_rows or len(episode) + 1)
-        for unrolls in _as_unrolls(episode, rows, self.buffer.spec.capacity):
-            self.buffer.add(self._prepare(unrolls))
-        return rows
+        return episode
 
 
 class DemonstrationSource(BufferSource):
@@ -148,6 +168,7 @@ class OfflineSource(DemonstrationSource):
         settings.update(train_ratio=FREE, warmup=0)
         super().__init__(options, shape, **settings)
         self.traits = replace(self.traits, needs_envs=False)
+        self._first_version: int | None = None
 
     async def open(
         self, spaces: Spaces, env_steps: int, saved: dict[str, Any] | None, store: ChunkStore | None
@@ -159,7 +180,13 @@ class OfflineSource(DemonstrationSource):
         return 1
 
     def grant(self) -> tuple[list[int], int]:
-        return (self.waiting.take() if self._limiter.steps <= self._version else []), 0
+        updates = self._version - (self._first_version or 0)  # Like the steps, since the resume.
+        return (self.waiting.take() if self._limiter.steps <= updates else []), 0
+
+    def feedback(self, feedback: Feedback) -> None:
+        super().feedback(feedback)
+        if self._first_version is None:
+            self._first_version = feedback.version
 
     def _store(self, unrolls: Unrolls) -> None:
         pass

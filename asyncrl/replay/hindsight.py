@@ -127,7 +127,9 @@ class Relabeller:
         succeeded = answer.ended_in_success
         self.least_at_success = float(old[succeeded].min(initial=self.least_at_success))
         self.most_going_on = float(old[~query.is_terminal].max(initial=self.most_going_on))
-        return succeeded, (new >= self.least_at_success) & (new > self.most_going_on)
+        return succeeded & (old > self.most_going_on), (new >= self.least_at_success) & (
+            new > self.most_going_on
+        )
 
 
 class HindsightSource(BufferSource):
@@ -151,6 +153,7 @@ class HindsightSource(BufferSource):
         self._unlabelled: deque[tuple[list[LearnerBatch], Transitions, Relabelling]] = deque()
         self._ready: list[LearnerBatch] = []
         self._bell = Bell()
+        self._is_envs_turn = False  # Or slow relabelling, which is always due, would starve them.
         self._has_been_answered = False
         self._has_warned = False
 
@@ -181,6 +184,7 @@ class HindsightSource(BufferSource):
             while True:
                 await self._bell.until(lambda: self._unlabelled)
                 await self._relabel_oldest(context)
+                self._is_envs_turn = True
                 context.notify()
 
     def add(self, experience: Unrolls, sender: Hashable) -> None:
@@ -197,7 +201,10 @@ class HindsightSource(BufferSource):
         self._bell.ring()
 
     def grant(self) -> tuple[list[int], int]:
-        return ([], 0) if self._unlabelled else super().grant()
+        if self._unlabelled and not self._is_envs_turn:
+            return [], 0
+        self._is_envs_turn = False
+        return super().grant()
 
     def feedback(self, feedback: Feedback) -> None:
         super().feedback(feedback)

@@ -81,6 +81,23 @@ async def test_a_critic_that_sees_the_luck_explains_the_return_and_no_caller_nee
     assert [entry.name for entry in inputs] == ["observation/sign"]
 
 
+class Sensor(gymnasium.ObservationWrapper):
+    def observation(self, observation):
+        return observation | {"sign": np.sign(np.float32(observation["luck"]) - 16)}
+
+
+@pytest.mark.anyio
+async def test_a_wrapper_that_may_read_the_entries_is_never_given_made_up_ones(tmp_path):
+    settings = {"env": Luck, "wrappers": [Sensor], "model.critic_only": ["luck"], "workers": 0}
+    await asyncrl.train(**settings, learn={"unroll": 4}, stop={"iterations": 1}, dir=tmp_path)
+    async with asyncrl.open_deployment(tmp_path) as agent:
+        with pytest.raises(asyncrl.UsageError, match="luck"):
+            await agent.act({"sign": [1]})
+        assert await agent.act({"sign": [1], "luck": [20]}) in (0, 1)
+    async with asyncrl.open_deployment(tmp_path, wrappers=[]) as agent:
+        assert await agent.act({"sign": [1]}) in (0, 1)
+
+
 @pytest.mark.anyio
 @pytest.mark.parametrize(
     ("names", "complaint"), [(["lock"], "Did you mean 'luck'"), (["luck", "sign"], "nothing to")]

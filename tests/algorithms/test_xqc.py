@@ -12,6 +12,7 @@ from asyncrl.data.samples import RETURN
 from asyncrl.engine.runner import Engine
 from asyncrl.nets.ensemble import NormalizedEnsemble
 from asyncrl.nets.moments import ReturnSpread
+from asyncrl.nets.normalization import InputNormalization
 from asyncrl.wire import decode, encode
 from tests.batches import BOX, DISCRETE, make_spec, transitions
 from tests.cues import Cues
@@ -53,6 +54,16 @@ def test_the_network_is_torchs_batch_normalised_one_in_both_modes(engine):
         hidden = norms[1](norms[0](x) @ ours.weight0[0]).relu()
         expected = (hidden @ ours.weight1[0] + ours.bias1[0])[5:]
         torch.testing.assert_close(ours(x, slice(5, None))[0], expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("every", [1, 300, 5000])
+def test_an_input_that_seldom_varies_is_no_larger_in_acting_than_it_was_in_training(every):
+    normalization, x = InputNormalization(1, None), torch.zeros(1, 64, 1)
+    x[0, 0] = 10
+    for number in range(1, 3000):
+        normalization(x * (number % every == 0))
+    in_acting = normalization.eval()(x)[0, 0, 0].item()
+    assert 7.5 < in_acting < 15  # In a batch, it is the root of 63.
 
 
 def test_hidden_weights_stay_at_unit_norm_and_the_policy_is_the_actor():
@@ -141,7 +152,7 @@ def test_dqns_target_normalises_as_the_network_does():
 @pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_dqn_learns_with_this_network(tmp_path):
-    learn = {"batch_norm": True, "epsilon": 0.1, "warmup": 200}
+    learn = {"batch_norm": True, "epsilon": [[0, 1], [2000, 0]], "warmup": 200}
     settings = {"env": Cues, "algo": "dqn", "workers": 0, "model.hidden": [32], "learn": learn}
-    await asyncrl.train(**settings, stop={"return": 4.5, "steps": 50_000}, dir=tmp_path)
+    await asyncrl.train(**settings, seed=0, stop={"return": 5, "steps": 20_000}, dir=tmp_path)
     assert (await asyncrl.evaluate(tmp_path, workers=0)).mean_return >= 4.5

@@ -63,7 +63,9 @@ class Lucky(EveryFourth):
 
 async def test_a_worker_whose_envs_have_never_succeeded_counts_too(tmp_path):
     settings = {"envs": 2, "workers": 2, "window": 10_000, "learn": {"unroll": 16, "max_lag": 0}}
-    row = (await asyncrl.train(env=Lucky, **settings, dir=tmp_path, stop={"episodes": 300})).metrics
+    row = (
+        await asyncrl.train(env=Lucky, **settings, dir=tmp_path, stop={"episodes": 3000})
+    ).metrics
     assert row["success_rate"] == pytest.approx(0.5, abs=0.15)
 
 

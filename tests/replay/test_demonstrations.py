@@ -1,5 +1,7 @@
 """Logged episodes in batches, and IQL, which learns from nothing else."""
 
+from types import SimpleNamespace
+
 import gymnasium
 import numpy as np
 import pytest
@@ -10,8 +12,10 @@ from asyncrl.algorithms.dqn import DQN
 from asyncrl.data.episode_files import EpisodeFolder
 from asyncrl.data.episodes import Recording
 from asyncrl.data.minari_datasets import to_minari
-from asyncrl.data.samples import DEMONSTRATION
+from asyncrl.data.samples import DEMONSTRATION, cut_transitions
 from asyncrl.data.spaces import Spaces
+from asyncrl.replay.buffer_source import SampleShape
+from asyncrl.replay.demonstrations import LoggedBuffer
 from asyncrl.storage import checkpoints
 from tests.runs import read_lines
 
@@ -128,6 +132,35 @@ async def test_a_share_of_each_batch_is_logged_steps_and_all_of_them_come(
     assert Witness.seen == steps
 
 
+async def steps_drawn(folder, capacity, shape, draws):
+    """Return the observations that a buffer of the episodes in `folder` has trained on."""
+    options = SimpleNamespace(demonstrations=[str(folder)], capacity=capacity)
+    own_spaces = Spaces(Doors.observation_space, Doors().action_space)
+    buffer = LoggedBuffer(options, shape, own_spaces, prepare=lambda rows: rows, seed=0)
+    await buffer.fill()
+    seen = set()
+    for _ in range(draws):
+        batch = buffer.sample(1000, 1000)
+        if shape.length:
+            batch = cut_transitions(batch, shape.n_step, 1)
+        seen |= set(map(tuple, batch.observation[batch.weight > 0].tolist()))
+        if draws > 1:
+            await buffer._add_next()
+    return seen
+
+
+async def test_all_of_an_episode_that_is_longer_than_the_buffer_comes(tmp_path):
+    write(tmp_path, 0, Doors(), [[0, time] for time in range(301)], [0] * 300, [0] * 300)
+    seen = await steps_drawn(tmp_path, 100, SampleShape(), draws=30)
+    assert seen == {(0, time) for time in range(300)}
+
+
+async def test_with_memory_no_step_is_only_ever_context(tmp_path):
+    steps = write_numbered(tmp_path, 12)
+    shape = SampleShape(n_step=3, length=8, context=16, lookahead=3)
+    assert await steps_drawn(tmp_path, 1000, shape, draws=1) == {(100 + n, t) for n, t in steps}
+
+
 IQL = {
     "algo": "iql",
     "model.hidden": [32],
@@ -159,6 +192,9 @@ async def test_iql_is_scored_by_its_env_and_then_learns_from_it(tmp_path):
     settings = IQL | {"env": Doors, "replay.demonstrations": data, "dir": folder, "window": 100}
     offline = (await asyncrl.train(**settings)).metrics
     assert offline["episode_return"] > 0.6 and offline["env_steps"] <= offline["updates"] + 100
+    before, offline = offline, (await asyncrl.train(dir=folder, stop={"updates": 1500})).metrics
+    steps, updates = (offline[key] - before[key] for key in ("env_steps", "updates"))
+    assert steps <= updates + 100
     rows = len(read_lines(folder / "metrics.jsonl"))
     online = {"learn.online": True, "learn.train_ratio": 32, "every.log": 0.05}
     await asyncrl.train(dir=folder, **online, stop={"updates": offline["updates"] + 1000})

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 
 import gymnasium
 import numpy as np
@@ -194,9 +195,10 @@ class Fragile(Timed):
 @pytest.mark.slow
 @pytest.mark.anyio
 async def test_a_worker_that_dies_while_it_relabels_costs_only_a_restart(tmp_path):
-    stop = {"worker_restarts": 4}
-    result = await asyncrl.train(**JUDGED, env=Fragile, workers=2, dir=tmp_path, stop=stop)
-    assert result.metrics["role_restarts"] == 0 and result.metrics["updates"] > 0
+    async with asyncrl.open_run(**JUDGED, env=Fragile, workers=2, dir=tmp_path, stop={}) as run:
+        await until(lambda: run.metrics()["worker_restarts"] >= 4)
+        await until_it_learns(run)
+    assert run.result.metrics["role_restarts"] == 0
 
 
 class Stuck(Timed):
@@ -249,6 +251,60 @@ async def test_goals_get_a_shorter_horizon_unless_one_was_chosen(tmp_path, setti
     usual = {"env": Reach, "algo": "dqn", "workers": 0, "replay.hindsight": True, "dir": tmp_path}
     await asyncrl.train(**usual | settings, stop={"steps": 10})
     assert checkpoints.find(tmp_path).settings["learn"]["gamma"] == gamma
+
+
+class FixedHorizon(Timed):
+    def step(self, action):
+        observation, reward, terminated, truncated, info = super().step(action)
+        return observation, reward, terminated or truncated, False, info
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return (achieved_goal == desired_goal).all(-1) - 1.0
+
+
+class CountsEndings(DQN):
+    def learn(self, batch):
+        is_end = batch.next_observation["time"] == 6
+        yield {"ends": is_end.sum(), "lost": np.count_nonzero(batch.discount[is_end])}
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_an_ending_stays_if_it_only_happened_to_come_with_a_success(tmp_path):
+    settings = JUDGED | {
+        "env": FixedHorizon,
+        "algo": CountsEndings,
+        "workers": 0,
+        "learn.n_step": 1,
+    }
+    await asyncrl.train(
+        **settings, env_config={"ends_at_goal": False}, dir=tmp_path, stop={"updates": 100}
+    )
+    rows = [row for row in read_lines(tmp_path / "metrics.jsonl") if "ends" in row]
+    assert any(row["ends"] for row in rows) and not any(row["lost"] for row in rows)
+
+
+class SlowToJudge(Reach):
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        time.sleep(0.01 * (achieved_goal.ndim > 1))
+        return super().compute_reward(achieved_goal, desired_goal, info)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_with_a_free_ratio_the_envs_step_between_relabellings(tmp_path):
+    learn = {"train_ratio": -1, "warmup": 100, "batch": 8, "ahead": 4, "unroll": 8}
+    settings = {
+        "env": SlowToJudge,
+        "algo": "dqn",
+        "workers": 0,
+        "model.hidden": [4],
+        "learn": learn,
+    }
+    result = await asyncrl.train(
+        **settings, replay={"hindsight": True}, dir=tmp_path, stop={"updates": 200}
+    )
+    assert result.metrics["env_steps"] > 600  # Fifty turns or more, of about 25 steps.
 
 
 class Unpaid(Reach):
@@ -305,6 +361,6 @@ def test_check_suggests_hindsight_and_the_example_learns_by_it(tmp_path):
     advice = call("check", f"{example}:BitFlip", "--set", "env_config.bits=10")[0]
     _, *command = advice.splitlines()[-1].split()
     assert {"algo=dqn", "replay.hindsight=true"} <= set(command)
-    stop = "--stop", "success_rate=0.9", "--stop", "steps=60000"
+    stop = "--stop", "success_rate=0.9", "--stop", "steps=200000"
     call(*command, "--dir", tmp_path, *stop, "--set", "model.hidden=[128]", "--set", "window=100")
     assert read_lines(tmp_path / "metrics.jsonl")[-1]["success_rate"] >= 0.9
