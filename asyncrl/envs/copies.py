@@ -96,7 +96,9 @@ async def interferes(first: EnvInstance, second: EnvInstance) -> bool:
 
             if await repeats(beside=second):
                 return False
-            return await repeats(beside=None) and not await repeats(beside=second)
+            # Twice in a row, since what `reset` leaves behind may make every other trace alike.
+            is_repeatable = await repeats(beside=None) and await repeats(beside=None)
+            return is_repeatable and not await repeats(beside=second)
         return False
     finally:
         restore_global_states(states)

@@ -48,6 +48,25 @@ async def test_harmless_globals_are_not_taken_for_a_shared_simulator(tmp_path):
     assert result.metrics["episode_return"] == 5
 
 
+class ChangesSides(cues.ReadsGlobals):
+    """Every other episode is mirrored, whatever the seed. None ends within a trace."""
+
+    is_mirrored = False
+
+    def reset(self, seed=None, options=None):
+        self.is_mirrored = not self.is_mirrored
+        self.length = 50
+        return super().reset(seed=seed)
+
+    def observe(self):
+        return super().observe()[:: -1 if self.is_mirrored else 1]
+
+
+async def test_nor_is_state_that_outlasts_a_reset(tmp_path):
+    result = await asyncrl.train(env=ChangesSides, dir=tmp_path, workers=0, **QUICK)
+    assert result.reason == "iterations"
+
+
 def test_an_env_that_uses_nothing_shared_is_spared_the_test():
     assert not CodeSurvey([cues.Cues]).may_share_state()
 
