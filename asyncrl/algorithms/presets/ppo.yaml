@@ -7,15 +7,9 @@ CartPole:
   stop: {steps: 500_000}
   learn: {unroll: 32, epochs: 8, minibatch: 320, lr: [[0, 3.0e-3], [30_000, 3.0e-4]]}
 Pendulum:
-  envs: 10
-  workers: 1
   stop: {steps: 100_000}
-  # Its episodes all end together, so a shorter unroll would show only one phase of them.
-  learn: {unroll: 201, epochs: 20, gamma: 0.95, lr: [[0, 1.0e-3], [100_000, 1.0e-4]]}
 Acrobot:
-  envs: 32
   stop: {steps: 1_000_000}
-  learn: {unroll: 64, epochs: 4, minibatch: 512, lr: [[0, 2.0e-3], [1_000_000, 5.0e-5]]}
 LunarLander:
   envs: 32
   stop: {steps: 1_000_000}
