@@ -16,12 +16,17 @@ _STATISTICS_SHOWN = 6
 
 def describe_row(row: Mapping[str, Any], seconds_left: float | None = None) -> str:
     """Return a line of progress for a row of metrics."""
-    fields = [
-        _clock(row["seconds"]),
-        f"steps {row['env_steps']:,}",
-        f"{row['steps_per_second']:,.0f} steps/s",
-        f"return {_format_return(row['episode_return'])}",
-    ]
+    fields = [_clock(row["seconds"])]
+    if row.get("updates") and not row["env_steps"]:  # It learns with no env.
+        fields.append(f"updates {row['updates']:,}")
+        if row.get("loss") is not None:
+            fields.append(f"loss {row['loss']:.4g}")
+    else:
+        fields += [
+            f"steps {row['env_steps']:,}",
+            f"{row['steps_per_second']:,.0f} steps/s",
+            f"return {_format_return(row['episode_return'])}",
+        ]
     if row.get("success_rate") is not None:
         fields.append(f"success {row['success_rate']:.0%}")
     if row.get("eval/episode_return") is not None:

@@ -17,6 +17,7 @@ from asyncrl.data.spaces import Spaces
 from asyncrl.replay.buffer_source import SampleShape
 from asyncrl.replay.demonstrations import LoggedBuffer
 from asyncrl.storage import checkpoints
+from asyncrl.training.progress import describe_row
 from tests.runs import read_lines
 
 pytestmark = pytest.mark.anyio
@@ -239,6 +240,7 @@ async def test_offline_no_room_is_needed_for_rows_of_its_own(tmp_path):
     settings["stop"] = {"updates": 300}
     result = await asyncrl.train(**settings, replay={"demonstrations": data, "capacity": 1 << 40})
     assert result.metrics["lr"] == 0
+    assert f"updates {result.metrics['updates']:,}  loss " in describe_row(result.metrics)
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
