@@ -30,7 +30,7 @@ async def train_and_score(folder: Path, settings: dict) -> dict:
     scores = await asyncrl.evaluate(result.checkpoint, episodes=EPISODES, seed=100, workers=0)
     row = {name: result.metrics.get(name) for name in ("env_steps", "seconds", "success_rate")}
     curve = read_curve(folder)
-    returns = curve["return"][~np.isnan(curve["return"])]
+    returns = curve["return"][curve["episodes"] >= EPISODES]  # The first to end are the shortest.
     row |= {"cpu_seconds": round(curve["cpu_seconds"][-1]), "lowest": min(returns, default=None)}
     return row | {"played": scores.mean_return, "reason": result.reason}
 
@@ -38,12 +38,12 @@ async def train_and_score(folder: Path, settings: dict) -> dict:
 def read_curve(folder: Path) -> dict[str, np.ndarray]:
     """Return a run's training return, with the steps and the seconds of CPU that it had taken."""
     rows = list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
-    steps, returns, seconds, percent = (
+    steps, episodes, returns, seconds, percent = (
         np.array([row.get(key) for row in rows], float)
-        for key in ("env_steps", "episode_return", "seconds", "cpu_percent")
+        for key in ("env_steps", "episodes", "episode_return", "seconds", "cpu_percent")
     )
     cpu_seconds = np.nancumsum(np.diff(seconds, prepend=0) * percent / 100)
-    return {"steps": steps, "return": returns, "cpu_seconds": cpu_seconds}
+    return {"steps": steps, "episodes": episodes, "return": returns, "cpu_seconds": cpu_seconds}
 
 
 def run(folder: Path, settings: dict) -> dict:
