@@ -109,20 +109,22 @@ class OwnThread:
         """
         run = partial(anyio.to_thread.run_sync, abandon_on_cancel=abandon_on_cancel)
         async with open_tasks() as tasks:
-            tasks.start_soon(partial(run, self._work, limiter=anyio.CapacityLimiter(1)))
+            work = partial(self._work, loop_scheduler())
+            tasks.start_soon(partial(run, work, limiter=anyio.CapacityLimiter(1)))
             try:
                 yield self
             finally:
                 self._calls.put(None)
 
-    def _work(self) -> None:
+    def _work(self, schedule: Callable[[Callable[[], object]], None]) -> None:
+        """Make the calls. Once abandoned, this may outlive the loop, so it never waits for that."""
         while call := self._calls.get():
             function, outcome, done = call
             try:
                 outcome.set_result(function())
             except Exception as error:
                 outcome.set_exception(error)
-            anyio.from_thread.run_sync(done.set)
+            schedule(done.set)
 
 
 def _leaves(error: BaseException) -> Iterator[BaseException]:
