@@ -51,7 +51,7 @@ class LoggedBuffer:
         self._sources = options.demonstrations
         self._spaces = spaces
         self._prepare = prepare
-        self._rng = np.random.default_rng()  # A resumed run is not to begin with the same episodes.
+        self._rng = np.random.default_rng([seed, 1])  # The buffer has `seed` itself.
         affordable = MOST_BYTES // (Frames(spaces.observation, 1).row_bytes + BOOKKEEPING)
         capacity = min(options.capacity, max(affordable, 2 * shape.stored_rows))
         self.buffer = Buffer(shape.buffer_spec(spaces.observation, capacity, seed))

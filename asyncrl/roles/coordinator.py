@@ -336,7 +336,8 @@ class Coordinator:
 
     async def _serve_replay(self, link: Link[OpenReplay | SaveReplay, ReplaySaved]) -> None:
         spaces = await self._reports.described()
-        await link.send(OpenReplay(spaces, self._saved_replay, self._metrics.counts["env_steps"]))
+        age = self._metrics.counts["env_steps" if self._traits.needs_envs else "updates"]
+        await link.send(OpenReplay(spaces, self._saved_replay, age))
         saves = self._replay_saves
         number = saves.answered
         while True:

@@ -225,6 +225,7 @@ class OpenReplay:
     spaces: dict[str, Any]
     saved: dict[str, Any] | None
     env_steps: int
+    """For a source that needs no envs, the updates."""
 
 
 @message

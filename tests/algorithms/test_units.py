@@ -25,7 +25,12 @@ BUDGETS = {
     **{name: {"stop.steps": 5000, **OFF_POLICY} for name in ("ddpg", "td3")},
     "sac": {"stop.steps": 7000, **OFF_POLICY, "learn.lr": 3e-3},
     "xqc": {"stop.steps": 5000, **OFF_POLICY},
-    "iql": {"stop.updates": 3000, "model.hidden": [32], "learn.lr": 3e-3, "learn.tau": 0.05},
+    # With the usual expectile and beta, even a perfect fit to random play would miss by 0.1.
+    "iql": {
+        "stop.updates": 3000,
+        "model.hidden": [32],
+        "learn": {"lr": 3e-3, "tau": 0.05, "expectile": 0.9, "beta": 8},
+    },
     "bc": {"stop.updates": 300},
 }
 UNITS = {
@@ -47,7 +52,7 @@ class Expert:
 async def random_play(env, folder):
     sample = env["env"](**env["env_config"])
     policy = asyncrl.RandomPolicy(sample.observation_space, sample.action_space, seed=0)
-    recording = {"episodes": 300, "workers": 0, "record.dir": folder}
+    recording = {"episodes": 300, "workers": 0, "seed": 0, "record.dir": folder}
     async with asyncrl.open_evaluator(policy, **env, **recording) as evaluator:
         await evaluator.evaluate()
     return {"replay.demonstrations": folder}
@@ -64,7 +69,7 @@ async def test_it_learns_in_any_units(tmp_path, algo, units):
     config = UNITS[units] | {"continuous": algo != "dqn"}
     env, settings = {"env": cues.InUnits, "env_config": config}, BUDGETS[algo]
     if algo == "bc":
-        recording = {"episodes": 40, "workers": 0, "record.dir": tmp_path / "episodes"}
+        recording = {"episodes": 40, "workers": 0, "seed": 0, "record.dir": tmp_path / "episodes"}
         async with asyncrl.open_evaluator(Expert(config["high"]), **env, **recording) as evaluator:
             await evaluator.evaluate()
         settings = settings | {"learn.dataset": tmp_path / "episodes"}
