@@ -6,7 +6,6 @@ for the learner. Batching rows and calling the policy are the job of `batching.B
 
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import NamedTuple
@@ -20,33 +19,32 @@ from asyncrl.data import AgentSpec, Decision, Policy, Rows, Unrolls
 from asyncrl.data.digests import Digest
 from asyncrl.data.protocols import AgentTemplate
 from asyncrl.data.seeds import derive_seed
-from asyncrl.data.spaces import Space, Spaces
+from asyncrl.data.spaces import Space
 from asyncrl.data.table import UnrollTable
 from asyncrl.data.trees import Array
 from asyncrl.errors import UsageError
 from asyncrl.roles.batching import Batcher, Batching
 from asyncrl.roles.connections import WorkerConnections
+from asyncrl.roles.grants import Grants
 from asyncrl.roles.messages import (
     ACTIONS,
     ROUNDS,
     UNROLLS,
     WEIGHTS,
-    Ask,
-    Described,
     FromInference,
     FromWorker,
     Grant,
     Played,
     Resume,
     Round,
-    StreamsDown,
     ToWorker,
     Weights,
 )
 from asyncrl.roles.rounds import PendingResets, RoundPlayer
 from asyncrl.roles.utilisation import report_utilisation
+from asyncrl.roles.weights import Subscriber, fetch_spaces
 from asyncrl.stats.utilisation import INFERENCE_BATCH, INFERENCE_BUSY, Utilisation
-from asyncrl.wire import Link, LinkBroken, Outbox, Service, Switchboard
+from asyncrl.wire import Link, Outbox, Service, Switchboard
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,13 +78,13 @@ class InferenceSpec:
 
 async def run_inference(spec: InferenceSpec, board: Switchboard, actor: Actor) -> None:
     """Run an inference server, which answers workers on `spec.actions`, until cancelled."""
-    spaces = await _fetch_spaces(board)
+    spaces = await fetch_spaces(board)
     seed = derive_seed(spec.agent.seed, "policy", actor.incarnation)
     policy = build_policy(spec.policy, replace(spec.agent, seed=seed), spaces)
     server = _InferenceServer(spec, policy, spaces.action, actor)
     async with open_tasks() as tasks:
-        tasks.start_soon(board.stay_linked, WEIGHTS, server.follow_weights)
-        tasks.start_soon(board.stay_linked, spec.unrolls, server.feed_replay)
+        tasks.start_soon(board.stay_linked, WEIGHTS, server.weights.follow)
+        tasks.start_soon(board.stay_linked, spec.unrolls, server.grants.feed_replay)
         tasks.start_soon(board.serve, spec.actions, server.connections.attend)
         if spec.reports_utilisation:
             tasks.start_soon(report_utilisation, server.utilisation, board)
@@ -94,14 +92,6 @@ async def run_inference(spec: InferenceSpec, board: Switchboard, actor: Actor) -
             tasks.start_soon(board.stay_linked, ROUNDS, server.receive_rounds)
         with board.offering_direct_call(spec.actions, server.act_directly):
             await server.act_forever()
-
-
-async def _fetch_spaces(board: Switchboard) -> Spaces:
-    """Return the spaces to build the policy from, which the learner sends ahead of its weights."""
-    while True:
-        with suppress(LinkBroken), await board.connect(WEIGHTS) as link:
-            described = await link.expect(Described)
-            return Spaces.restore(described.spaces)
 
 
 class _RoundRequest(NamedTuple):
@@ -143,16 +133,12 @@ class _InferenceServer:
         self._is_acting = False
         self._direct_error: Exception | None = None  # For `act_forever` to raise.
 
-        self._to_replay: Outbox[FromInference] = Outbox()
-        self._granted = np.zeros(slots, bool)
-        self._asked = np.zeros(slots, bool)  # For a grant, which has yet to come.
-        self._down = np.zeros(slots, bool)
-        self._prefetched_credit = np.zeros(slots, np.int64)
-
+        self.grants = Grants(
+            self._first_stream, slots, self._bell, prefetched_credit=spec.prefetched_credit
+        )
         # Only in lockstep is a version other than the newest ever wanted.
-        self._weights: deque[Weights] = deque(maxlen=None if spec.lockstep else 1)
+        self.weights = Subscriber(self._bell, keeps_all=spec.lockstep)
         self._weights_in_use: Weights | None = None
-        self._oldest_allowed_version = 0
 
         self._resets = PendingResets(self.connections)
         self._round_requests: deque[_RoundRequest] = deque()
@@ -192,7 +178,7 @@ class _InferenceServer:
 
         No other task runs meanwhile, so what allows the first move allows them all.
         """
-        count = len(self._granted)
+        count = len(self.grants.held)
         if monotonic() > deadline or not self._may_act_directly(rows):
             return rows
         self._choose_weights()
@@ -228,35 +214,10 @@ class _InferenceServer:
         return (
             self._batcher.can_act_now
             and not (is_disturbed or self.connections.has_messages)
-            and len(rows.streams) == np.count_nonzero(self._granted) == len(self._granted)
+            and len(rows.streams) == np.count_nonzero(self.grants.held) == len(self.grants.held)
             and not np.count_nonzero(self._batcher.waiting)
             and self._has_allowed_weights()
         )
-
-    async def feed_replay(self, link: Link[FromInference, Grant]) -> None:
-        """Send replay the unrolls and the requests for grants, and take its grants."""
-        # What was posted for an earlier link is void: this replay knows nothing of it.
-        self._to_replay = Outbox()
-        self._tell_replay(StreamsDown, np.flatnonzero(self._down))
-        self._tell_replay(Ask, np.flatnonzero(self._asked))
-        async with open_tasks() as tasks:
-            tasks.start_soon(self._to_replay.deliver, link)
-            while True:
-                grant = await link.receive()
-                slots = np.array(grant.streams) - self._first_stream
-                slots = slots[self._asked[slots]]
-                self._asked[slots] = False
-                self._granted[slots] = True
-                self._prefetched_credit[slots] = self._spec.prefetched_credit
-                self._oldest_allowed_version = max(self._oldest_allowed_version, grant.version)
-                self._bell.ring()
-
-    async def follow_weights(self, link: Link[None, Described | Weights]) -> None:
-        """Collect the weights that the learner publishes."""
-        await link.expect(Described)
-        while True:
-            self._weights.append(await link.expect(Weights))
-            self._bell.ring()
 
     async def receive_rounds(self, link: Link[Played, Round | Resume]) -> None:
         """Queue the requests for confirmation rounds. If the link ends, training resumes."""
@@ -294,7 +255,7 @@ class _InferenceServer:
         self.utilisation.add_work(INFERENCE_BUSY, began)
 
     def _read_messages(self) -> None:
-        if self.connections.slots > len(self._granted):
+        if self.connections.slots > len(self.grants.held):
             self._grow(self.connections.slots)
         for all_slots, received in self.connections.read():
             slots, message = self._resets.drop_outdated(all_slots, received)
@@ -307,32 +268,20 @@ class _InferenceServer:
 
     def _grow(self, slots: int) -> None:
         """Make room for `slots` in all, as a guest has brought more streams."""
-        before = len(self._granted)
+        before = len(self.grants.held)
         self._table.grow(self._first_stream + np.arange(before, slots))
         self._batcher.grow(slots)
-        padding = (0, slots - before)
-        self._granted = np.pad(self._granted, padding)
-        self._asked = np.pad(self._asked, padding)
-        self._down = np.pad(self._down, padding)
-        self._prefetched_credit = np.pad(self._prefetched_credit, padding)
+        self.grants.grow(slots)
 
     def _take_rows(self, slots: Array, rows: Rows) -> None:
         """Add rows to their unrolls, send those that are complete, and ask for the next grants."""
         self._drop_waiting_rows(slots)
-        completed, unrolls = self._table.add(slots, rows)
+        _, unrolls = self._table.add(slots, rows)
         self._batcher.add(slots)
-        self._down[slots] = False
         if unrolls is not None:
-            self._to_replay.post(self._digest(unrolls) if self._spec.digests else unrolls)
-            self._granted[completed] = False
+            self.grants.send(self._digest(unrolls) if self._spec.digests else unrolls)
             self._actor.progressed()
-        if np.count_nonzero(self._granted[slots]) < len(slots):  # Faster than `all`.
-            asking = slots[~(self._granted[slots] | self._asked[slots])]
-            self._asked[asking] = True
-            self._tell_replay(Ask, asking)
-            if self._spec.prefetched_credit:
-                self._granted[completed] = self._prefetched_credit[completed] > 0
-                self._prefetched_credit[completed] -= 1
+        self.grants.ask(slots)
 
     def _digest(self, unrolls: Unrolls) -> Digest:
         digest = getattr(self._policy, "digest", None)
@@ -348,10 +297,7 @@ class _InferenceServer:
         """Give up the rows and grants of streams that are down. In lockstep they are waited for."""
         self._drop_waiting_rows(slots)
         if not self._spec.lockstep:
-            self._granted[slots] = False
-            self._asked[slots] = False
-            self._down[slots] = True
-            self._tell_replay(StreamsDown, slots)
+            self.grants.give_up(slots)
 
     def _drop_waiting_rows(self, slots: Array) -> None:
         """Forget any row that waits in `slots`, since its env will never take an action for it."""
@@ -360,32 +306,27 @@ class _InferenceServer:
             self._table.retract(slots[waiting])
             self._batcher.waiting[slots] = False
 
-    def _tell_replay(self, kind: type[Ask | StreamsDown], slots: Array) -> None:
-        if len(slots):
-            self._to_replay.post(kind((slots + self._first_stream).tolist()))
-
     # Actions go out.
 
     def _has_allowed_weights(self) -> bool:
-        return bool(self._weights) and self._weights[-1].version >= self._oldest_allowed_version
+        return self.weights.has(self.grants.oldest_version)
 
     def _can_act(self) -> bool:
         if not self._has_allowed_weights():
             return False
-        ready = np.count_nonzero(self._batcher.waiting & self._granted)
-        return bool(ready == len(self._granted) if self._spec.lockstep else ready)
+        ready = np.count_nonzero(self._batcher.waiting & self.grants.held)
+        return bool(ready == len(self.grants.held) if self._spec.lockstep else ready)
 
     def _ready(self) -> Array:
         """Return the slots that have both a row that waits and a grant."""
-        return (self._batcher.waiting & self._granted).nonzero()[0]
+        return (self._batcher.waiting & self.grants.held).nonzero()[0]
 
     def _choose_weights(self) -> None:
         """Have the next batch use the oldest weights at hand that the grants allow."""
-        while self._weights[0].version < self._oldest_allowed_version:
-            self._weights.popleft()
-        if self._weights_in_use is not self._weights[0]:
-            self._weights_in_use = self._weights[0]
-            self._batcher.set_weights(self._weights_in_use.arrays)
+        weights = self.weights.oldest_from(self.grants.oldest_version)
+        if weights is not self._weights_in_use:
+            self._weights_in_use = weights
+            self._batcher.set_weights(weights.arrays)
 
     def _send_decision(self, slots: Array, decision: Decision) -> None:
         """Complete the rows with the policy's decision, and send its actions to their workers."""
@@ -408,7 +349,7 @@ class _InferenceServer:
             return True
         if self._weights_in_use is None or self._weights_in_use.version < message.after_version:
             return False
-        return bool((self._batcher.waiting & ~self._granted).all())
+        return bool((self._batcher.waiting & ~self.grants.held).all())
 
     async def _play_rounds(self) -> None:
         """Play each round that is asked for, until `Resume`.
@@ -419,8 +360,8 @@ class _InferenceServer:
             self._round_requests.popleft()
             return
         self._is_playing_rounds = True
-        self._drop_waiting_rows(np.arange(len(self._granted)))
-        down = set(np.flatnonzero(self._down).tolist())
+        self._drop_waiting_rows(np.arange(len(self.grants.held)))
+        down = set(np.flatnonzero(self.grants.is_down).tolist())
         while True:
             await self._bell.until(lambda: self._round_requests)
             message, answers = self._round_requests.popleft()

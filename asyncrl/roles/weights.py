@@ -1,16 +1,18 @@
-"""A learner's weights on their way out: published for acting, and averaged for saving."""
+"""A learner's weights on their way out: published to those who act, and averaged for saving."""
 
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from asyncrl.concurrency import Bell, open_tasks
+from asyncrl.data.spaces import Spaces
 from asyncrl.data.trees import Array
 from asyncrl.nets.features import SCALE
-from asyncrl.roles.messages import Described, Weights
-from asyncrl.wire import Link
+from asyncrl.roles.messages import WEIGHTS, Described, Weights
+from asyncrl.wire import Link, LinkBroken, Switchboard
 
 
 class Publisher:
@@ -48,6 +50,42 @@ class Publisher:
                 oldest = unsent()[0]
                 last_sent = oldest.version
                 await link.send(oldest)
+
+
+async def fetch_spaces(board: Switchboard) -> Spaces:
+    """Return the spaces to build a policy from, which the learner sends ahead of its weights."""
+    while True:
+        with suppress(LinkBroken), await board.connect(WEIGHTS) as link:
+            described = await link.expect(Described)
+            return Spaces.restore(described.spaces)
+
+
+class Subscriber:
+    """Collects the weights that the learner publishes, and rings `bell` as each version comes.
+
+    It holds only the newest, unless it `keeps_all`.
+    """
+
+    def __init__(self, bell: Bell, *, keeps_all: bool = False) -> None:
+        self._bell = bell
+        self._weights: deque[Weights] = deque(maxlen=None if keeps_all else 1)
+
+    async def follow(self, link: Link[None, Described | Weights]) -> None:
+        """Read one link to `WEIGHTS`."""
+        await link.expect(Described)
+        while True:
+            self._weights.append(await link.expect(Weights))
+            self._bell.ring()
+
+    def has(self, version: int) -> bool:
+        """Say whether weights of that version, or a later one, have come."""
+        return bool(self._weights) and self._weights[-1].version >= version
+
+    def oldest_from(self, version: int) -> Weights:
+        """Return the oldest weights that are not older than `version`, and forget any that are."""
+        while self._weights[0].version < version:
+            self._weights.popleft()
+        return self._weights[0]
 
 
 class WeightAverage:

@@ -140,6 +140,11 @@ class Outbox(Generic[Sent]):
         self._bell = Bell()
         self._idle_link: Link[Sent, object] | None = None
 
+    @property
+    def backlog(self) -> int:
+        """How many messages are queued."""
+        return len(self._messages)
+
     def post(self, message: Sent) -> None:
         """Send `message` now if that takes no wait, or else queue it for `deliver`."""
         if self._messages or not (self._idle_link and self._idle_link.offer(message)):
