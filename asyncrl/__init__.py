@@ -17,13 +17,15 @@ if TYPE_CHECKING:
     from asyncrl.envs.wrappers import DiscretizeHeads, SplitHead, SumRewards, TimeLimit
     from asyncrl.errors import CallFailed, RunFailed, UsageError
     from asyncrl.nets.uniform import RandomPolicy
-    from asyncrl.rollouts.evaluate import evaluate, open_evaluator
+    from asyncrl.rollouts.evaluate import open_evaluator
     from asyncrl.rollouts.evaluator import Scores
     from asyncrl.rollouts.opening import open_sampler
     from asyncrl.rollouts.pool import Pool
     from asyncrl.rollouts.sampler import Sampler
+    from asyncrl.simulators.client import connect
     from asyncrl.stats.journal import emit
     from asyncrl.storage.load_policy import load_policy
+    from asyncrl.tools.evaluate import evaluate
     from asyncrl.tools.watch import watch
     from asyncrl.training.train import Result, Run, open_run, train
 
@@ -45,6 +47,7 @@ __all__ = [
     "SumRewards",
     "TimeLimit",
     "UsageError",
+    "connect",
     "emit",
     "env_context",
     "evaluate",
@@ -81,13 +84,15 @@ _NAMES_BY_MODULE = {
     "envs.wrappers": ("DiscretizeHeads", "SplitHead", "SumRewards", "TimeLimit"),
     "errors": ("CallFailed", "RunFailed", "UsageError"),
     "nets.uniform": ("RandomPolicy",),
-    "rollouts.evaluate": ("evaluate", "open_evaluator"),
+    "rollouts.evaluate": ("open_evaluator",),
     "rollouts.evaluator": ("Scores",),
     "rollouts.opening": ("open_sampler",),
     "rollouts.pool": ("Pool",),
     "rollouts.sampler": ("Sampler",),
+    "simulators.client": ("connect",),
     "stats.journal": ("emit",),
     "storage.load_policy": ("load_policy",),
+    "tools.evaluate": ("evaluate",),
     "tools.watch": ("watch",),
     "training.train": ("Result", "Run", "open_run", "train"),
 }

@@ -29,6 +29,7 @@ PAGES = {
     "record": "data.md#recording",
     "faults": "faults.md",
     "cluster": "clusters.md",
+    "simulators": "simulators.md",
     "every": "formats.md",
 }
 

@@ -16,6 +16,7 @@ LAYERS = [
     ["cli"],
     ["tools"],
     ["training"],
+    ["simulators"],
     ["deploy"],
     ["cluster"],
     ["rollouts"],
@@ -41,7 +42,7 @@ LAYERS = [
 def test_the_exported_names():
     types = """CallFailed DiscretizeHeads Episode EpisodeDataset Pool RandomPolicy Recording
         RestartEnv Result Run RunFailed Sampler Scores SplitHead SumRewards TimeLimit UsageError"""
-    calls = """emit env_context evaluate export from_minari join load_policy
+    calls = """connect emit env_context evaluate export from_minari join load_policy
         open_blocking_deployment open_deployment open_evaluator open_pool open_run open_sampler
         open_server read_episodes to_columns to_minari train watch"""
     assert asyncrl.__all__ == [*types.split(), *calls.split()]

@@ -71,6 +71,9 @@ def train(
     listen: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Let other hosts join. Port 0 is any.")
     ] = None,
+    simulators: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Learn from simulators that call in.")
+    ] = None,
     launcher: Annotated[
         str | None, typer.Option(metavar="NAME", help="ray, to have Ray place the workers.")
     ] = None,
@@ -98,6 +101,7 @@ def train(
         "every.save_iterations": checkpoint_freq or None,
         "time_limit": time_limit,
         "listen": listen,
+        "simulators.listen": simulators,
         "launcher": launcher,
         "trust": trust or None,
     }

@@ -19,8 +19,9 @@ from asyncrl.cluster.guest import start_guest
 from asyncrl.config.layers import Layer
 from asyncrl.data.scores import Score
 from asyncrl.deploy.server import start_server
-from asyncrl.rollouts.evaluate import Request, run_evaluation
+from asyncrl.rollouts.evaluate import Request
 from asyncrl.rollouts.evaluator import Scores
+from asyncrl.tools.evaluate import run_evaluation
 from asyncrl.training.progress import describe_end, describe_statistics
 from asyncrl.training.train import Run, retry_with_process_per_env, start_run
 from asyncrl.wire.addresses import Address

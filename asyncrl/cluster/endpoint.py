@@ -62,24 +62,37 @@ class Endpoint:
 @contextmanager
 def open_endpoint(listen: str, settings: ClusterSettings, folder: Path) -> Iterator[Endpoint]:
     """Listen for guests, with the port and the credentials that the run had before, if it can."""
+    with open_listener(listen, settings.advertise, folder) as (listener, address):
+        credentials = keep_credentials(folder, settings, tls=settings.tls)
+        publish(folder, address, credentials)
+        yield Endpoint(listener, address, credentials, settings, folder)
+
+
+@contextmanager
+def open_listener(
+    listen: str, advertise: str | None, folder: Path
+) -> Iterator[tuple[socket.socket, Address]]:
+    """Yield a socket, and the address to call it by. Port 0 is first the one noted in `folder`."""
     asked = Address.parse(listen)
     _refuse_foreign_files(folder)
     with _listen(asked, folder / ADDRESS) as listener:
         keep_from_forks(listener)
         host = asked.host
-        if settings.advertise or own_ip(listener).is_unspecified:
-            host = (settings.advertise or socket.gethostname()).strip("[]")
-        address = Address(host, listener.getsockname()[1])
-        credentials = keep_credentials(folder, settings, tls=settings.tls)
-        try:
-            if given_token():
-                replace_file(folder / TOKEN, f"{credentials.token}\n".encode(), private=True)
-                _record_as_own(folder / TOKEN, (folder / TOKEN).read_bytes())
-            # Last, because scripts wait for this one.
-            replace_file(folder / ADDRESS, f"{address}\n".encode())
-        except OSError as error:
-            raise UsageError(f"can't write in {folder}: {error.strerror}. Make room.") from None
-        yield Endpoint(listener, address, credentials, settings, folder)
+        if advertise or own_ip(listener).is_unspecified:
+            host = (advertise or socket.gethostname()).strip("[]")
+        yield listener, Address(host, listener.getsockname()[1])
+
+
+def publish(folder: Path, address: Address, credentials: Credentials | None) -> None:
+    """Write the files `address` and `token`, by which callers find a listener."""
+    try:
+        if credentials and given_token():
+            replace_file(folder / TOKEN, f"{credentials.token}\n".encode(), private=True)
+            _record_as_own(folder / TOKEN, (folder / TOKEN).read_bytes())
+        # Last, because scripts wait for this one.
+        replace_file(folder / ADDRESS, f"{address}\n".encode())
+    except OSError as error:
+        raise UsageError(f"can't write in {folder}: {error.strerror}. Make room.") from None
 
 
 def keep_credentials(folder: Path, settings: TlsSettings, *, tls: bool) -> Credentials:
@@ -225,5 +238,5 @@ def _listen(address: Address, address_file: Path) -> socket.socket:
         with suppress(UsageError, OSError, UnicodeError):
             former_port = Address.parse(address_file.read_text()).port
             return listen_at(address._replace(port=former_port))
-        log.warning("the port that this run had is taken, so its guests must be started again")
+        log.warning("the port that this run had is taken, so its callers must be told the new one")
     return listen_at(address)

@@ -64,11 +64,11 @@ def resolve(
     if isinstance(env, Component):
         wrappers = registry.find_wrappers(settings, stored=layers.is_stored("wrappers"))
         recipe = registry.make_recipe(env, settings, wrappers)
-        code_names["env"] = env.name
-        code_names["wrappers"] = [
-            {wrapper.name: arguments} if arguments else wrapper.name
-            for wrapper, arguments in wrappers
-        ]
+        code_names |= {"env": env.name, "wrappers": _name_wrappers(wrappers)}
+    elif env is None and settings.simulators.listen and settings.env is None:
+        wrappers = registry.find_wrappers(settings, stored=layers.is_stored("wrappers"))
+        recipe = EnvRecipe("", _no_env, wrappers=tuple((w.value, own) for w, own in wrappers))
+        code_names["wrappers"] = _name_wrappers(wrappers)
     else:
         recipe = env or EnvRecipe("", _no_env)
     if policy is None:
@@ -152,6 +152,10 @@ def count_workers(settings: Settings, *, has_busy_learner: bool = False) -> int:
     if not settings.launcher:
         limits.check_envs(settings, workers)
     return workers
+
+
+def _name_wrappers(wrappers: list[tuple[Component, dict[str, Any]]]) -> list[Any]:
+    return [{each.name: arguments} if arguments else each.name for each, arguments in wrappers]
 
 
 def _presets(

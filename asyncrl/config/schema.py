@@ -1,8 +1,8 @@
 """Every setting of a run, with its default and its limits. See docs/settings.md.
 
 The docstring under a field is its text in docs/reference.md, so run docs/make_reference.py after
-changing one. The sections `model` and `learn` are in `algorithms/settings.py`, and `cluster` is in
-`cluster_schema.py`.
+changing one. The sections `model` and `learn` are in `algorithms/settings.py`, and `cluster` and
+`simulators` have files of their own.
 """
 
 import math
@@ -24,6 +24,7 @@ from pydantic import (
 from asyncrl.actors.specs import USUAL_RESTARTS
 from asyncrl.algorithms.settings import Fraction, ModelSettings, Schedule, Section, free_or_positive
 from asyncrl.config.cluster_schema import MAX_ENVS, MAX_WORKERS, ClusterSettings
+from asyncrl.config.simulator_schema import SimulatorSettings
 from asyncrl.data.logged import absolute_source
 from asyncrl.envs.heartbeat import CALLS
 
@@ -338,10 +339,11 @@ class Settings(Section):
     listen: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
     """`HOST:PORT` or `[::]:PORT`, for guests to join. A bare port is on loopback, and port 0 is any
     free one."""
+    simulators: SimulatorSettings = SimulatorSettings()
     launcher: Literal["ray"] | None = None
     """`ray`, to have Ray place the workers."""
     envs: int = Field(USUAL_ENVS, ge=0, le=MAX_ENVS)
-    """Copies of the env, not counting guests'. With 0, a head waits for guests."""
+    """Copies of the env, not counting guests'. With 0, a run waits for guests or simulators."""
     eval_envs: int = Field(0, ge=0, le=MAX_ENVS)
     """Further copies, for evaluation. They play for `eval.every_steps`, or without that all the
     time."""
@@ -392,14 +394,21 @@ class Settings(Section):
     @field_validator("envs")
     @classmethod
     def _check_envs(cls, envs: int, info: ValidationInfo) -> int:
-        if not envs and not info.data.get("listen"):
-            raise ValueError("it should be at least 1, unless listen lets guests bring envs")
+        simulators = info.data.get("simulators")
+        if not (envs or info.data.get("listen") or (simulators and simulators.listen)):
+            raise ValueError("it should be at least 1, unless guests or simulators can call in")
         return envs
 
     @property
     def is_vector(self) -> bool:
         """Whether `env` makes a native vector env."""
         return self.vectorize == "vector_entry_point"
+
+    @property
+    def evaluates_on_simulators(self) -> bool:
+        """Whether simulators play the evaluations, for want of envs that could."""
+        has_envs = self.env is not None and (self.envs or self.eval_envs)
+        return bool(self.simulators.listen) and not has_envs
 
     @property
     def constant_eval_envs(self) -> int:

@@ -38,7 +38,7 @@ def resolve_training(
 ) -> TrainingSpec:
     """Call `resolve`, add what only training needs, and refuse settings that don't go together.
 
-    With no `env`, the algorithm must be one that learns from logged episodes alone.
+    With no `env`, simulators must call in, or the algorithm must learn from logged episodes alone.
     """
     spec = resolve(layers, Settings, env=env, algorithm=algorithm)
     settings = spec.settings
@@ -68,6 +68,8 @@ def resolve_training(
     traits = source.traits
     _check_additions(settings, algorithm, source)
     _check_source(settings, algorithm, traits)
+    if settings.simulators.listen:
+        _check_simulators(settings, algorithm, traits)
     if env is None:
         _check_without_env(settings, traits)
     limits.check_network(settings)
@@ -203,18 +205,42 @@ def _check_additions(settings: Settings, algorithm: Component, source: object) -
             )
 
 
+def _check_simulators(settings: Settings, algorithm: Component, traits: SourceTraits) -> None:
+    if traits.digests:
+        raise UsageError(
+            f"{algorithm.name} learns where its envs act, and not from rows, so simulators can't "
+            "feed it. Use another algorithm, such as ppo or xqc."
+        )
+    if settings.replay.hindsight:
+        raise UsageError(
+            "replay.hindsight calls each env's compute_reward, and simulators can't be called. "
+            "Leave out one or the other."
+        )
+    if settings.deterministic:
+        raise UsageError("simulators come and go, so a run that has them can't be deterministic.")
+    if settings.simulators.spaces and settings.env is not None:
+        raise UsageError("the env already gives the spaces. Leave out simulators.spaces, or env.")
+
+
 def _check_without_env(settings: Settings, traits: SourceTraits) -> None:
-    if traits.needs_envs:
-        raise UsageError(registry.NO_ENV)
-    needing_an_env = {
-        "wrappers": settings.wrappers,
+    needing_an_env: dict[str, object] = {
         "eval_envs": settings.eval_envs,
-        "eval.every_steps": settings.eval.every_steps,
+        "eval.env": settings.eval.env,
         "launcher": settings.launcher,
         "listen": settings.listen,
     }
-    for name in settings.limits:
-        needing_an_env[f"stop.{name}"] = metric_of(name) in _METRICS_OF_ENVS
+    if settings.simulators.listen:
+        needing_an_env["statistics"] = settings.statistics
+        needing_an_env["monitor"] = any(settings.monitor.model_dump().values())
+    elif traits.needs_envs:
+        raise UsageError(registry.NO_ENV)
+    else:
+        needing_an_env |= {
+            "wrappers": settings.wrappers,
+            "eval.every_steps": settings.eval.every_steps,
+        }
+        for name in settings.limits:
+            needing_an_env[f"stop.{name}"] = metric_of(name) in _METRICS_OF_ENVS
     for name, is_given in needing_an_env.items():
         if is_given:
             raise UsageError(f"{name} needs an env. Name one with --env, or leave that out.")
@@ -231,7 +257,7 @@ def _check_evaluation(settings: Settings, layers: SettingLayers) -> None:
                 )
         return
     can_share_envs = settings.envs and not (settings.deterministic or settings.launcher)
-    if not (settings.eval_envs or can_share_envs):
+    if not (settings.eval_envs or can_share_envs or settings.evaluates_on_simulators):
         why = "would make it unrepeatable" if settings.deterministic else "are on other hosts"
         raise UsageError(
             f"eval.every_steps takes turns with the training envs, which here {why}. Give it "

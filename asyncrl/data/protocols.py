@@ -142,6 +142,9 @@ class Policy(Protocol):
     Under `DigestSettings` it also has `digest(unrolls)`, which returns a list of results for the
     learner, as arrays and plain data. The unrolls themselves then go no further.
 
+    If some of its extras follow from the action, it may have `extras_of(action)`. That returns
+    them for actions that a simulator took in place of its own.
+
     For deployment it may have `candidates(rows, state, k)`. That gets one row, and returns a
     `Decision` of its next state and up to k actions, best first, with the extra `probability`.
     """

@@ -7,7 +7,7 @@ marks an interruption. So an action was carried out exactly when the next row is
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import field
+from dataclasses import field, replace
 from itertools import compress
 from typing import Any
 
@@ -20,6 +20,8 @@ STATE = "asyncrl/state"
 """Among the extras of unrolls, if replay asks for it: the policy's memory before each row."""
 INFO = "asyncrl/info"
 """Likewise, each row's `info`, as the bytes of `wire.encode`."""
+OVERRIDDEN = -1
+"""The `version` of an action that a simulator took in place of the policy's."""
 
 
 @message
@@ -51,7 +53,7 @@ class Unrolls:
     is_terminal: Array  # [T + 1, B]
     action: Tree  # [T, B, ...]
     extras: dict[str, Array]  # [T, B, ...]
-    version: Array  # [T, B]: of the weights that acted.
+    version: Array  # [T, B]: of the weights that acted, or `OVERRIDDEN`.
     raw_reward: Tree = field(default=(), kw_only=True)  # [T + 1, B] or `()`, as in `Rows`.
 
     @property
@@ -69,7 +71,7 @@ class Unrolls:
 class Batch(Unrolls):
     """The unrolls that a learner gets. Treat its arrays as read-only."""
 
-    valid: Array  # [T, B]: actions to train on; carried out, and within `learn.max_lag`.
+    valid: Array  # [T, B]: actions to train on; the policy's, carried out, and not too old.
     env_steps: int  # In all earlier batches of the run: the clock for schedules.
 
 
@@ -84,6 +86,8 @@ def join_unrolls(parts: Sequence[Unrolls]) -> Unrolls:
     """Put unrolls side by side."""
     if len(parts) == 1:
         return parts[0]
+    if any(isinstance(part.raw_reward, np.ndarray) for part in parts):
+        parts = [replace(part, raw_reward=part.scored_reward) for part in parts]
     return _map_streams(lambda axis, *columns: np.concatenate(columns, axis), *parts)
 
 

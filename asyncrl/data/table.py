@@ -7,7 +7,7 @@ import numpy as np
 from asyncrl.data.extras import make_room_for
 from asyncrl.data.goals import encode_infos
 from asyncrl.data.protocols import Decision
-from asyncrl.data.rows import INFO, STATE, Rows, Unrolls
+from asyncrl.data.rows import INFO, OVERRIDDEN, STATE, Rows, Unrolls
 from asyncrl.data.trees import Array, Tree, as_array, tree_get, tree_map, tree_put
 
 _ROW_FIELDS = ("observation", "reward", "raw_reward", "is_first", "is_last", "is_terminal")
@@ -117,6 +117,18 @@ class UnrollTable:
             opening = slots[cursor == 0]
             tree_put(self._opening_state, opening, tree_get(self._state, opening))
             tree_put(self._state, slots, decision.state)
+
+    def override(self, slot: int, action: Tree | None, extras: dict[str, Array]) -> None:
+        """Mark the action of a slot's newest row as one that was not taken.
+
+        Any `action` and `extras`, [1, ...], replace those that it has.
+        """
+        cell = self._cursor[slot], slice(slot, slot + 1)
+        if action is not None:
+            tree_put(self._decisions["action"], cell, action)
+        self._decisions["version"][cell] = OVERRIDDEN
+        for name, values in extras.items():
+            tree_put(self._decisions["extras"][name], cell, values)
 
     def _cut(self, slots: Array) -> Unrolls:
         """Return a copy of the unrolls in `slots`, which are full."""

@@ -1,18 +1,12 @@
-"""The protocol of `serve`: msgpack maps, one after another, on a socket. See docs/deployment.md."""
+"""The transport of `serve`: msgpack maps, one after another, on a socket."""
 
 import socket
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgpack
-import numpy as np
-from gymnasium.spaces import Dict
 
-from asyncrl.data.spaces import NUMERIC, Space, Spaces, assemble, leaves
-from asyncrl.data.trees import Path, follow, is_within
-from asyncrl.envs.validation import OptionalEntries
-from asyncrl.errors import UsageError, suggest
 from asyncrl.wire.handshake import Protocol
 from asyncrl.wire.pipes import NOT_READY
 
@@ -20,8 +14,6 @@ PROTOCOL = Protocol("asyncrl serve", 1)
 MAX_REQUEST = 1 << 24
 """The most bytes in one request."""
 _MAX_ITEMS = 1 << 20  # Of one list or map, for which msgpack makes room before they have come.
-_KEYS = ("observation", "reward", "terminated", "truncated", "info")
-_FLAGS = (None, False, True)
 _READ_SIZE = 1 << 16
 
 
@@ -96,78 +88,3 @@ class Connection:
 def make_packer() -> msgpack.Packer:
     """Return a packer for all connections to share. It writes arrays as lists."""
     return msgpack.Packer(default=lambda array: array.tolist(), unicode_errors="replace")
-
-
-def greeting(spaces: Spaces, optional: Collection[str] = ()) -> dict[str, Any]:
-    """Return the server's first message to a client, which doesn't ask for `optional` entries."""
-    return {
-        "protocol": PROTOCOL.version,
-        "observation_space": str(_without(spaces.observation, optional)),
-        "action_space": str(spaces.action),
-    }
-
-
-def _without(space: Space, names: Collection[str], path: Path = ()) -> Space:
-    """Return `space` less those keys of its Dicts. A Tuple's places can't be left out."""
-    if not (names and isinstance(space, Dict)):
-        return space
-    kept = [key for key in space if not is_within((*path, key), names)]
-    return Dict([(key, _without(space[key], names, (*path, key))) for key in kept])
-
-
-class Request(NamedTuple):
-    """A client's request. Its observation, reward and info are for a `Session` to check."""
-
-    observation: Any
-    reward: Any
-    info: Any
-    terminated: bool
-    truncated: bool
-
-
-class RequestParser:
-    """Turns the maps that clients send into requests, for one observation space."""
-
-    def __init__(self, space: Space, optional: Collection[str] = ()) -> None:
-        self._complete = OptionalEntries(space, optional)
-        self._space = space
-        self._leaves = leaves(space)
-        first_path, _ = self._leaves[0]
-        self._is_nested = bool(first_path)
-
-    def parse(self, message: Any) -> Request:
-        """Return the request in `message`, or raise `UsageError` if it is not of that form."""
-        if not (isinstance(message, dict) and "observation" in message):
-            raise UsageError("a request is a map with the key 'observation'.")
-        unknown = message.keys() - _KEYS
-        if unknown:
-            key = unknown.pop()
-            raise UsageError(
-                f"unknown key {key!r:.80} in a request. {suggest(str(key)[:80], _KEYS)}"
-            )
-        terminated = message.get("terminated")
-        truncated = message.get("truncated")
-        if terminated not in _FLAGS or truncated not in _FLAGS:
-            raise UsageError("terminated and truncated are true or false.")
-        observation = self._decode_arrays(self._complete(message["observation"]))
-        reward = message.get("reward")
-        return Request(observation, reward, message.get("info"), bool(terminated), bool(truncated))
-
-    def _decode_arrays(self, observation: Any) -> Any:
-        if not self._is_nested:
-            return _decode_array(observation, self._space)
-        try:
-            parts = [_decode_array(follow(observation, path), leaf) for path, leaf in self._leaves]
-        except (LookupError, TypeError):
-            return observation  # Its check will say what is missing, unless `info` has it.
-        return assemble(self._space, iter(parts))
-
-
-def _decode_array(value: Any, space: Space) -> Any:
-    """Return `value` as an array if it is in the binary form, and otherwise as it is."""
-    if not (isinstance(value, bytes) and isinstance(space, NUMERIC)):
-        return value
-    try:
-        return np.frombuffer(value, np.dtype(space.dtype).newbyteorder("<")).reshape(space.shape)
-    except ValueError:
-        raise UsageError(f"{len(value):,} bytes are not a value of {space}.") from None

@@ -154,7 +154,7 @@ class _Deployment:
                 self._offer = None
                 self._session.apply_action(offer.actions[offer.taken], offer.events)
             pending = self._session.observe(result)
-            while isinstance(pending, Observation):
+            while isinstance(pending, Observation) and not pending.is_last:
                 decision = yield self._call_policy(pending, result.state, k)
                 if k:
                     return self._make_offer(decision, k, result.state)

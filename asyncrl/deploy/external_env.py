@@ -109,6 +109,15 @@ class WrappedLoop:
                 raise
             raise refusal from None
 
+    def check_actions_pass(self) -> None:
+        """Refuse wrappers under which the caller's action may not be the policy's."""
+        for wrapper in self._wrappers:
+            if not _only_reacts(type(wrapper)):
+                raise UsageError(
+                    f"the run's wrapper {type(wrapper).__name__} may change actions, so replay "
+                    "can't store the one that was taken. Leave out action, or that wrapper."
+                )
+
     def check_preview(self) -> None:
         """Refuse wrappers with which `preview` might be wrong."""
         for wrapper in self._wrappers:
@@ -156,7 +165,7 @@ class WrappedLoop:
                 return _refusal(type(owner).__name__, str(cause))
         return None
 
-    def _advance(self, message: Any) -> Observation | None:
+    def _advance(self, message: Any) -> Observation:
         """Step the wrappers with the policy's action, or between episodes, reset with a result."""
         is_first = not self._is_in_episode
         if is_first:
@@ -167,9 +176,9 @@ class WrappedLoop:
             reward = 0.0
         else:
             value, reward, _, _, info = self._env.step(message)
-        observation = Observation(value, float(reward), is_first, info)
-        self._is_in_episode = not (self._state.terminated or self._state.truncated)
-        return observation if self._is_in_episode else None
+        is_last = self._state.terminated or self._state.truncated
+        self._is_in_episode = not is_last
+        return Observation(value, float(reward), is_first, info, is_last, self._state.terminated)
 
     def _wait_for_result(self, action: Any) -> StepResult:
         """Return the result of the caller's step with `action`. The external env calls this."""

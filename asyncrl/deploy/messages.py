@@ -26,6 +26,9 @@ class Observation(NamedTuple):
     reward: float
     is_first: bool
     info: Any
+    is_last: bool = False
+    """Whether it ends the episode, and so needs no action."""
+    is_terminal: bool = False
 
 
 class Action(NamedTuple):
@@ -34,5 +37,5 @@ class Action(NamedTuple):
     value: Any
 
 
-Pending = Observation | Action | None
-"""What an episode waits on: the policy, the caller's env, or nothing once it is over."""
+Pending = Observation | Action
+"""What an episode waits on: the policy, unless the observation is its last; or the caller's env."""

@@ -1,7 +1,6 @@
 """The policy behind `serve`: it keeps each client's memory, and acts for clients in batches."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import anyio.lowlevel
 import numpy as np
@@ -13,18 +12,13 @@ from asyncrl.data.spaces import Space
 from asyncrl.data.table import widen_dtype
 from asyncrl.data.trees import Array, Tree, as_array, tree_get, tree_map, tree_put
 from asyncrl.deploy.messages import Observation
+from asyncrl.deploy.streams import OnAction, Stream
 from asyncrl.envs.validation import Actions
 from asyncrl.roles.batching import Batcher, Batching
 
-OnAction = Callable[[Any, dict[str, Array], int], None]
-"""Takes a client's action, the events of its whole batch, and its row in that batch."""
-
 
 class ServedPolicy:
-    """Answers the observations of up to `streams` clients, each of which has one at a time.
-
-    A client is known by the number of its stream, which the next client may take over.
-    """
+    """The `Responder` that only acts, for up to `streams` streams."""
 
     def __init__(
         self,
@@ -33,7 +27,6 @@ class ServedPolicy:
         batching: Batching,
         *,
         streams: int,
-        explore: bool,
     ) -> None:
         self._batching = batching
         self._streams = streams
@@ -42,7 +35,7 @@ class ServedPolicy:
             action_space,
             batching,
             slots=streams,
-            explore=explore,
+            explore=False,
             get_rows=self._get_rows,
             on_decision=self._answer,
         )
@@ -54,18 +47,26 @@ class ServedPolicy:
         self._callbacks: dict[int, OnAction] = {}
         self._bell = Bell()
 
-    def set_weights(self, weights: Mapping[str, Array]) -> None:
-        """Use `weights` from the next batch on. The clients' memories are kept."""
+    def set_weights(self, weights: Mapping[str, Array], *, explore: bool) -> None:
+        """Act in this way from the next batch on. The clients' memories are kept."""
         self._batcher.set_weights(weights)
+        self._batcher.explore = explore
 
-    def request(self, stream: int, observation: Observation, on_action: OnAction) -> None:
+    def request(self, stream: Stream, observation: Observation, on_action: OnAction) -> None:
         """Have `on_action` called with the action for `observation`, which is a batch of one."""
+        if observation.is_last:
+            on_action(None, {}, 0)
+            return
+        number = stream.number
         if observation.is_first:
-            tree_put(self._memory, slice(stream, stream + 1), self._initial_memory)
-        self._observations[stream] = observation
-        self._callbacks[stream] = on_action
-        self._batcher.add(stream)
+            tree_put(self._memory, slice(number, number + 1), self._initial_memory)
+        self._observations[number] = observation
+        self._callbacks[number] = on_action
+        self._batcher.add(number)
         self._bell.ring()
+
+    def release(self, stream: Stream) -> None:
+        """Do nothing, since a stream's memory is cleared as its next episode begins."""
 
     async def act_forever(self, actor: Actor) -> None:
         """Answer requests until cancelled, or until the policy raises."""
@@ -82,17 +83,7 @@ class ServedPolicy:
 
     def _get_rows(self, streams: Array) -> tuple[Rows, Tree]:
         observations = [self._observations[stream] for stream in streams.tolist()]
-        values, rewards, is_first, _ = zip(*observations, strict=True)
-        # The last observation of an episode needs no action, and so never comes here.
-        rows = Rows(
-            streams=streams.copy(),
-            observation=tree_map(lambda *parts: np.concatenate(parts), *values),
-            reward=np.array(rewards),
-            is_first=np.array(is_first),
-            is_last=np.zeros(len(streams), bool),
-            is_terminal=np.zeros(len(streams), bool),
-        )
-        return rows, tree_get(self._memory, streams)
+        return as_rows(streams.copy(), observations), tree_get(self._memory, streams)
 
     def _answer(self, streams: Array, decision: Decision) -> None:
         if self._has_memory:
@@ -103,3 +94,16 @@ class ServedPolicy:
             del self._observations[stream]
             on_action = self._callbacks.pop(stream)
             on_action(action, decision.events, row)
+
+
+def as_rows(streams: Array, observations: Sequence[Observation]) -> Rows:
+    """Return an observation of each of `streams` as one batch."""
+    values, rewards, is_first, _, is_last, is_terminal = zip(*observations, strict=True)
+    return Rows(
+        streams=streams,
+        observation=tree_map(lambda *parts: np.concatenate(parts), *values),
+        reward=np.array(rewards),
+        is_first=np.array(is_first),
+        is_last=np.array(is_last),
+        is_terminal=np.array(is_terminal),
+    )

@@ -23,9 +23,9 @@ from asyncrl.actors.output import guard_output
 from asyncrl.algorithms.joint_policy import build_policy
 from asyncrl.cluster.endpoint import can_keep_credentials, keep_credentials
 from asyncrl.concurrency import open_tasks
-from asyncrl.config.cluster_schema import TlsSettings
 from asyncrl.config.layers import Layer, check, differences, merge
 from asyncrl.config.schema import InferenceSettings, Seed
+from asyncrl.config.simulator_schema import ClientSettings
 from asyncrl.data.seeds import derive_seed
 from asyncrl.deploy.clients import Clients
 from asyncrl.deploy.served_policy import ServedPolicy
@@ -50,13 +50,10 @@ SERVE = "serve"
 """The folder, in the run's, of a token and a certificate that let nobody join the run."""
 
 
-class ServerSettings(SessionSettings, TlsSettings):
+class ServerSettings(SessionSettings, ClientSettings):
     """The settings of `serve`, which docs/deployment.md describes."""
 
     listen: str = Field(LISTEN, coerce_numbers_to_str=True)
-    token: bool = True
-    tls: bool | None = None
-    clients: int = Field(1000, ge=1, le=1 << 16)
     reload: float | None = Field(1.0, ge=0.001)
     inference: InferenceSettings = InferenceSettings()
     seed: Seed | None = None
@@ -115,12 +112,8 @@ def _choose_credentials(
 ) -> Credentials | None:
     """Return the token and any TLS that clients need, and log where the token is kept."""
     is_loopback = own_ip(listener).is_loopback
-    tls = settings.tls
-    if tls is None:
-        tls = bool(settings.certificate) or not is_loopback
+    tls = settings.uses_tls(is_loopback=is_loopback)
     if not settings.token:
-        if tls or not is_loopback:
-            raise UsageError("token=false is only for loopback, with no TLS. Leave it out.")
         return None
     if folder.is_symlink():
         raise UsageError(f"{folder} is a symbolic link. Remove it, and a new token is made.")
@@ -201,7 +194,7 @@ class _ServerRunner:
                 self._session_spec.wrapper_statistics.update(newer.wrapper_statistics)
             self._weights = dict(newer.weights)
             if self._served:
-                self._served.set_weights(self._weights)
+                self._served.set_weights(self._weights, explore=self._session_spec.explore)
             server.checkpoint = last_seen
             log.info("now serving %s", last_seen)
 
@@ -228,12 +221,10 @@ class _ServerRunner:
             trained.spaces.action,
             Batching(**settings.inference.model_dump(exclude={"place"})),
             streams=settings.clients,
-            explore=self._session_spec.explore,
         )
-        self._served.set_weights(self._weights)
-        clients = Clients(
-            self._session_spec, self._served, capacity=settings.clients, on_fault=self._faults.add
-        )
+        self._served.set_weights(self._weights, explore=self._session_spec.explore)
+        clients = Clients(capacity=settings.clients, on_fault=self._faults.add)
+        clients.start(self._session_spec, self._served)
         async with open_tasks() as tasks:
             tasks.start_soon(self._served.act_forever, actor)
             await clients.serve(listener, credentials)

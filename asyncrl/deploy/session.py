@@ -1,6 +1,5 @@
 """One caller's episodes: its values are checked, and go through the wrappers to become rows."""
 
-import math
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 from asyncrl.actors.output import guard_output
 from asyncrl.data.protocols import events_of_row
 from asyncrl.data.spaces import MASK, NUMERIC, leaves
-from asyncrl.data.trees import Array, tree_get
+from asyncrl.data.trees import Array, Tree, tree_get, tree_leaves
 from asyncrl.deploy.external_env import WrappedLoop
 from asyncrl.deploy.messages import Action, Observation, Pending, StepResult
 from asyncrl.deploy.spec import SessionSpec
@@ -21,20 +20,22 @@ from asyncrl.secret_values import variables_in
 from asyncrl.stats.faults import Fault
 from asyncrl.stats.journal import Journal
 
+_LARGEST_REWARD = float(np.finfo(np.float32).max)
+
 
 class Session:
     """Stands between one caller and the policy, for one episode after another.
 
     For each of the caller's steps, `check` its values, which changes nothing, and give the result
-    to `observe`. Then, for as long as an `Observation` is pending, give the policy's action for it
-    to `apply_action`. The value of such an observation is a batch of one.
+    to `observe`. Then, for as long as an `Observation` is pending that is not the last, give the
+    policy's action for it to `apply_action`. The value of such an observation is a batch of one.
     """
 
     def __init__(self, spec: SessionSpec, on_fault: Callable[[Fault], None]) -> None:
         has_secrets = variables_in([arguments for _, arguments in spec.wrappers])
         self._guard_output = guard_output if has_secrets else nullcontext
         self.journal = None if spec.watch.declared is None else Journal(spec.watch.declared)
-        self._is_in_episode = False
+        self.is_in_episode = False
         self._loop = None  # With nothing in between, values go straight to the policy.
         has_wrappers = spec.wrappers or spec.mask_key or spec.wrapper_statistics
         if has_wrappers or self.journal or spec.watch.record:
@@ -54,6 +55,8 @@ class Session:
         bare_leaves = dict(leaves(spec.bare.observation))
         self._is_numeric = all(isinstance(leaf, NUMERIC) for leaf in bare_leaves.values())
         self._observation_has_mask = (MASK,) in bare_leaves
+        self._refuses_infinity = spec.learns
+        self._replays_actions = spec.replays_actions
         self._mask_key_in_info = None
         if self._loop and self._loop.reads_mask_from_info:
             self._mask_key_in_info = spec.mask_key
@@ -70,7 +73,7 @@ class Session:
     ) -> StepResult:
         """Return the caller's values, ready for `observe`, or raise `UsageError`."""
         has_ended = terminated or truncated
-        if has_ended and not self._is_in_episode:
+        if has_ended and not self.is_in_episode:
             raise UsageError("there is no episode to finish. Act first.")
         if not isinstance(info, Mapping | None):
             raise UsageError(f"info can't be {info!r:.80}. Give a dict, or leave it out.")
@@ -79,11 +82,14 @@ class Session:
             self._check_mask(info.get(self._mask_key_in_info))
         try:
             reward = 0.0 if reward is None else as_reward(reward)
-            if not math.isfinite(reward):
+            if not abs(reward) <= _LARGEST_REWARD:
                 raise BadValue(f"returned the reward {reward}")
             if self._observation_has_mask and MASK in info:
                 observation = _add_mask(observation, info[MASK])
-            batch = self._copy_bare(observation)
+            with np.errstate(over="ignore"):  # What is too large becomes infinite, and is refused.
+                batch = self._copy_bare(observation)
+            if self._refuses_infinity and _has_infinity(batch):
+                raise BadValue("an observation that is infinite. Clip it")
         except BadValue as error:
             raise UsageError(f"the policy was given {error.value}") from None
         if not self._loop:
@@ -96,14 +102,15 @@ class Session:
 
     def observe(self, result: StepResult) -> Pending:
         """Begin, continue or end an episode with what the caller's env returned."""
-        is_first = not self._is_in_episode
-        self._is_in_episode = not (result.terminated or result.truncated)
+        is_first = not self.is_in_episode
+        self.is_in_episode = not (result.terminated or result.truncated)
         if self._loop:
             return self._send_to_loop(result)
-        if not self._is_in_episode:
-            return None
         reward = 0.0 if is_first else result.reward
-        return Observation(result.observation, reward, is_first, result.info)
+        is_last = not self.is_in_episode
+        return Observation(
+            result.observation, reward, is_first, result.info, is_last, result.terminated
+        )
 
     def apply_action(self, action: Any, events: Mapping[str, Array], row: int = 0) -> Pending:
         """Answer the pending observation. `events` are those of a batch, of which `row` is ours."""
@@ -111,6 +118,11 @@ class Session:
             for name, value in events_of_row(events, row):
                 self.journal.add(name, value, {})
         return self._send_to_loop(action) if self._loop else Action(action)
+
+    def check_override(self) -> None:
+        """Raise `UsageError` if an action of the caller's own can't be learned from."""
+        if self._replays_actions and self._loop:
+            self._loop.check_actions_pass()
 
     def check_preview(self) -> None:
         """Raise `UsageError` if the wrappers are such that `preview` might be wrong."""
@@ -149,6 +161,12 @@ class Session:
             return pending._replace(value=self._copy_wrapped(pending.value))
         except BadValue as error:
             raise UsageError(f"the wrappers {error}") from None
+
+
+def _has_infinity(batch: Tree) -> bool:
+    if type(batch) is np.ndarray:
+        return batch.dtype.kind == "f" and bool(np.count_nonzero(np.isinf(batch)))
+    return any(_has_infinity(leaf) for _, leaf in tree_leaves(batch))
 
 
 def _add_mask(observation: Any, mask: Any) -> Any:

@@ -54,6 +54,10 @@ class SessionSpec:
     """Those of training. `serve` updates them in place, and each episode takes them up."""
     optional_entries: Sequence[str] = ()
     """The entries of an observation that the caller may leave out."""
+    learns: bool = False
+    """Whether a run is to learn from the caller's values, which must then all be finite."""
+    replays_actions: bool = False
+    """Whether it is to learn from an action that the caller took in place of the policy's."""
 
 
 def find_policy(policy: Any, settings: SessionSettings) -> Any:
@@ -111,7 +115,7 @@ def resolve_session(
         bare=Spaces(observation, action, time_limit=unwrapped.time_limit if unwrapped else None),
         spaces=policy_spaces,
         wrappers=wrappers,
-        watch=_resolve_watch(settings, can_render=render is not None),
+        watch=without_env(resolve_watch(settings), can_render=render is not None),
         render=render,
         explore=explore,
         mask_key=mask_key,
@@ -164,9 +168,8 @@ def _find_wrappers(
     return [(wrapper.value, arguments) for wrapper, arguments in found]
 
 
-def _resolve_watch(settings: SessionSettings, *, can_render: bool) -> WatchSpec:
+def without_env(watch: WatchSpec, *, can_render: bool) -> WatchSpec:
     """Return what to monitor and record. States and frames come from the caller, with no env."""
-    watch = resolve_watch(settings)
     record = watch.record
     if not record:
         return watch

@@ -66,6 +66,10 @@ class NoisyPolicy(NumPyPolicy):
         action = self.continuous_head.to_action(unit)
         return Decision(action, state, extras={"unit": unit.astype(np.float32)})
 
+    def extras_of(self, action: Tree) -> dict[str, Array]:
+        """Return the extras that go with actions which it did not choose."""
+        return {"unit": self.continuous_head.from_action(action)}
+
     def choose(self, outputs: Array, explore: bool) -> Array:
         """Turn the actor's outputs into actions from -1 to 1."""
         noise = self.rng.normal(0, self.weights["noise"], outputs.shape) if explore else 0

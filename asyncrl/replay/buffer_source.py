@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.data.rows import Unrolls
+from asyncrl.data.rows import OVERRIDDEN, Unrolls
 from asyncrl.data.samples import Samples, split_samples
 from asyncrl.data.spaces import Space, Spaces
 from asyncrl.data.trees import Array
@@ -139,7 +139,8 @@ class BufferSource(ExperienceSource[Unrolls]):
         steps = int(experience.stepped.sum())
         self._limiter.add_steps(steps)
         self._env_steps += steps
-        self.utilisation.add(LAG, max(self._version - float(experience.version.mean()), 0))
+        lag = (self._version - experience.version) * (experience.version != OVERRIDDEN)
+        self.utilisation.add(LAG, max(float(lag.mean()), 0))
 
     def add_evaluation(self, unrolls: Unrolls, sender: Hashable) -> None:
         self._buffers[_EVALUATION].add(self._mark_breaks(unrolls, sender))

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable
 
 import numpy as np
 
-from asyncrl.data.rows import Batch, Unrolls, join_unrolls, slice_unrolls
+from asyncrl.data.rows import OVERRIDDEN, Batch, Unrolls, join_unrolls, slice_unrolls
 from asyncrl.data.scores import Scorekeeper
 from asyncrl.replay.source import AnyBatch, ExperienceSource, Feedback, LearnerBatch, SourceTraits
 from asyncrl.stats.utilisation import LAG, QUEUED
@@ -22,7 +22,8 @@ class UnrollQueue(ExperienceSource[Unrolls]):
     first `envs` unrolls from any streams, and grants stop when the unrolls that are being made,
     queued or learned from amount to `1 + max_lag` batches.
 
-    Streams numbered from `envs` on are guests'. Each makes batches one larger while it is there.
+    Streams numbered from `envs` on are guests' or simulators'. Each makes batches one larger while
+    it is there.
     """
 
     def __init__(
@@ -128,9 +129,10 @@ class UnrollQueue(ExperienceSource[Unrolls]):
         if self._deterministic:  # They come in the order in which the workers finished.
             unrolls = slice_unrolls(unrolls, np.argsort(unrolls.streams))
         lag = self._version - unrolls.version
-        valid = unrolls.stepped & (lag <= self._max_lag)
+        is_own = unrolls.version != OVERRIDDEN
+        valid = unrolls.stepped & is_own & (lag <= self._max_lag)
         batch = Batch(**vars(unrolls), valid=valid, env_steps=self._env_steps)
-        self.utilisation.add(LAG, float(lag.mean()))
+        self.utilisation.add(LAG, float((lag * is_own).mean()))
         self._unreported = [batch]
 
         trained = int(valid.sum())

@@ -61,7 +61,7 @@ class Batcher:
         self._policy = policy
         self._action_space = action_space
         self._batching = batching
-        self._explore = explore
+        self.explore = explore
         self._get_rows = get_rows
         self._on_decision = on_decision
         self._has_default_settings = batching == Batching()
@@ -118,7 +118,7 @@ class Batcher:
     def decide(self, rows: Rows, memory: Tree) -> Any:
         """Return the policy's decision for rows that have not waited here, if `can_act_now`."""
         self._take_up_weights()
-        return self._policy.act(rows, memory, self._explore)
+        return self._policy.act(rows, memory, self.explore)
 
     def _take_up_weights(self) -> None:
         if self._next_weights is not None:
@@ -154,4 +154,4 @@ class Batcher:
     def _call_policy(self, slots: Array) -> Any:
         """Return whatever the user's `act` does: a decision, an awaitable, or a mistake."""
         rows, memory = self._get_rows(slots)
-        return self._policy.act(rows, memory, self._explore)
+        return self._policy.act(rows, memory, self.explore)

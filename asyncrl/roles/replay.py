@@ -213,6 +213,7 @@ class _EvaluationPacer:
     def __init__(self, envs: int, eval_envs: int) -> None:
         self._envs = max(envs, 1)
         self._eval_envs = eval_envs
+        self._seen: set[int] = set()
         self._waiting = WaitingStreams()
         # How many unrolls the average evaluation env is ahead of the average training env. It is
         # multiplied by both counts of envs, to stay a whole number.
@@ -231,8 +232,9 @@ class _EvaluationPacer:
 
     def count_training(self, streams: list[int]) -> None:
         """Note that each of these training streams has made an unroll."""
-        if self._eval_envs:  # Guests' envs are numbered after the evaluation envs.
-            self._envs = max(self._envs, max(streams) + 1 - self._eval_envs)
+        if self._eval_envs:
+            self._seen.update(streams)  # Guests and simulators add to them.
+            self._envs = max(self._envs, len(self._seen))
             self._lead -= len(streams) * self._eval_envs
 
     def count_evaluation(self, unrolls: int) -> None:

@@ -1,10 +1,9 @@
-"""`evaluate` and `open_evaluator`: turn a checkpoint or a policy, and settings, into an evaluation.
+"""Turn a checkpoint or a policy, and settings, into an evaluation on envs.
 
 The playing itself is in `evaluator.py`.
 """
 
 import inspect
-import logging
 import math
 import numbers
 import os
@@ -39,8 +38,6 @@ from asyncrl.storage.layout import CONFIG
 from asyncrl.storage.load_policy import check_checkpoint, policy_class
 from asyncrl.storage.trust import TO_PLAY
 
-log = logging.getLogger("asyncrl")
-
 DEFAULT_EPISODES = 10
 
 _OnScores = Callable[[Scores], Awaitable[None] | None]
@@ -66,41 +63,16 @@ class Request:
                 raise UsageError(f"{name} can't be {count!r}: give a whole number of at least 1.")
 
 
-async def evaluate(
-    checkpoint: str | os.PathLike[str],
-    *,
-    episodes: int | None = None,
-    steps: int | None = None,
-    explore: bool | None = None,
-    against: str | os.PathLike[str] | None = None,
-    out: str | os.PathLike[str] | None = None,
-    video: str | os.PathLike[str] | None = None,
-    **settings: Any,
-) -> Scores:
-    """Play `episodes` episodes (by default 10), or `steps` steps of one env if those end sooner.
-
-    Actions are greedy unless `explore`, or the run stored that. `against` is "random" or another
-    checkpoint, `out` a folder for the episodes, and `video` a file for a video of them. `settings`
-    override the run's.
-    """
-    request = Request(
-        episodes=episodes, steps=steps, explore=explore, against=against, out=out, video=video
-    )
-    return await run_evaluation(checkpoint, [Layer("the arguments", settings)], request)
-
-
-async def run_evaluation(
-    source: str | os.PathLike[str],
+async def evaluate_on_envs(
+    checkpoint: Checkpoint,
     given: Sequence[Layer],
     request: Request,
-    *,
-    on_score: Callable[[Score], None] = lambda score: None,
-    on_progress: Callable[[str], None] = log.info,
+    on_score: Callable[[Score], None],
+    on_progress: Callable[[str], None],
 ) -> Scores:
-    """Do what `evaluate` does, for settings in layers. `on_score` gets each score, in order."""
+    """Play a checkpoint on copies of its env. `on_score` gets each score, in order."""
     steps = request.steps or math.inf
     episodes = request.episodes or (math.inf if request.steps else DEFAULT_EPISODES)
-    checkpoint = _open_checkpoint(source, given)
     folder = None if request.out is None else EpisodeFolder(request.out)
     callbacks = Callbacks(on_score=on_score, folder=folder, on_progress=on_progress)
     with ExitStack() as stack:
@@ -136,7 +108,7 @@ async def open_evaluator(
     given = [Layer("the arguments", settings)]
     request = Request(episodes=episodes, explore=explore)
     if isinstance(policy, str | os.PathLike):
-        checkpoint = _open_checkpoint(policy, given)
+        _, checkpoint = open_checkpoint(policy, given)
         spec = _resolve_for_checkpoint(checkpoint, given, most_envs=int(episodes))
         assignment = _assignment_of(checkpoint, spec, given)
     else:
@@ -201,7 +173,9 @@ async def _start_evaluator(spec: RunSpec, request: Request) -> AsyncIterator[Eva
         yield Evaluator(spec=spec, forks=forks, explore=explore, max_steps=max_steps)
 
 
-def _open_checkpoint(source: str | os.PathLike[str], given: Sequence[Layer]) -> Checkpoint:
+def open_checkpoint(
+    source: str | os.PathLike[str], given: Sequence[Layer]
+) -> tuple[Path, Checkpoint]:
     """Read a checkpoint, and check that the code that it names is trusted.
 
     If `source` is a run's folder, the `env_config` is the one in its `config.yaml`.
@@ -213,7 +187,7 @@ def _open_checkpoint(source: str | os.PathLike[str], given: Sequence[Layer]) -> 
         env_config = read_config(config).nested().get("env_config", settings["env_config"])
         checkpoint = replace(checkpoint, settings=settings | {"env_config": env_config or {}})
     check_checkpoint(path, checkpoint, TO_PLAY, overriding(given), trust=_trusts(given))
-    return checkpoint
+    return path, checkpoint
 
 
 def _trusts(given: Sequence[Layer]) -> bool:

@@ -26,6 +26,8 @@ TOKEN = "token"
 CERTIFICATE = "certificate.pem"
 ENDPOINT_FILES = (ADDRESS, TOKEN, CERTIFICATE)
 """The files by which guests find a run that listens, and prove that they may join it."""
+SIMULATORS = "simulators"
+"""The folder of the same files, for simulators."""
 LOCK = ".lock"
 WORKERS_LOCK = ".workers.lock"
 TENSORBOARD = "tensorboard"

@@ -40,6 +40,7 @@ TO_TRAIN = (
         "record.writer",
         "record.dir",
         "listen",
+        "simulators.listen",
         "launcher",
     ),
 )
@@ -51,7 +52,12 @@ _ARGUMENTS = {
     "model.encoder": "model.encoder_config",
 }
 # The settings that reach outside the run without naming code, and what each does, in words.
-_ACTIONS = {"record.dir": "write episodes in", "listen": "listen on", "launcher": "launch on"}
+_ACTIONS = {
+    "record.dir": "write episodes in",
+    "listen": "listen on",
+    "simulators.listen": "let simulators call",
+    "launcher": "launch on",
+}
 _OWN_ENVS = ("asyncrl.envs.cartpoles:CartPoles",)
 _GYMNASIUMS_CLASS = re.compile(r"gymnasium\.(envs|wrappers)(\.[a-z]\w*)*:\w+")
 # An id after the package that registers it, or a module such as PettingZoo's.

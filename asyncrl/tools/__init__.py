@@ -1,7 +1,8 @@
-"""What people do around runs: check an env, watch one, and plot the results.
+"""What people do around runs: check an env, watch one, evaluate a policy, and plot the results.
 
 - `asyncrl check`: `check` starts a process for the `trial`, which plays the env and collects
   `problems`. From its findings, `advice` suggests algorithms and settings.
 - `watch` keeps the statistics of an env in a loop of the user's own.
+- `evaluate` plays a checkpoint.
 - `plot` draws learning curves.
 """

@@ -29,6 +29,8 @@ from asyncrl.runtime.outages import OutageWatch
 from asyncrl.runtime.placement import limiting_threads
 from asyncrl.runtime.system import HURRY, ActorSystem, Role
 from asyncrl.safe_text import safe_text
+from asyncrl.simulators.control import SimulatorControl
+from asyncrl.simulators.listener import Listener
 from asyncrl.stats.metrics import Metrics, Row
 from asyncrl.stats.stop import StopRule
 from asyncrl.storage import checkpoints
@@ -70,7 +72,7 @@ class Driver:
     """One invocation of a training run: its actor system, and the tasks that log and save it.
 
     `deadline` is when `time_limit` runs out, on the event loop's clock. `endpoint` is where guests
-    join, if the run listens.
+    join, and `listener` where simulators call, if the run has either.
     """
 
     def __init__(
@@ -82,6 +84,7 @@ class Driver:
         forks: ForkServer,
         deadline: float,
         endpoint: Endpoint | None,
+        listener: Listener | None,
     ) -> None:
         settings = spec.settings
         saved = start.checkpoint
@@ -117,8 +120,13 @@ class Driver:
         self._outages = OutageWatch(self.system.watchdogs, settings, has_worked=start.has_worked)
         self.coordinator.subscribe(self._outages.hear)
 
+        simulators = None
+        if listener:
+            simulators = SimulatorControl(
+                spec, listener, coordinator=self.coordinator, outages=self._outages, seed=seed
+            )
         sharing = None
-        if settings.eval.every_steps and not settings.eval_envs:
+        if settings.eval.every_steps and settings.envs and not settings.eval_envs:
             sharing = EnvSharing(settings, self.system.watchdogs, self.coordinator, self._outages)
         self._confirmation = Confirmation(
             self.coordinator,
@@ -143,7 +151,12 @@ class Driver:
         self._evaluations = None
         if settings.eval.every_steps:
             self._evaluations = EvaluationLoop(
-                spec, self.coordinator, self.saver, sharing, self.logger.add_fault
+                spec,
+                self.coordinator,
+                self.saver,
+                on_fault=self.logger.add_fault,
+                sharing=sharing,
+                simulators=simulators if settings.evaluates_on_simulators else None,
             )
         self._last_evaluation = anyio.CancelScope(deadline=deadline)
 
@@ -169,6 +182,7 @@ class Driver:
             build_replay(spec, spec.make_source, lambda board: store),
             build_learner(spec, spec.traits, warm_start),
             *servers,
+            *(simulators.roles() if simulators else ()),
             *(self._job.roles() if self._job else ()),
         ]
 
@@ -261,6 +275,7 @@ class Driver:
 
     async def _work(self) -> None:
         """Run the actors until the stop, and then any last evaluation."""
+        on_simulators = self._spec.settings.evaluates_on_simulators
         async with open_tasks() as helpers:
             helpers.start_soon(self._kill_when_hurried)
             helpers.start_soon(self._save_if_stop_is_slow)
@@ -276,11 +291,17 @@ class Driver:
                     await self.coordinator.wait_until(lambda: self.coordinator.reason)
                 self.coordinator.stop("time_limit")
                 await self._wind_down()
+                if on_simulators:  # They must still be connected.
+                    await self._evaluate_last()
                 tasks.cancel_scope.cancel()
-            if self._evaluations:
-                with self._last_evaluation:
-                    await self._evaluations.evaluate_last()
+            if not on_simulators:  # The training envs must be gone.
+                await self._evaluate_last()
             helpers.cancel_scope.cancel()
+
+    async def _evaluate_last(self) -> None:
+        if self._evaluations:
+            with self._last_evaluation:
+                await self._evaluations.evaluate_last()
 
     async def _wind_down(self) -> None:
         """Close the envs, and collect the state for the last checkpoint while the roles answer."""

@@ -6,6 +6,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from statistics import fmean
 
+import anyio
+
 from asyncrl.actors import open_fork_server
 from asyncrl.config.specs import TrainingSpec
 from asyncrl.errors import RunFailed
@@ -14,6 +16,7 @@ from asyncrl.roles.env_rpc import Assignments
 from asyncrl.rollouts.evaluator import Callbacks, Evaluator, Scores
 from asyncrl.rollouts.matches import PolicyAssignment
 from asyncrl.runtime.placement import modules_to_preload
+from asyncrl.simulators.control import SimulatorControl
 from asyncrl.stats.faults import Fault
 from asyncrl.stats.metrics import AVERAGES, EVAL, Row
 from asyncrl.stats.rollup import Epochs
@@ -43,7 +46,8 @@ class EvaluationLoop:
     """Evaluates the newest weights when that is due, and offers them as the best checkpoint.
 
     Learning goes on meanwhile, so evaluations that fall due during another become one. With
-    `sharing`, each takes the place of some training envs. Otherwise it has envs of its own.
+    `sharing`, each takes the place of some training envs. With `simulators`, those play it.
+    Otherwise it has envs of its own.
     """
 
     def __init__(
@@ -51,8 +55,10 @@ class EvaluationLoop:
         spec: TrainingSpec,
         coordinator: Coordinator,
         saver: Saver,
-        sharing: EnvSharing | None,
+        *,
         on_fault: Callable[[Fault], None],
+        sharing: EnvSharing | None,
+        simulators: SimulatorControl | None,
     ) -> None:
         self._spec = spec
         self._settings = spec.settings.eval
@@ -60,6 +66,8 @@ class EvaluationLoop:
         self._saver = saver
         self._best = saver.best
         self._sharing = sharing
+        self._simulators = simulators
+        self._periodic = anyio.CancelScope()
         self._on_fault = on_fault
         # Training finds out by itself if its own env is written wrongly.
         self._is_env_proven = self._settings.env is None and not self._settings.env_config
@@ -77,7 +85,12 @@ class EvaluationLoop:
             check_metric(self._settings.metric, promised, "eval.metric")
 
     async def run(self) -> None:
-        """Evaluate until cancelled. The untrained weights go first, to show a wrong setting."""
+        """Evaluate until cancelled, or until `evaluate_last`."""
+        with self._periodic:
+            await self._evaluate_periodically()
+
+    async def _evaluate_periodically(self) -> None:
+        """The untrained weights go first, to show a wrong setting."""
         coordinator = self._coordinator
         counts = coordinator.metrics.counts
         every = self._settings.every_steps or 1
@@ -106,6 +119,7 @@ class EvaluationLoop:
         reason = str(self._coordinator.reason)
         if not self._coordinator.has_begun or reason in _UNFINISHED or reason.startswith(EVAL):
             return
+        self._periodic.cancel()
         log.info("evaluating the last weights")
         async with self._open_evaluator() as evaluator:
             if self._sharing:
@@ -179,6 +193,8 @@ class EvaluationLoop:
     async def _play(
         self, evaluator: Evaluator, checkpoint: Checkpoint, attributes: Assignments
     ) -> Scores:
+        if self._simulators:
+            return await self._simulators.evaluate(checkpoint.snapshot.weights)
         assignment = PolicyAssignment.of(checkpoint, self._spec.policy, attributes)
         callbacks = Callbacks(on_progress=log.debug)
         if self._sharing:

@@ -37,6 +37,10 @@ def describe_row(row: Mapping[str, Any], seconds_left: float | None = None) -> s
         fields.append(f"envs down {row['envs_down']:,}")
     if "guests" in row:
         fields.append(f"guests {row['guests']:,}")
+    if "simulators" in row:
+        fields.append(f"simulators {row['simulators']:,}")
+    if row.get("unused_steps"):
+        fields.append(f"unused steps {row['unused_steps']:,}")
     if seconds_left:
         fields.append(f"{_clock(seconds_left)} left")
     statistics = describe_statistics(row, _STATISTICS_SHOWN)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from asyncrl.config.layers import Layer, SettingLayers, merge, overriding
+from asyncrl.config.layers import Layer, SettingLayers, overriding
 from asyncrl.config.registry import Component, learn_schema
 from asyncrl.config.schema import InitSettings
 from asyncrl.config.specs import TrainingSpec
@@ -152,7 +152,9 @@ class StartingPoint:
     def _read_stored_settings(self) -> Layer:
         """Read `config.yaml`, which the user may have edited; or else the checkpoint's."""
         # A run that never saved has nothing to go on from, so a full command starts it afresh.
-        starts_afresh = self.checkpoint is None and merge(self._given).get("env") is not None
+        given = SettingLayers(given=self._given)
+        is_full = any(given.value(key) is not None for key in ("env", "simulators.listen"))
+        starts_afresh = self.checkpoint is None and is_full
         config = None if self._restore or starts_afresh else self._folder.read_config()
         if config:
             return replace(config, values=upgrade_names(config.values))

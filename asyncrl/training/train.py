@@ -28,12 +28,16 @@ from asyncrl.config.sources import read_config
 from asyncrl.config.specs import TrainingSpec
 from asyncrl.config.training import resolve_training
 from asyncrl.data.logged import logged_spaces
+from asyncrl.data.spaces import Spaces
 from asyncrl.errors import SharedCopies, UsageError
 from asyncrl.roles.env_rpc import EnvAccess
 from asyncrl.runtime.placement import modules_to_preload
 from asyncrl.secret_values import variables_in
+from asyncrl.simulators.listener import listen_for_simulators
+from asyncrl.simulators.spaces import find_spaces
 from asyncrl.stats.metrics import Row
 from asyncrl.storage.folder import Folder, open_folder
+from asyncrl.storage.layout import TOKEN
 from asyncrl.training.driver import Driver, Result
 from asyncrl.training.progress import describe_end, describe_row
 from asyncrl.training.resume import StartingPoint
@@ -134,8 +138,8 @@ async def start_run(given: Sequence[Layer]) -> AsyncIterator[Run]:
     """Open a run from layers of settings, as `open_run` and the command do."""
     began = anyio.current_time()
     values = merge(given)
-    has_demonstrations = SettingLayers(given=given).value("replay.demonstrations")
-    if not has_demonstrations and all(values.get(key) is None for key in ("env", "dir", "restore")):
+    has_source = any(values.get(key) is not None for key in ("env", "dir", "restore"))
+    if not (has_source or _may_lack_env(SettingLayers(given=given))):
         raise UsageError(registry.NO_ENV)
     # These three say where the stored settings are, and so are checked ahead of the rest.
     of_folder = {key: values[key] for key in ("dir", "restore", "trust") if key in values}
@@ -158,16 +162,31 @@ async def start_run(given: Sequence[Layer]) -> AsyncIterator[Run]:
         if listen:
             cluster = spec.settings.cluster
             endpoint = stack.enter_context(open_endpoint(listen, cluster, folder.path))
+        listener = None
+        if spec.settings.simulators.listen:
+            listening = listen_for_simulators(spec.settings.simulators, folder.path)
+            listener = stack.enter_context(listening)
         deadline = began + (spec.settings.time_limit or math.inf)
-        driver = Driver(spec, folder, start, forks=forks, deadline=deadline, endpoint=endpoint)
+        driver = Driver(
+            spec,
+            folder,
+            start,
+            forks=forks,
+            deadline=deadline,
+            endpoint=endpoint,
+            listener=listener,
+        )
         stack.callback(driver.system.close)
-        if spec.settings.env is None:
-            demonstrations = spec.settings.replay.demonstrations
-            driver.coordinator.add_spaces(await run_sync(logged_spaces, demonstrations))
+        spaces = await _spaces_without_envs(spec, driver.coordinator.spaces, forks)
+        if spaces:
+            driver.coordinator.add_spaces(spaces)
         learners_metrics = _declared_metrics(spec.algorithm.value)
         if learners_metrics is not None:
             driver.coordinator.check_names(learners_metrics)
         _announce(spec, driver, start, endpoint)
+        if listener:
+            needed = f", with the token in {listener.folder / TOKEN}" if listener.token else ""
+            log.info("simulators are to call %s%s", listener.address, needed)
 
         async with open_tasks() as tasks:
             tasks.start_soon(_drive, driver)
@@ -218,7 +237,8 @@ def _as_layers(config: str | Path | None, settings: dict[str, Any]) -> list[Laye
 
 def _folder_label(values: dict[str, Any]) -> str:
     """Return the word that a new folder under `runs/` is named for."""
-    env = values.get("env") or ("restored" if values.get("restore") else "offline")
+    other = "simulators" if values.get("simulators") else "offline"
+    env = values.get("env") or ("restored" if values.get("restore") else other)
     return str(getattr(env, "__name__", env)).rpartition(":")[2]
 
 
@@ -227,8 +247,7 @@ async def _resolve_while_warming_up(
 ) -> tuple[TrainingSpec, ForkServer]:
     """Resolve the spec. The fork server starts first, to do its imports while torch is imported."""
     layers = start.layers()
-    is_offline = layers.value("env") is None and layers.value("replay.demonstrations")
-    env = None if is_offline else find_env(layers)
+    env = None if layers.value("env") is None and _may_lack_env(layers) else find_env(layers)
     workers_lock = await folder.outlast_old_workers()
     opening = open_fork_server(modules_to_preload(env and env.value), [workers_lock])
     forks = await stack.enter_async_context(opening)
@@ -238,6 +257,25 @@ async def _resolve_while_warming_up(
     start.upgrade(env, algorithm)
     layers = replace(start.layers(), suggested=start.suggest_for_warm_start(algorithm))
     return resolve_training(layers, env, algorithm), forks
+
+
+def _may_lack_env(layers: SettingLayers) -> bool:
+    """Say whether the settings name another source of experience than an env."""
+    return (
+        bool(layers.value("replay.demonstrations")) or layers.value("simulators.listen") is not None
+    )
+
+
+async def _spaces_without_envs(
+    spec: TrainingSpec, saved: Spaces | None, forks: ForkServer
+) -> Spaces | None:
+    """Return the spaces of a run that has no envs to tell it those, if they can be known yet."""
+    settings = spec.settings
+    if settings.simulators.listen:
+        return None if settings.envs else await find_spaces(spec, saved, forks)
+    if settings.env is None:
+        return await run_sync(logged_spaces, settings.replay.demonstrations)
+    return None
 
 
 async def _drive(driver: Driver) -> None:
@@ -279,7 +317,8 @@ def _announce(
     log.info(
         "%s on %s %s",
         spec.algorithm.name,
-        spec.recipe.name or "logged episodes",
+        spec.recipe.name
+        or ("simulators" if spec.settings.simulators.listen else "logged episodes"),
         driver.coordinator.rule,
     )
     log.info(

@@ -98,7 +98,8 @@ async def answer_calls(
 
 async def call(address: Address, protocol: Protocol, credentials: Credentials) -> socket.socket:
     """Return a socket to a server that has proved itself. After `OSError`, try again."""
-    server = _Peer(await connect_to(address, PATIENCE))
+    # A server may go on at once after its proof, and none of that must be read here.
+    server = _Peer(await connect_to(address, PATIENCE), read_size=1)
     try:
         with anyio.fail_after(PATIENCE):
             await _respond(server, address, protocol, credentials)
@@ -205,10 +206,11 @@ def _holds(message: dict[str, Any], proof: bytes) -> bool:
 class _Peer:
     """The other end of a handshake, and the socket to it.
 
-    The two ends take turns, so nothing that follows the handshake is read here.
+    A caller waits for its turn, so a server reads nothing here that follows the handshake.
     """
 
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, read_size: int = _MAX_BYTES) -> None:
+        self._read_size = read_size
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = sock
@@ -231,7 +233,7 @@ class _Peer:
         unpacker, size = msgpack.Unpacker(max_buffer_size=_MAX_BYTES), 0
         try:
             while True:
-                if not (data := await self._patiently(partial(self.socket.recv, _MAX_BYTES))):
+                if not (data := await self._patiently(partial(self.socket.recv, self._read_size))):
                     raise ConnectionResetError("the peer hung up")
                 if (size := size + len(data)) > _MAX_BYTES:
                     break
