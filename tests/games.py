@@ -267,3 +267,49 @@ class Unequal(Bidding):
 
     def step(self, actions):
         return {}, *super().step(actions)[1:]
+
+
+class RockPaperScissors(Bidding):
+    """Each of its three actions beats one of the others."""
+
+    def step(self, actions):
+        lead, self.agents = (actions["a"] - actions["b"] + 1) % 3 - 1, []
+        return {"a": 0, "b": 1}, {"a": lead, "b": -lead}, {"a": True, "b": True}, {}, {}
+
+
+class Signals(ParallelEnv):
+    """Two steps. Each agent is paid for repeating its own signal, and both for the weather.
+
+    Only `state` tells the weather.
+    """
+
+    possible_agents = ("a", "b")
+    state_space = spaces.Dict(weather=spaces.Box(-1, 1, (1,)), step=spaces.Discrete(3))
+
+    def __init__(self, continuous=False):
+        self.space = spaces.Box(0, 1, (1,)) if continuous else spaces.Discrete(2)
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 1, (1,))
+
+    def action_space(self, agent):
+        return self.space
+
+    def reset(self, seed=None, options=None):
+        self.rng = np.random.default_rng(seed) if seed is not None else self.rng
+        self.agents, self.steps, self.weather = ["a", "b"], 0, self.rng.choice([-1.0, 1.0])
+        return self.signal(), {}
+
+    def signal(self):
+        self.signals = {agent: self.rng.integers(2, size=1).astype("f") for agent in "ab"}
+        return self.signals
+
+    def state(self):
+        return {"weather": np.float32([self.weather]), "step": self.steps}
+
+    def step(self, actions):
+        misses = {agent: abs(np.sum(actions[agent]) - self.signals[agent][0]) for agent in "ab"}
+        rewards = {agent: 3 * self.weather - miss for agent, miss in misses.items()}
+        self.steps += 1
+        self.agents = self.agents if self.steps < 2 else []
+        return self.signal(), rewards, dict.fromkeys("ab", not self.agents), {}, {}

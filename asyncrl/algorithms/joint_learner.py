@@ -1,4 +1,4 @@
-"""Learn in an env of many agents, with an ordinary on-policy learner for each policy."""
+"""Learn in an env of many agents, with an ordinary learner for each policy."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -8,6 +8,7 @@ from asyncrl.data import AgentSpec, Batch, Learner
 from asyncrl.data.joint import agent_groups
 from asyncrl.data.protocols import AgentTemplate
 from asyncrl.data.regroup import Regrouper
+from asyncrl.data.samples import PRIORITIES, PolicySamples
 from asyncrl.data.spaces import Spaces
 from asyncrl.data.trees import Array
 from asyncrl.stats.metrics import POLICY
@@ -25,13 +26,12 @@ class JointLearner:
         policy_map = spaces.policy_map
         assert policy_map is not None
         groups = agent_groups(spaces)
+        specs = {name: member_spec(agent, group.spaces, name) for name, group in groups.items()}
         self._members: dict[str, Learner] = {
-            name: build(member_spec(agent, group.spaces, name))
-            for name, group in groups.items()
-            if name not in policy_map.random
+            name: build(spec) for name, spec in specs.items() if name not in policy_map.random
         }
         self._regroupers = {
-            name: Regrouper(name, group)
+            name: Regrouper(name, group, has_state=specs[name].state_space is not None)
             for name, group in groups.items()
             if policy_map.learns(name)
         }
@@ -42,32 +42,34 @@ class JointLearner:
             if hasattr(member, "start_engine"):
                 self.start_engine = member.start_engine
 
-    def learn(self, batch: Batch) -> Iterator[Mapping[str, Any]]:
-        """Split a joint batch by policy, and train each policy on its own agents' rows.
+    def learn(self, batch: Batch | PolicySamples) -> Iterator[Mapping[str, Any]]:
+        """Train each policy on its own agents' rows. Replay has sorted those already.
 
         Metrics are named after their policy. The loss is also yielded under its plain name.
         """
-        self._batches = {}
-        for name, regroup in self._regroupers.items():
-            policy_batch = regroup(batch)
-            if policy_batch is not None:
-                self._batches[name] = policy_batch
-        for name, policy_batch in self._batches.items():
-            for metrics in self._members[name].learn(policy_batch):
-                named = {f"{POLICY}{name}/{key}": value for key, value in metrics.items()}
-                if "loss" in metrics:
-                    named["loss"] = metrics["loss"]
-                yield named
+        if isinstance(batch, Batch):
+            self._batches = {}
+            for name, regroup in self._regroupers.items():
+                policy_batch = regroup(batch)
+                if policy_batch is not None:
+                    self._batches[name] = policy_batch
+        for name, own in self._by_policy(batch).items():
+            for metrics in self._members[name].learn(own):
+                named = {f"{POLICY}{name}/{k}": v for k, v in metrics.items() if k != PRIORITIES}
+                yield named | {key: metrics[key] for key in ("loss", PRIORITIES) if key in metrics}
 
-    def report(self, batch: Batch) -> dict[str, Any]:
-        """Return each policy's report on its rows of the batch that was just learned from."""
+    def report(self, batch: Batch | PolicySamples) -> dict[str, Any]:
+        """Return each policy's report. A `Batch` is the one that was just learned from."""
         reports = {}
-        for name, policy_batch in self._batches.items():
+        for name, own in self._by_policy(batch).items():
             member = self._members[name]
             if hasattr(member, "report"):
-                for key, value in member.report(policy_batch).items():
+                for key, value in member.report(own).items():
                     reports[f"{name}/{key}"] = value
         return reports
+
+    def _by_policy(self, batch: Batch | PolicySamples) -> Mapping[str, Any]:
+        return self._batches if isinstance(batch, Batch) else {batch.policy: batch.samples}
 
     def weights(self) -> dict[str, Array]:
         """Return every policy's weights, each named `policy/weight`."""

@@ -30,13 +30,18 @@ def build_policy(
 
 def member_spec(agent: AgentTemplate, spaces: Spaces, name: str) -> AgentSpec:
     """Return one policy's spec. Of the entries that `model` names, it gets those that it has."""
-    model = dict(agent.model)
+    own = agent.policies.get(name, {})
+    model = {**agent.model, **own.get("model", {})}
+    if model.get("small_boards") is None:
+        model["small_boards"] = True
     entries = entry_names(spaces.observation)
     heads = entry_names(spaces.action) | {kind.__name__ for kind in NUMERIC}
     for key in ("ignore", "critic_only"):
         model[key] = [entry for entry in model[key] if entry in entries]
     model["distributions"] = {k: v for k, v in model["distributions"].items() if k in heads}
-    return replace(agent.spec(spaces), model=model, seed=derive_seed(agent.seed, name), name=name)
+    learn = {**agent.learn, **own.get("learn", {})}
+    member = replace(agent, model=model, learn=learn, seed=derive_seed(agent.seed, name))
+    return replace(member.spec(spaces), name=name)
 
 
 def weights_of(name: str, weights: Mapping[str, Array]) -> dict[str, Array]:
@@ -74,6 +79,8 @@ class JointPolicy:
             state = self.members[name].initial_state(1)
             if list(tree_leaves(state)):
                 self._initial[name] = tree_map(as_array, state)
+        self.is_async = any(inspect.iscoroutinefunction(m.act) for m in self.members.values())
+        """Whether `act` gives an awaitable. That holds even when no async policy has a row."""
         # Each policy's decision for no rows, which has the shapes and dtypes of its columns.
         self._empty_decisions: dict[str, Decision] = {}
 
@@ -93,7 +100,8 @@ class JointPolicy:
     def act(self, rows: Rows, state: Tree, explore: bool) -> Decision | Awaitable[Decision]:
         """Have each policy act for its agents. The result is awaitable if any policy's is."""
         requests = {name: self._ask(name, rows, state, explore) for name in self.members}
-        if not any(inspect.isawaitable(request.answer) for request in requests.values()):
+        self.is_async |= any(inspect.isawaitable(request.answer) for request in requests.values())
+        if not self.is_async:
             return self._combine(requests)
 
         async def finish() -> Decision:

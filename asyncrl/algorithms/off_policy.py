@@ -20,6 +20,7 @@ from asyncrl.algorithms.settings import (
 )
 from asyncrl.algorithms.torch_learner import TorchLearner
 from asyncrl.data import AgentSpec, Sequences, Transitions
+from asyncrl.data.rows import ENV_STATE, NEXT_ENV_STATE
 from asyncrl.data.samples import DEMONSTRATION, NEXT_ROW, PRIORITIES, ROW, cut_transitions
 from asyncrl.data.trees import Array, Tree, tree_get, tree_map
 from asyncrl.nets.actions import ContinuousHead
@@ -209,7 +210,7 @@ class OffPolicyLearner(TorchLearner):
         """
         self.env_steps = batch.env_steps
         if self.updates < _MEASURED_AT_FIRST or self.updates % _MEASURE_EVERY == 0:
-            self.measure(batch.observation, len(batch.keys))
+            self.measure(batch.observation, len(batch.keys), env_state=batch.extras.get(ENV_STATE))
         reward = self.shape_rewards(batch)
         if self.settings.normalize_rewards:
             reward = self.normalized_rewards(reward, batch)
@@ -234,8 +235,11 @@ class OffPolicyLearner(TorchLearner):
             obs = history | {"chosen": batch.extras[ROW]}
             next_obs = history | {"chosen": batch.extras[NEXT_ROW]}
         if self.privileged.size:
-            obs["privileged"] = self.privileged(batch.observation, count)
-            next_obs["privileged"] = self.privileged(batch.next_observation, count)
+            state, next_state = batch.extras.get(ENV_STATE), batch.extras.get(NEXT_ENV_STATE)
+            obs["privileged"] = self.privileged_features(batch.observation, count, state)
+            next_obs["privileged"] = self.privileged_features(
+                batch.next_observation, count, next_state
+            )
         columns = self.action_columns(batch)
         for name in ("reward", "discount", "weight"):
             columns[name] = np.asarray(getattr(batch, name), np.float32)

@@ -13,6 +13,7 @@ from asyncrl.algorithms import returns
 from asyncrl.algorithms.settings import Fraction, Schedule, SteadyingSettings, value_at
 from asyncrl.algorithms.torch_learner import TorchLearner
 from asyncrl.data import AgentSpec, Unrolls
+from asyncrl.data.rows import ENV_STATE, NEXT_ENV_STATE
 from asyncrl.data.trees import Array, Tree, tree_map
 from asyncrl.errors import UsageError
 from asyncrl.nets.actor_critic import ActorCritic
@@ -101,7 +102,10 @@ class OnPolicyLearner(TorchLearner):
         allowed = self.heads.mask(observation, count)
         if allowed is not None:
             self.heads.warn_of_empty(allowed[stepped])
-        self.measure(observation, count, stepped)
+        env_state = unrolls.extras.get(ENV_STATE)
+        if env_state is not None:
+            env_state = np.concatenate([env_state, unrolls.extras[NEXT_ENV_STATE][-1:]])
+        self.measure(observation, count, stepped, env_state)
         encoded = self.inputs.encoded(observation)
         # The row to bootstrap from has no action; a filler lets one pass cover all rows.
         taken = unrolls.extras["sample"]
@@ -111,7 +115,7 @@ class OnPolicyLearner(TorchLearner):
             allowed,
             unrolls.state if self.has_memory else None,
             np.concatenate([taken, taken[-1:]]).reshape(count, -1),
-            self.privileged_features(observation, count),
+            self.privileged_features(observation, count, env_state),
         )
         features, encoded, mask, state, sample, privileged = self.tensors(arrays)
         is_first = torch.tensor(unrolls.is_first) if self.has_memory else None

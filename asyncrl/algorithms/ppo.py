@@ -19,7 +19,7 @@ from torch import Tensor
 from asyncrl.algorithms.on_policy import GradientSettings, OnPolicyLearner
 from asyncrl.algorithms.settings import OnPolicySettings, Schedule, load_presets, value_at
 from asyncrl.data import AgentSpec, Batch
-from asyncrl.data.trees import Array, Tree
+from asyncrl.data.trees import Array
 from asyncrl.nets.observed import Observed
 from asyncrl.nets.optimizer import Scalar
 from asyncrl.nets.tensors import to_numpy
@@ -103,9 +103,9 @@ class PPO(OnPolicyLearner):
         named = self.network.named_parameters()
         self._policy_parameters = [x for n, x in named if not n.startswith(("critic.", "value."))]
 
-    def measure(self, observation: Tree, count: int, rows: Array | slice = slice(None)) -> None:
+    def measure(self, *arguments: Any, **keywords: Any) -> None:
         if not (self.settings.freeze_statistics and self.inputs.moments.count):
-            super().measure(observation, count, rows)
+            super().measure(*arguments, **keywords)
 
     def learn(self, batch: Batch) -> Iterator[dict[str, Any]]:
         """Estimate advantages once, and then take a gradient step for each minibatch."""

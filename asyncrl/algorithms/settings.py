@@ -146,6 +146,9 @@ class ModelSettings(Section):
     on a CPU that has them. Acting is float32."""
     board_side: int = Field(32, ge=0)
     """With `cnn` unset, an image whose shorter side is at most this keeps its resolution."""
+    small_boards: bool | None = None
+    """Give a CNN to [a board](many-agents.md#boards) with sides under 16. Unset, that is done only
+    with many agents."""
     encoder: Any = None
     """A `torch.nn.Module` of yours that reads observations, named like an env."""
     encoder_config: dict[str, Any] = {}
@@ -156,6 +159,9 @@ class ModelSettings(Section):
     """Entries that no network is to see, as in `[mission, arm/serial]`."""
     critic_only: list[Annotated[str, Field(coerce_numbers_to_str=True)]] = []
     """Entries that only [a critic](algorithms.md#a-critic-that-sees-more) sees, in training."""
+    critic_state: bool = False
+    """With many agents, [the critics also see](many-agents.md#a-critic-that-sees-the-state)
+    the env's `state()`."""
 
 
 class SteadyingSettings(Section):

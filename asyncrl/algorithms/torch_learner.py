@@ -16,7 +16,7 @@ from asyncrl.engine.library import load_library
 from asyncrl.errors import UsageError
 from asyncrl.nets.data_parallel import DataParallelGroup
 from asyncrl.nets.dense import choose_engine
-from asyncrl.nets.inputs import Inputs
+from asyncrl.nets.inputs import CriticInputs, Inputs
 from asyncrl.nets.optimizer import FlatAdam
 from asyncrl.nets.policy import OWN_NETWORK
 from asyncrl.nets.tensors import choose_device, set_up_gpu, to_arrays, to_tensor, to_tensors
@@ -51,8 +51,8 @@ class TorchLearner(metaclass=_FinishesAfterInit):
         self.engine = choose_engine(spec)
         self.rng = np.random.default_rng(spec.seed)
         self.inputs = Inputs(spec)
-        self.privileged = Inputs(spec, privileged=True)
-        """Makes the features of `model.critic_only`. Without that setting, its size is 0."""
+        self.privileged = CriticInputs(spec)
+        """Without `model.critic_only` or `model.critic_state`, its size is 0."""
         self.data_parallel = DataParallelGroup(spec)
         self.env_steps = 0
         self._budget = spec.budget
@@ -130,15 +130,25 @@ class TorchLearner(metaclass=_FinishesAfterInit):
         """Return each array in `tree` as a tensor on the learner's device, in one transfer."""
         return to_tensors(tree, self.device)
 
-    def measure(self, observation: Tree, count: int, rows: Array | slice = slice(None)) -> None:
+    def measure(
+        self,
+        observation: Tree,
+        count: int,
+        rows: Array | slice = slice(None),
+        env_state: Array | None = None,
+    ) -> None:
         """Add some of `count` observations to the statistics that normalise them."""
         self.inputs.measure(observation, count, rows)
         if self.privileged.size:
-            self.privileged.measure(observation, count, rows)
+            self.privileged.measure(self.privileged.view(observation, env_state), count, rows)
 
-    def privileged_features(self, observation: Tree, count: int) -> Array | None:
+    def privileged_features(
+        self, observation: Tree, count: int, env_state: Array | None = None
+    ) -> Array | None:
         """Return the array for `Observed.privileged`."""
-        return self.privileged(observation, count) if self.privileged.size else None
+        if not self.privileged.size:
+            return None
+        return self.privileged(self.privileged.view(observation, env_state), count)
 
     def save_statistics(self) -> dict[str, Any]:
         """Return the entries of `save` that hold the observations' statistics."""

@@ -181,7 +181,7 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object alone.")] = False,
     against: Annotated[
         str | None,
-        typer.Option(metavar="OPPONENT", help="'random' or another run, to play on each side."),
+        typer.Option(metavar="OPPONENT", help="'random', another run or a class, to play."),
     ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write each episode to a file here.")

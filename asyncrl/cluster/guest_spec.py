@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import anyio
 
+from asyncrl.algorithms.opponents import Opponent
 from asyncrl.cluster.code import unpickle_component
 from asyncrl.cluster.protocol import (
     Allocation,
@@ -32,6 +33,7 @@ from asyncrl.envs.recipe import EnvRecipe
 from asyncrl.errors import UsageError
 from asyncrl.rollouts.spec import PoolSettings
 from asyncrl.secret_values import variables_in
+from asyncrl.storage.opponents import load_opponents
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
 
@@ -44,6 +46,7 @@ _SETTING_FOR: dict[ComponentName, str] = {
     "algorithm": "algo",
     "encoder": "model.encoder",
     "replay": "replay.factory",
+    "opponents": "self_play.opponents",
 }
 """The setting by which a guest may name each component itself."""
 
@@ -84,6 +87,8 @@ async def resolve_guest_spec(
         run, buffer = await resolver.for_roles(job.head_envs)
     else:
         run = await resolver.for_envs(job.required_env)
+    if isinstance(job, RunDescription):
+        run = replace(run, opponents=await resolver.find_opponents(run.settings, job))
     return GuestSpec(run, welcome, roles, allows_code=fetch_code is not None, buffer=buffer)
 
 
@@ -145,6 +150,16 @@ class _Resolver:
         adjust = partial(self._for_this_host, envs=head_envs)
         return resolve(layers, Settings, env=None, algorithm=algorithm, adjust=adjust), buffer
 
+    async def find_opponents(self, settings: Settings, job: RunDescription) -> tuple[Opponent, ...]:
+        """Return the run's fixed opponents in self-play."""
+        records = job.opponent_records
+        self._refuse_variables(variables_in([record["settings"] for record in records.values()]))
+        key = _SETTING_FOR["opponents"]
+        given = settings.self_play.opponents
+        find = partial(load_opponents, given, records, stored=True, key=key)
+        opponents: tuple[Opponent, ...] = await self._find("opponents", find)
+        return opponents
+
     async def _resolve_with_envs(self, schema: type[AnySettings]) -> RunSpec[AnySettings]:
         layers, settings = await self._layer_settings(schema)
         spec = resolve(
@@ -191,6 +206,9 @@ class _Resolver:
         for key, value in flatten({section: settings.get(section) for section in sections}):
             if self._is_heads(key):
                 named += variables_in(value)
+        self._refuse_variables(named)
+
+    def _refuse_variables(self, named: list[str]) -> None:
         forbidden = [name for name in dict.fromkeys(named) if name not in self._allowed_variables]
         if forbidden:
             flags = " ".join(f"--allow-env {name}" for name in forbidden)

@@ -20,7 +20,6 @@ from asyncrl.cluster.guest_spec import GuestSpec
 from asyncrl.cluster.protocol import CALLED_BY, FromGuest, FromHead, RunDescription
 from asyncrl.cluster.proxy import proxy_services, serve_proxy_link
 from asyncrl.concurrency import Bell, open_tasks
-from asyncrl.config.training import choose_source
 from asyncrl.envs.attributes import Query
 from asyncrl.replay.source import SourceTraits
 from asyncrl.roles import RoleFunction
@@ -185,8 +184,7 @@ class GuestSystem:
         spec = self._spec.run
         roles = []
         if "replay" in names:
-            make_source = choose_source(spec, self._spec.buffer)
-            roles.append(build_replay(spec, make_source, RemoteChunkStore))
+            roles.append(build_replay(spec, self._spec.buffer, RemoteChunkStore))
         if "learner" in names:
             roles.append(build_learner(spec, job.traits, job.warm_start))
         if "inference" in names:

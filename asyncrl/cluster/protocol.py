@@ -46,7 +46,7 @@ CALLED_BY: dict[str, tuple[Service, ...]] = {
 }
 """The services that each role calls. A guest that holds the role reaches them through the head."""
 
-ComponentName = Literal["env", "policy", "algorithm", "encoder", "replay"]
+ComponentName = Literal["env", "policy", "algorithm", "encoder", "replay", "opponents"]
 """The things of a job that are code, which a guest either imports or asks the head for."""
 
 
@@ -129,6 +129,8 @@ class RunDescription(JobDescription):
     """The name that the guest's env must have, if this guest may be the one to set the spaces."""
     warm_start: WarmStart | None
     """The weights of `init.run`, for a guest that takes the learner."""
+    opponent_records: dict[str, dict[str, Any]]
+    """Of the other runs among `self_play.opponents`."""
 
 
 @message

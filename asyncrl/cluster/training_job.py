@@ -82,6 +82,7 @@ class TrainingJob:
             "policy": spec.policy.value,
             "encoder": settings.model.encoder,
             "algorithm": spec.algorithm.value,
+            "opponents": spec.opponents,
             "replay": spec.buffer.value if spec.buffer else None,
         }
         # Guests come after the evaluation envs, each of which may have a worker of its own.
@@ -127,6 +128,7 @@ class TrainingJob:
             head_envs=spec.settings.envs,
             required_env=spec.recipe.name if may_set_spaces else None,
             warm_start=self._warm_start if "learner" in roles else None,
+            opponent_records=spec.opponent_records,
         )
 
     async def expected_spaces(self) -> Spaces | None:

@@ -10,6 +10,7 @@ from typing import Any
 from asyncrl.config.names import is_unnamed
 from asyncrl.config.schema import Settings
 from asyncrl.config.specs import TrainingSpec
+from asyncrl.data.games import sides_of
 from asyncrl.data.joint import default_policies, is_joint, split_spaces
 from asyncrl.data.policy_map import PolicyMap, agent_name
 from asyncrl.data.spaces import NUMERIC, Spaces, entry_names
@@ -29,21 +30,29 @@ def add_policy_map(spec: TrainingSpec, spaces: Spaces) -> Spaces:
     settings = spec.settings
     policy_map = None
     if is_joint(spaces.observation):
-        if not spec.traits.keeps_order:
+        if not spec.takes_many_agents:
             raise UsageError(
-                f"{spec.recipe.name} has many agents, whose rows only an on-policy batch can sort "
-                f"out, and {spec.algorithm.name} takes none. Use ppo, appo or impala."
+                f"{spec.recipe.name} has many agents, which {spec.algorithm.name} can't take, or "
+                "not with hindsight or logged episodes. Use ppo, dqn or sac, with neither."
             )
         agents = split_spaces(spaces)
         _check_model(settings, agents)
         policy_map = _make_policy_map(settings, agents)
         if spaces.policy_map:
             _check_unchanged(spaces.policy_map, policy_map)
-    elif settings.policies or settings.policy_map:
+    elif settings.policies or settings.policy_map or settings.model.critic_state:
         raise UsageError(
-            f"policies and policy_map are for PettingZoo envs, and {spec.recipe.name} is a "
-            "Gymnasium env. Leave them out."
+            "policies, policy_map and model.critic_state are for PettingZoo envs, and "
+            f"{spec.recipe.name or 'this run'} has one agent. Leave them out."
         )
+    has_sides = policy_map is not None and sides_of(spaces).max() > 0
+    if (settings.self_play.is_on or settings.eval.against) and not has_sides:
+        raise UsageError(
+            f"{spec.recipe.name or 'this run'} has one player, so there is nobody to play against. "
+            "Leave out self_play and eval.against."
+        )
+    for opponent in spec.opponents:
+        opponent.check_spaces(spaces)
     _check_stop_rule(settings, policy_map.policies if policy_map else [])
     return replace(spaces, policy_map=policy_map)
 
@@ -77,7 +86,8 @@ def _check_model(settings: Settings, agents: Mapping[Any, Spaces]) -> None:
     heads = {name for spaces in agents.values() for name in entry_names(spaces.action)}
     heads |= {kind.__name__ for kind in NUMERIC}
     for key, known in (("ignore", entries), ("critic_only", entries), ("distributions", heads)):
-        for name in getattr(settings.model, key):
+        own = [name for policy in settings.policies.values() for name in policy.model.get(key, ())]
+        for name in [*getattr(settings.model, key), *own]:
             if name not in known:
                 hint = suggest(name, known)
                 raise UsageError(f"no agent has the '{name}' in model.{key}. {hint}")

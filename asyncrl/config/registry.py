@@ -256,6 +256,14 @@ def find_writer(writer: Any, *, stored: bool) -> Component:
     return _find("record.writer", writer, ("write",), stored=stored)
 
 
+def find_script(script: Any, *, stored: bool, key: str) -> Component:
+    """Find the class of a scripted opponent, which the setting `key` gives."""
+    component = _find(key, script, ("act",), stored=stored)
+    if not _is_class_with(component.value, ("act",)):
+        raise UsageError(f"the opponent {component.name} is not a class with an act method.")
+    return component
+
+
 def find_replay(factory: Any, *, stored: bool) -> Component:
     """Find the class or function that the setting `replay.factory` names."""
     return _find("replay.factory", factory, ("add", "sample"), stored=stored)
@@ -310,6 +318,7 @@ def make_recipe(
         mask=settings.model.mask,
         raw_returns=settings.raw_returns,
         check_env=settings.check_env,
+        with_state=settings.uses_env_state,
     )
     return recipe.with_module_values()
 

@@ -25,6 +25,7 @@ from asyncrl.config import limits, registry
 from asyncrl.config.cluster_schema import MAX_WORKERS
 from asyncrl.config.layers import Layer, SettingLayers, check, merge
 from asyncrl.config.monitoring import resolve_watch
+from asyncrl.config.policy_settings import check_policies
 from asyncrl.config.registry import Component
 from asyncrl.config.schema import Settings
 from asyncrl.config.specs import RunSpec
@@ -189,7 +190,7 @@ def _merge_and_check(
     rules = (merge(group).get("stop") for group in (layers.given, [layers.stored], presets))
     values["stop"] = next((rule for rule in rules if rule is not None), {})
     if algorithm is None:
-        return check(schema, values, in_order), None
+        return check_policies(check(schema, values, in_order), None, in_order), None
 
     learn_schema = registry.learn_schema(algorithm, values.get("learn"))
     for key in values:
@@ -198,7 +199,8 @@ def _merge_and_check(
     settings = check(schema, values, in_order)
     beneath = _for_hindsight(learn_schema) if settings.replay.hindsight else {}
     learn = check(learn_schema, beneath | settings.learn, in_order, ("learn",))
-    return settings.model_copy(update={"learn": learn.model_dump()}), learn
+    settings = settings.model_copy(update={"learn": learn.model_dump()})
+    return check_policies(settings, learn_schema, in_order), learn
 
 
 def _for_hindsight(schema: type[LearnSettings]) -> dict[str, Any]:

@@ -44,6 +44,13 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _one_or_many(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Opponents = Annotated[list[Any], Field(max_length=64), BeforeValidator(_one_or_many)]
+
+
 def _logged_sources(sources: Any) -> Any:
     """Take one source of episodes, or several."""
     listed = [sources] if isinstance(sources, str | os.PathLike) else sources
@@ -128,8 +135,11 @@ class EvalSettings(Section):
     seed: Seed | None = None
     """Unset, it is the run's. Each evaluation has the same starts, though not those of
     `evaluate`."""
+    against: Opponents = Field(default_factory=list)
+    """Opponents, as in `self_play.opponents`, of which each is played for `episodes`."""
     metric: str = "eval/episode_return"
-    """What the best is chosen by: any number in a row, such as `eval/stats/picked`."""
+    """What the best is chosen by: any number in a row, such as `eval/stats/picked`. With a pool and
+    no `against`, it is `self_play/rating`."""
     goal: Literal["max", "min"] = "max"
     """`max` or `min`."""
 
@@ -203,6 +213,8 @@ class PolicySettings(Section):
 
     frozen: bool = False
     random: bool = False
+    model: dict[str, Any] = Field(default_factory=dict)
+    learn: dict[str, Any] = Field(default_factory=dict)
 
 
 def _read_policies(policies: Any) -> Any:
@@ -212,6 +224,23 @@ def _read_policies(policies: Any) -> Any:
     if isinstance(policies, dict):
         return {name: options or {} for name, options in policies.items()}
     return policies
+
+
+class SelfPlaySettings(Section):
+    """The section `self_play`: [whom a game of many agents is played against](self-play.md)."""
+
+    pool: int = Field(0, ge=0, le=256)
+    """How many past versions are kept as opponents."""
+    every: int = Field(20_000, ge=1)
+    """Env steps between two versions that join the pool."""
+    current: float = Field(0.25, ge=0, le=1)
+    """The share of episodes that the policy plays against itself as it is now."""
+    opponents: Opponents = Field(default_factory=list)
+    """Fixed ones, beside the past versions: `random`, a run or a checkpoint, or a class."""
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.pool or self.opponents)
 
 
 class ReportSettings(Section):
@@ -374,7 +403,9 @@ class Settings(Section):
     policies: Annotated[dict[str, PolicySettings], BeforeValidator(_read_policies)] = Field(
         default_factory=dict
     )
-    """A list of policies' names; or by name, `{frozen: true}` or `{random: true}`."""
+    """A list of policies' names; or by name, `{frozen: true}`, `{random: true}`, or a `model` and a
+    `learn` to lay over the run's."""
+    self_play: SelfPlaySettings = SelfPlaySettings()
     model: ModelSettings = ModelSettings()
     learn: dict[str, Any] = Field(default_factory=dict)
     """The algorithm's own settings."""
@@ -403,6 +434,12 @@ class Settings(Section):
     def is_vector(self) -> bool:
         """Whether `env` makes a native vector env."""
         return self.vectorize == "vector_entry_point"
+
+    @property
+    def uses_env_state(self) -> bool:
+        """Whether any policy has `model.critic_state`."""
+        own = (policy.model.get("critic_state") for policy in self.policies.values())
+        return self.model.critic_state or any(own)
 
     @property
     def evaluates_on_simulators(self) -> bool:

@@ -1,13 +1,14 @@
 """The specs that `resolve` makes: settings with every value decided and every name found."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
 from asyncrl.actors.platform import granted_cpus
-from asyncrl.algorithms.settings import LearnSettings, SourceFactory
+from asyncrl.algorithms.opponents import Opponent
+from asyncrl.algorithms.settings import LearnSettings
 from asyncrl.config.registry import Component
 from asyncrl.config.schema import Settings
 from asyncrl.data.protocols import AgentTemplate
@@ -42,6 +43,8 @@ class RunSpec(Generic[Schema]):
     """Returns the learner's class, for a policy that needs a part of it."""
     code_names: dict[str, Any]
     """The settings `env`, `wrappers` and `model.encoder`, as the names to store or send."""
+    opponents: tuple[Opponent, ...] = ()
+    """Those of `self_play.opponents`. Whoever trains adds them, since they may be other runs."""
 
     @property
     def uses_processes(self) -> bool:
@@ -63,6 +66,7 @@ class RunSpec(Generic[Schema]):
             trace=settings.learner.trace,
             is_beside_envs=not self.uses_processes,
             engine=settings.learner.engine,
+            policies={name: policy.model_dump() for name, policy in settings.policies.items()},
         )
 
     def _usual_threads(self) -> int:
@@ -78,9 +82,9 @@ class TrainingSpec(RunSpec):
 
     algorithm: Component
     learn: LearnSettings
-    make_source: SourceFactory
     traits: SourceTraits
-    """The traits of the experience source that `make_source` builds."""
+    """Those of its experience source."""
+    takes_many_agents: bool
     buffer: Component | None
     """The setting `replay.factory`."""
     eval_recipe: EnvRecipe
@@ -88,6 +92,9 @@ class TrainingSpec(RunSpec):
     window: int
     stored: dict[str, Any]
     """The settings as `config.yaml` and checkpoints hold them."""
+    against: tuple[Opponent, ...] = ()
+    """Those of `eval.against`, which are added likewise."""
+    opponent_records: dict[str, dict[str, Any]] = field(default_factory=dict)
     launched_workers: int
     launched_envs: int
     """What a launcher is to place. `workers` and `settings.envs` are then 0."""

@@ -1,5 +1,6 @@
 """Extend a resolved spec for training: its replay, evaluation and sinks, and what is stored."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,18 +11,22 @@ from asyncrl.algorithms.settings import SourceFactory, value_at
 from asyncrl.config import limits, names, registry
 from asyncrl.config.cluster_schema import GUEST_ROLES
 from asyncrl.config.layers import SettingLayers
+from asyncrl.config.opponents import name_opponents
 from asyncrl.config.registry import Component
 from asyncrl.config.resolve import env_preset, resolve
 from asyncrl.config.schema import CONFIG_VERSION, EvalSettings, Settings
 from asyncrl.config.specs import RunSpec, TrainingSpec
 from asyncrl.data.seeds import derive_seed
+from asyncrl.data.spaces import Spaces
 from asyncrl.envs.recipe import EnvRecipe
 from asyncrl.errors import UsageError
 from asyncrl.replay.buffer import Buffer
+from asyncrl.replay.buffer_source import BufferSource
 from asyncrl.replay.demonstrations import DemonstrationSource
 from asyncrl.replay.hindsight import HindsightSource
-from asyncrl.replay.source import SourceOptions, SourceTraits
-from asyncrl.stats.metrics import AVERAGES, SUCCESS_RATE
+from asyncrl.replay.joint import PolicyReplay, build_source
+from asyncrl.replay.source import ExperienceSource, SourceOptions, SourceTraits
+from asyncrl.stats.metrics import AVERAGES, RATING, SUCCESS_RATE
 from asyncrl.stats.stop import metric_of
 
 _MAX_ROWS = 1 << 28
@@ -30,6 +35,7 @@ _METRICS_OF_ENVS = {"env_steps", "iterations", "episodes", *AVERAGES, SUCCESS_RA
 _OF_ONE_INVOCATION = {"dir", "restore", "trust", "time_limit"}
 _MAY_HOLD_CODE = {
     *("env", "env_config", "wrappers", "algo", "sinks", "eval", "replay", "policy_map", "record"),
+    "self_play",
 }
 
 
@@ -40,7 +46,7 @@ def resolve_training(
 
     With no `env`, simulators must call in, or the algorithm must learn from logged episodes alone.
     """
-    spec = resolve(layers, Settings, env=env, algorithm=algorithm)
+    spec = resolve(layers, Settings, env=env, algorithm=algorithm, adjust=_with_usual_metric)
     settings = spec.settings
     _check_hosts(settings, algorithm)
     _check_evaluation(settings, layers)
@@ -63,8 +69,7 @@ def resolve_training(
     own = spec  # This host's part of the run.
     if settings.launcher or env is None:
         own = replace(spec, workers=0, settings=settings.model_copy(update={"envs": 0}))
-    make_source = choose_source(own, buffer)
-    source = make_source()
+    source = choose_source(own, buffer)()
     traits = source.traits
     _check_additions(settings, algorithm, source)
     _check_source(settings, algorithm, traits)
@@ -75,7 +80,7 @@ def resolve_training(
     limits.check_network(settings)
     return TrainingSpec(
         **vars(own),
-        make_source=make_source,
+        takes_many_agents=traits.keeps_order or _is_plain_buffer(source),
         traits=traits,
         buffer=buffer,
         eval_recipe=_eval_recipe(settings, layers, env, eval_env) if env else spec.recipe,
@@ -87,6 +92,16 @@ def resolve_training(
         launched_workers=spec.workers - own.workers,
         launched_envs=settings.envs if settings.launcher else 0,
     )
+
+
+def _with_usual_metric(settings: Settings) -> Settings:
+    """Choose the best of self-play by its rating, unless there is something better to go by."""
+    evaluation = settings.eval
+    if evaluation.metric not in (EvalSettings().metric, RATING) or not evaluation.every_steps:
+        return settings
+    is_rated = settings.self_play.pool and not evaluation.against
+    metric = RATING if is_rated else EvalSettings().metric
+    return settings.model_copy(update={"eval": evaluation.model_copy(update={"metric": metric})})
 
 
 def choose_source(spec: RunSpec, buffer: Component | None) -> SourceFactory:
@@ -114,6 +129,25 @@ def choose_source(spec: RunSpec, buffer: Component | None) -> SourceFactory:
     )
     assert spec.learn is not None
     return spec.learn.experience_source(options)
+
+
+def source_for_spaces(
+    spec: RunSpec, buffer: Component | None
+) -> Callable[[Spaces], ExperienceSource[Any]]:
+    """Return what builds the run's experience source, once its spaces are known."""
+    assert spec.learn is not None
+    settings = spec.settings
+    usual = PolicyReplay(choose_source(spec, buffer), settings.model.critic_state)
+    own = {}
+    for name, policy in settings.policies.items():
+        model = settings.model.model_copy(update=policy.model)
+        own_spec = replace(
+            spec,
+            settings=settings.model_copy(update={"model": model}),
+            learn=type(spec.learn)(**settings.learn | policy.learn),
+        )
+        own[name] = PolicyReplay(choose_source(own_spec, buffer), model.critic_state)
+    return partial(build_source, usual, own)
 
 
 def count_frames(spec: RunSpec) -> int:
@@ -166,7 +200,10 @@ def _stored_settings(
         "model": settings.model.model_dump() | {"encoder": spec.code_names["model.encoder"]},
         "policy_map": settings.policy_map,
         "sinks": [sink.name for sink in sinks],
-        "eval": dict(settings.eval) | {"env": _name_of(eval_env)},
+        "self_play": dict(settings.self_play)
+        | {"opponents": name_opponents(settings.self_play.opponents)},
+        "eval": dict(settings.eval)
+        | {"env": _name_of(eval_env), "against": name_opponents(settings.eval.against)},
         "replay": {
             **settings.replay.model_dump(exclude={"keep", "factory"}),
             "factory": _name_of(buffer),
@@ -184,6 +221,12 @@ def _stored_settings(
 
 def _name_of(component: Component | None) -> str | None:
     return component.name if component else None
+
+
+def _is_plain_buffer(source: object) -> bool:
+    """Say whether a source stores only the envs' own rows, as they are, in a buffer."""
+    has_additions = isinstance(source, HindsightSource | DemonstrationSource)
+    return isinstance(source, BufferSource) and not has_additions
 
 
 def _check_source(settings: Settings, algorithm: Component, traits: SourceTraits) -> None:
@@ -249,7 +292,7 @@ def _check_without_env(settings: Settings, traits: SourceTraits) -> None:
 def _check_evaluation(settings: Settings, layers: SettingLayers) -> None:
     if not settings.eval.every_steps:
         usual = EvalSettings()
-        for key in ("episodes", "seed", "metric", "goal"):
+        for key in ("episodes", "seed", "metric", "goal", "against"):
             is_changed = getattr(settings.eval, key) != getattr(usual, key)
             if is_changed and not layers.is_stored(f"eval.{key}"):
                 raise UsageError(

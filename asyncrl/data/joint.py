@@ -7,7 +7,8 @@ their rows travel side by side. These keys of a joint observation have an entry 
 - `reward`, `is_first`, `is_last`, `is_terminal`: that row's. The reward is all since its last row.
 - `joined`, `returns`: whether it has been in this episode, and what it has earned.
 
-`agents` holds their observations, and `ROW` counts the env's rows. An action is a dict by agent.
+`agents` holds their observations, and `ROW` counts the env's rows. Under `model.critic_state`,
+`state` is the env's own, flattened. An action is a dict by agent.
 """
 
 import re
@@ -26,8 +27,8 @@ ROW = "asyncrl/row"
 FLAGS = ("present", "is_first", "is_last", "is_terminal", "joined")
 
 
-def join_spaces(agents: Mapping[Any, Spaces]) -> Spaces:
-    """Return the spaces of the env that has these agents."""
+def join_spaces(agents: Mapping[Any, Spaces], state: Space | None = None) -> Spaces:
+    """Return the spaces of the env that has these agents, and whose rows carry any `state`."""
     shape = (len(agents),)
     flag: Any = bool
     entries: list[tuple[str, Space]] = [
@@ -36,6 +37,8 @@ def join_spaces(agents: Mapping[Any, Spaces]) -> Spaces:
         *((name, spaces.Box(0, 1, shape, flag)) for name in FLAGS),
         *((name, spaces.Box(-np.inf, np.inf, shape, np.float64)) for name in ("reward", "returns")),
     ]
+    if state is not None:
+        entries.append(("state", state))
     actions = spaces.Dict([(agent, own.action) for agent, own in agents.items()])
     return Spaces(spaces.Dict(entries), actions)
 
@@ -50,7 +53,11 @@ def split_spaces(joint: Spaces) -> dict[Any, Spaces]:
     assert isinstance(joint.observation, spaces.Dict) and isinstance(joint.action, spaces.Dict)
     observations = joint.observation["agents"]
     assert isinstance(observations, spaces.Dict)
-    return {agent: Spaces(space, joint.action[agent]) for agent, space in observations.items()}
+    state = joint.observation.spaces.get("state")
+    return {
+        agent: Spaces(space, joint.action[agent], state=state)
+        for agent, space in observations.items()
+    }
 
 
 def agent_returns(observation: Tree) -> Array:

@@ -51,6 +51,8 @@ class AgentSpec:
     kernel_threads: int | None = None
     """How many threads the engine may use, if that is not `threads`. Unlike torch's, they sleep
     while they wait, and so can share the workers' CPUs."""
+    state_space: Space | None = None
+    """Under `model.critic_state`, that of the extras `rows.ENV_STATE` and `NEXT_ENV_STATE`."""
 
 
 @dataclass(frozen=True)
@@ -71,13 +73,17 @@ class AgentTemplate:
     is_beside_envs: bool = False
     engine: str = "kernels"
     kernel_threads: int | None = None
+    policies: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The setting `policies`, in which each may have a `model` and a `learn` of its own."""
 
     def spec(self, spaces: Spaces) -> AgentSpec:
         """Complete the spec with an env's spaces, and fill in any `${env:NAME}` in it."""
+        fields = {name: value for name, value in vars(self).items() if name != "policies"}
         return AgentSpec(
             observation_space=spaces.observation,
             action_space=spaces.action,
-            **fill_secrets(vars(self)),
+            state_space=spaces.state if self.model.get("critic_state") else None,
+            **fill_secrets(fields),
         )
 
 

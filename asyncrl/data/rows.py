@@ -20,6 +20,9 @@ STATE = "asyncrl/state"
 """Among the extras of unrolls, if replay asks for it: the policy's memory before each row."""
 INFO = "asyncrl/info"
 """Likewise, each row's `info`, as the bytes of `wire.encode`."""
+ENV_STATE, NEXT_ENV_STATE = "asyncrl/env_state", "asyncrl/next_env_state"
+"""Among the extras, under `model.critic_state`: the env's `state()` at each row, flattened; and at
+the row that its action leads to, or a transition's last. Sequences have only the first."""
 OVERRIDDEN = -1
 """The `version` of an action that a simulator took in place of the policy's."""
 

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from asyncrl.data.rows import ENV_STATE, NEXT_ENV_STATE
 from asyncrl.data.trees import Array, Tree, tree_get, tree_map
 from asyncrl.wire import message
 
@@ -73,6 +74,18 @@ class Sequences:
 
 
 Samples: TypeAlias = Transitions | Sequences
+
+
+@message
+class PolicySamples:
+    """A batch for one of the policies of many agents."""
+
+    policy: str
+    samples: Samples
+    games: list[tuple[int, float]]
+    """In self-play, the opponent and the score of each game that has ended since the last batch."""
+
+
 _OF_A_SEQUENCE = ("streams", "keys", "weight", "state")
 
 
@@ -141,13 +154,16 @@ def cut_transitions(sequences: Sequences, n_step: int, gamma: float) -> Transiti
     def take(columns: Tree, index: Array) -> Tree:
         return tree_map(lambda x: x.reshape(-1, *x.shape[2:])[index], columns)
 
+    extras = take(sequences.extras, row) | {ROW: row, NEXT_ROW: next_row}
+    if ENV_STATE in extras:
+        extras[NEXT_ENV_STATE] = take(sequences.extras[ENV_STATE], next_row)
     return Transitions(
         streams=np.tile(sequences.streams, len(times)),
         keys=np.tile(sequences.keys, len(times)),
         weight=(sequences.weight * (steps > 0)).ravel(),
         observation=take(sequences.observation, row),
         action=take(sequences.action, row),
-        extras=take(sequences.extras, row) | {ROW: row, NEXT_ROW: next_row},
+        extras=extras,
         reward=reward.ravel(),
         discount=discount.ravel(),
         next_observation=take(sequences.observation, next_row),

@@ -39,6 +39,8 @@ class Spaces:
     """If the run added a mask to the observation, the name under which the env gives it."""
     has_statistics: bool = field(default=False, compare=False)
     """Whether wrappers keep running statistics, as `NormalizeObservation` does."""
+    state: Space | None = field(default=None, compare=False)
+    """Of one of many agents, that of the env's `state()`, if rows carry it. It is not stored."""
 
     def describe(self) -> dict[str, Any]:
         """Return the spaces as plain data, which can be sent and stored."""

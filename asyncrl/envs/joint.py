@@ -25,23 +25,37 @@ Calls = Generator[Any, Any, Any]
 the env, and is sent that back, awaited if need be."""
 
 
-def join_agents(env: Any) -> "JointEnv":
+def join_agents(env: Any, *, with_state: bool = False) -> "JointEnv":
     """Return a PettingZoo env as a `JointEnv`, which is async if the env is."""
     is_async = has_coroutines(env) or has_coroutines(getattr(env, "unwrapped", env))
-    return _AsyncJointEnv(env) if is_async else JointEnv(env)
+    kind = _AsyncJointEnv if is_async else JointEnv
+    return kind(env, _state_space(env) if with_state else None)
+
+
+def _state_space(env: Any) -> Space:
+    bare = getattr(env, "unwrapped", env)
+    space = getattr(env, "state_space", getattr(bare, "state_space", None))
+    if not (isinstance(space, spaces.Space) and space.is_np_flattenable):
+        raise UsageError(
+            "model.critic_state needs the env to have a state() method, and a state_space of "
+            "numbers that describes what it returns. Add those, or leave the setting out."
+        )
+    return space
 
 
 class JointEnv:
     """Presents a PettingZoo env as a Gymnasium env of joint observations and actions.
 
-    Its reward is the sum of the agents'. Call `find_masks` before reading its spaces.
+    Its reward is the sum of the agents'. Call `find_masks` before reading its spaces. With a
+    `state_space`, each observation also holds the env's `state()`.
     """
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, state_space: Space | None = None) -> None:
         self.env = env
         self.unwrapped = getattr(env, "unwrapped", env)
         self._takes_turns = takes_turns(env)
-        self._states = AgentStates(env)
+        self._state_space = state_space
+        self._states = AgentStates(env, state_space)
 
     @property
     def observation_space(self) -> Space:
@@ -89,7 +103,7 @@ class JointEnv:
                 _, infos = reset_values(result)
                 infos = infos or {}
             found = any(_mask_in(infos.get(agent)) is not None for agent in self._states.maskable)
-            self._states = AgentStates(self.env, masks_in_info=found)
+            self._states = AgentStates(self.env, self._state_space, masks_in_info=found)
 
     def _reset(self, seed: int | None) -> Calls:
         self._states.begin_episode()
@@ -104,6 +118,8 @@ class JointEnv:
         observation, is_over = self._states.finish_row(self.env.agents)
         if is_over:
             raise BadValue("had no agents after its reset")
+        if self._state_space is not None:
+            observation["state"] = spaces.flatten(self._state_space, (yield self.env.state()))
         return observation, {}
 
     def _step(self, action: Mapping[Any, Any]) -> Calls:
@@ -119,6 +135,8 @@ class JointEnv:
             result = yield self.env.step(actions)
             self._read_parallel(*step_values(result))
         observation, is_over = states.finish_row(self.env.agents)
+        if self._state_space is not None:
+            observation["state"] = spaces.flatten(self._state_space, (yield self.env.state()))
         terminated = is_over and (observation["is_terminal"] == observation["is_last"]).all()
         return observation, states.reward, terminated, is_over and not terminated, {}
 
@@ -199,7 +217,9 @@ class AgentStates:
     first to the second.
     """
 
-    def __init__(self, env: Any, *, masks_in_info: bool = False) -> None:
+    def __init__(
+        self, env: Any, state_space: Space | None = None, *, masks_in_info: bool = False
+    ) -> None:
         agents = list(getattr(env, "possible_agents", ()))
         # Copies of an env may list them differently, but each must have one index in every copy.
         agents.sort(key=lambda agent: agent_name(_plain_id(agent)))
@@ -228,7 +248,8 @@ class AgentStates:
                     self._observes_dict[agent] = isinstance(observation, spaces.Dict)
                     observation = space_with_mask(observation, size)
             agent_spaces[key] = Spaces(observation, action)
-        self.spaces = join_spaces(agent_spaces)
+        flat_state = None if state_space is None else spaces.flatten_space(state_space)
+        self.spaces = join_spaces(agent_spaces, flat_state)
         self._blanks = {
             key: _blank_observation(own.observation) for key, own in agent_spaces.items()
         }

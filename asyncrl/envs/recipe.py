@@ -52,6 +52,8 @@ class EnvRecipe:
     raw_returns: bool = True
     check_env: bool = True
     """These three are as in the settings: `mask` is `model.mask`."""
+    with_state: bool = False
+    """Whether any policy has `model.critic_state`."""
     module_values: Mapping[Place, CapturedValue] = field(default_factory=dict)
     """The globals and class attributes that the env's code reads, as the script left them."""
 
@@ -100,7 +102,7 @@ class EnvRecipe:
             for wrapper, arguments in self.wrappers:
                 env = wrap(env, wrapper, arguments)
             if has_many_agents(env):
-                return join_agents(env), bare
+                return join_agents(env, with_state=self.with_state), bare
             if self.raw_returns:
                 insert_meter(env)
             return add_mask(adapt_wrappers(env), self.mask, is_vector=self.is_vector), bare

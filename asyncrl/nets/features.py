@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from asyncrl.data.spaces import NUMERIC, LeafSpace, Space, assemble, entry_names, leaves
+from asyncrl.data.spaces import MASK, NUMERIC, LeafSpace, Space, assemble, entry_names, leaves
 from asyncrl.data.trees import Array, Path, Tree, follow, is_within, path_name
 from asyncrl.errors import UsageError, suggest
 from asyncrl.nets.arrays import Values, as_float
@@ -20,6 +20,8 @@ PICTURE_SIDE = 36
 MEAN, SCALE = "observation.mean", "observation.scale"
 """The names of the observation's statistics among a policy's weights."""
 _SMALLEST_SIDE = 16
+_SMALLEST_BOARD_SIDE = 4
+_MOST_BOARD_VALUES = 32
 _LOW, _HIGH = np.array(-CLIP, np.float32), np.array(CLIP, np.float32)  # Faster than Python's.
 
 
@@ -37,7 +39,9 @@ class Features:
         kept = _kept_leaves(space, model, privileged)
         has_own = model["encoder"] is not None and not privileged
         self.encoded_paths = [
-            path for path, leaf in kept if not privileged and (has_own or image_axes(leaf))
+            path
+            for path, leaf in kept
+            if not privileged and (has_own or image_axes(leaf) or _is_board(path, leaf, model))
         ]
         self.encoded_space = _narrow(space, self.encoded_paths)
         """The part of the space that goes to an encoder, if any does."""
@@ -124,15 +128,31 @@ def image_axes(space: Space) -> tuple[int, int] | None:
     """Return the axes of an image's height and width. Its other axes are channels and frames."""
     if not isinstance(space, spaces.Box):
         return None
-    shape, rank = space.shape, len(space.shape)
-    if rank not in ((2, 3, 4) if space.dtype == np.uint8 else (3, 4)):
+    if len(space.shape) not in ((2, 3, 4) if space.dtype == np.uint8 else (3, 4)):
         return None
-    height = rank - 2
-    if rank > 2:  # Two equal sides make a square. Failing that, the channels are the fewer.
+    axes = _side_axes(space.shape)
+    return axes if min(space.shape[axis] for axis in axes) >= _SMALLEST_SIDE else None
+
+
+def board_axes(space: Space, model: Mapping[str, Any]) -> tuple[int, int] | None:
+    """Return the same for a board: an array of a few whole numbers, too small for an image."""
+    if not (model.get("small_boards") and isinstance(space, spaces.Box)):
+        return None
+    if len(space.shape) not in (2, 3) or space.low.dtype.kind == "f" or image_axes(space):
+        return None
+    axes = _side_axes(space.shape)
+    is_large_enough = min(space.shape[axis] for axis in axes) >= _SMALLEST_BOARD_SIDE
+    has_few_values = int(space.high.max()) - int(space.low.min()) < _MOST_BOARD_VALUES
+    return axes if is_large_enough and has_few_values else None
+
+
+def _side_axes(shape: tuple[int, ...]) -> tuple[int, int]:
+    height = len(shape) - 2
+    if len(shape) > 2:  # Two equal sides make a square. Failing that, the channels are the fewer.
         first, middle, last = shape[-3:]
         if middle != last and (first == middle or last < first):
             height -= 1
-    return (height, height + 1) if min(shape[height : height + 2]) >= _SMALLEST_SIDE else None
+    return height, height + 1
 
 
 def is_standardized_image(space: spaces.Box, model: Mapping[str, Any]) -> bool:
@@ -152,6 +172,10 @@ def normalize(features: Array, mean: Array, scale: Array) -> Array:
     standard = (features - mean) * scale
     np.minimum(np.maximum(standard, _LOW, out=standard), _HIGH, out=standard)
     return np.asarray(standard, np.float32)
+
+
+def _is_board(path: Path, space: Space, model: Mapping[str, Any]) -> bool:
+    return path[:1] != (MASK,) and board_axes(space, model) is not None
 
 
 def _kept_leaves(

@@ -14,13 +14,14 @@ from torch import Tensor, nn
 from asyncrl.data.spaces import leaves
 from asyncrl.data.trees import Tree, follow
 from asyncrl.errors import UsageError
-from asyncrl.nets.features import PICTURE_SIDE, image_axes, is_standardized_image
+from asyncrl.nets.features import PICTURE_SIDE, board_axes, image_axes, is_standardized_image
 from asyncrl.nets.precision import has_bfloat16, in_bfloat16
 
 # Each layer's channels, kernel and stride. The first is Mnih et al.'s (2015).
 _NATURE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 _SMALL = ((16, 4, 2), (32, 3, 2))
 _BOARD = ((16, 3, 1), (16, 3, 1))
+_SMALL_BOARD = ((32, 5, 1), (32, 3, 1))
 # Adam moves each weight alike, so a layer that reads thousands of features would saturate at
 # once. A board's features are scaled down to act like this many.
 _BOARD_FEATURES = 64
@@ -48,23 +49,27 @@ class _Convolutions(nn.Module):
 
     def __init__(self, space: spaces.Box, model: Mapping[str, Any]) -> None:
         super().__init__()
-        axes = image_axes(space)
+        is_small_board = image_axes(space) is None
+        axes = image_axes(space) or board_axes(space, model)
         assert axes is not None
         self._axes = [axis + 1 for axis in axes]
         is_standardized = is_standardized_image(space, model)
         self._scale = 1.0 if is_standardized else _inverse_bound(space)
         sides = [space.shape[axis] for axis in axes]
         channels = math.prod(space.shape) // math.prod(sides)
-        layers = model["cnn"] or _default_layers(min(sides), model["board_side"])
+        usual = _SMALL_BOARD if is_small_board else _default_layers(min(sides), model["board_side"])
+        layers = model["cnn"] or usual
         self.layers = nn.Sequential()
         shrunk = sides
         for outputs, kernel, stride in layers:
-            if kernel > min(shrunk):
+            if kernel > min(shrunk) and not is_small_board:
                 raise UsageError(
                     f"model.cnn shrinks an image of {space.shape} to nothing. Use fewer layers, "
                     "or smaller kernels and strides."
                 )
             padding = [_padding(side, kernel, stride) * model["cnn_padding"] for side in shrunk]
+            if is_small_board:  # Its edges matter as much as its middle.
+                padding = [kernel // 2] * 2
             layer = nn.Conv2d(channels, outputs, kernel, stride, (padding[0], padding[1]))
             nn.init.orthogonal_(layer.weight, math.sqrt(2))
             nn.init.zeros_(layer.get_parameter("bias"))
@@ -75,7 +80,7 @@ class _Convolutions(nn.Module):
                 for side, pad in zip(shrunk, padding, strict=True)
             ]
         self._gain = 1.0
-        if layers is _BOARD:
+        if layers is _BOARD or is_small_board:
             self._gain = math.sqrt(_BOARD_FEATURES / (channels * math.prod(shrunk)))
         _, kernel, stride = layers[0]
         is_bytes = space.dtype == np.uint8 and not is_standardized

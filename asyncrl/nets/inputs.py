@@ -1,6 +1,9 @@
 """Turn observations into a network's input on the learner, where their statistics are kept."""
 
+from dataclasses import replace
+
 import numpy as np
+from gymnasium import spaces
 
 from asyncrl.data import AgentSpec
 from asyncrl.data.trees import Array, Tree
@@ -53,3 +56,25 @@ class Inputs:
             MEAN: np.where(measured, mean, 0).astype(dtype),
             SCALE: np.where(measured, scale, 1).astype(np.float32),
         }
+
+
+class CriticInputs(Inputs):
+    """Makes the features that only a critic reads: of `model.critic_only`, and the env's state.
+
+    Its methods take what `view` returns, in place of an observation.
+    """
+
+    def __init__(self, spec: AgentSpec) -> None:
+        self._has_state = spec.state_space is not None
+        if spec.state_space is not None:
+            space = spaces.Tuple([spec.observation_space, spec.state_space])
+            names = {
+                key: [f"0/{name}" for name in spec.model[key]] for key in ("ignore", "critic_only")
+            }
+            names["critic_only"].append("1")
+            spec = replace(spec, observation_space=space, model={**spec.model, **names})
+        super().__init__(spec, privileged=True)
+
+    def view(self, observation: Tree, state: Array | None) -> Tree:
+        """Return what the features are made of."""
+        return (observation, state) if self._has_state else observation

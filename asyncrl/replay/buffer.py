@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from asyncrl.data.rows import STATE, Unrolls
+from asyncrl.data.rows import ENV_STATE, NEXT_ENV_STATE, STATE, Unrolls
 from asyncrl.data.samples import Samples, Sequences, Transitions, sum_steps
 from asyncrl.data.spaces import Space
 from asyncrl.data.trees import Array, Tree, tree_get, tree_map
@@ -174,10 +174,13 @@ class Buffer:
             after["reward"], after["is_terminal"], ~after["is_first"], self.spec.gamma
         )
         last = ids[steps, np.arange(len(keys))]
+        first = storage.take({n: columns[n] for n in ("streams", "action", "extras")}, ids[0])
+        if ENV_STATE in columns["extras"]:
+            first["extras"][NEXT_ENV_STATE] = storage.take(columns["extras"][ENV_STATE], last)
         return Transitions(
             keys=keys,
             weight=weight,
-            **storage.take({n: columns[n] for n in ("streams", "action", "extras")}, ids[0]),
+            **first,
             observation=self._frames.observe(storage, ids[0]),
             reward=reward,
             discount=discount,

@@ -129,10 +129,13 @@ class BufferSource(ExperienceSource[Unrolls]):
             problems += await self._archives[name].load(saved["buffers"][name])
         return problems
 
+    @property
+    def envs_may_step(self) -> bool:
+        """Whether the learner is far enough along for more unrolls to be made."""
+        return self._limiter.envs_may_step(can_sample=self._batches_available() >= 1)
+
     def grant(self) -> tuple[list[int], int]:
-        if self._limiter.envs_may_step(can_sample=self._batches_available() >= 1):
-            return self.waiting.take(), 0
-        return [], 0
+        return (self.waiting.take() if self.envs_may_step else []), 0
 
     def add(self, experience: Unrolls, sender: Hashable) -> None:
         self._store(self._with_rewards(self._mark_breaks(experience, sender), self._returns))

@@ -2,8 +2,8 @@
 
 `UnrollQueue` is for on-policy algorithms, `DigestQueue` for policies that digest
 their own unrolls, and `BufferSource` for learning from a replay buffer. Its subclasses add
-hindsight and demonstrations. The replay role, the learner loop and the coordinator are the same for
-all of them.
+hindsight and demonstrations, and `JointSource` has one for each policy of many agents. The replay
+role, the learner loop and the coordinator are the same for all of them.
 
 To write a new kind of replay, subclass `ExperienceSource`, and have the algorithm's `Settings`
 return it. This is a whole one, which hands each unroll to an off-policy learner once:
@@ -68,7 +68,7 @@ from typing import Any, Generic, Literal, TypeVar
 from asyncrl.data.digests import Digest, Results
 from asyncrl.data.goals import GoalAnswer, GoalQuery
 from asyncrl.data.rows import Batch, Unrolls
-from asyncrl.data.samples import Sequences, Transitions
+from asyncrl.data.samples import PolicySamples, Sequences, Transitions
 from asyncrl.data.spaces import Spaces
 from asyncrl.data.trees import Array
 from asyncrl.replay.archive import ChunkStore
@@ -79,7 +79,7 @@ from asyncrl.wire import message
 Experience = TypeVar("Experience", Unrolls, Digest)
 """What a source takes in: unrolls, or if its traits say `digests`, what the policy made of them."""
 
-AnyBatch = Batch | Results | Transitions | Sequences
+AnyBatch = Batch | Results | Transitions | Sequences | PolicySamples
 """What an algorithm's `learn` is called with."""
 
 
@@ -104,8 +104,8 @@ class SourceTraits:
     needs_envs: bool = True
     """If not, it learns from `replay.demonstrations`, and any envs only score the policy."""
     keeps_order: bool = False
-    """Whether the learner gets every unroll, once and in order. Many agents need that, and so
-    does `deterministic`."""
+    """Whether the learner gets every unroll, once and in order. `deterministic` needs that, and so
+    do many agents, unless the source is a `BufferSource`."""
 
     @property
     def on_policy(self) -> bool:

@@ -15,6 +15,7 @@ from pydantic import ValidationError
 
 from asyncrl.actors.platform import keep_freed_memory
 from asyncrl.algorithms.joint_learner import JointLearner
+from asyncrl.algorithms.opponent_pool import POOL, OpponentPoolSpec, SelfPlayLearner
 from asyncrl.data import AgentSpec, Learner
 from asyncrl.data.protocols import AgentTemplate
 from asyncrl.data.samples import PRIORITIES
@@ -60,6 +61,7 @@ class LearnerSpec:
     warm_start: WarmStart | None = None
     weight_averaging: float = 0.0
     followers: Followers | None = None
+    pool: OpponentPoolSpec | None = None
 
 
 @dataclass
@@ -144,7 +146,8 @@ class Agent:
         if self._weights is None:
             weights = {name: as_array(array) for name, array in self._learner.weights().items()}
             _check_weights(weights)
-            self._average.add(weights, self._run_updates)
+            own = {name: array for name, array in weights.items() if not name.startswith(POOL)}
+            self._average.add(own, self._run_updates)
             self._weights = weights
         return self._weights
 
@@ -200,6 +203,8 @@ class Agent:
 def _build_for(spec: LearnerSpec, spaces: Spaces) -> Learner:
     """Build the algorithm's learner; or with many agents, one that has a learner a policy."""
     build = partial(_build, spec.algorithm)
+    if spec.pool:
+        return SelfPlayLearner(build, spec.agent, spaces, spec.pool)
     if spaces.policy_map:
         return JointLearner(build, spec.agent, spaces)
     return build(spec.agent.spec(spaces))

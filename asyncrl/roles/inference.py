@@ -5,7 +5,7 @@ for the learner. Batching rows and calling the policy are the job of `batching.B
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import NamedTuple
@@ -14,6 +14,8 @@ import numpy as np
 
 from asyncrl.actors import Actor
 from asyncrl.algorithms.joint_policy import build_policy
+from asyncrl.algorithms.opponents import Opponent
+from asyncrl.algorithms.self_play_policy import SelfPlayPolicy
 from asyncrl.concurrency import Bell, open_tasks
 from asyncrl.data import AgentSpec, Decision, Policy, Rows, Unrolls
 from asyncrl.data.digests import Digest
@@ -72,6 +74,8 @@ class InferenceSpec:
     reports_utilisation: bool = False
     plays_rounds: bool = False
     """Whether the run has a `return` stop, which this server is to help confirm."""
+    opponents: Sequence[Opponent] | None = None
+    """In self-play, the fixed ones."""
     coupled: bool = False
     """Whether the envs of a worker step only together, as in a native vector env."""
 
@@ -80,7 +84,12 @@ async def run_inference(spec: InferenceSpec, board: Switchboard, actor: Actor) -
     """Run an inference server, which answers workers on `spec.actions`, until cancelled."""
     spaces = await fetch_spaces(board)
     seed = derive_seed(spec.agent.seed, "policy", actor.incarnation)
-    policy = build_policy(spec.policy, replace(spec.agent, seed=seed), spaces)
+    agent = replace(spec.agent, seed=seed)
+    policy: Policy
+    if spec.opponents is None:
+        policy = build_policy(spec.policy, agent, spaces)
+    else:
+        policy = SelfPlayPolicy(spec.policy, agent, spaces, spec.opponents)
     server = _InferenceServer(spec, policy, spaces.action, actor)
     async with open_tasks() as tasks:
         tasks.start_soon(board.stay_linked, WEIGHTS, server.weights.follow)

@@ -47,6 +47,7 @@ _TIME_SLICE = 0.05  # Seconds in the thread, after which it begins no further ba
 # Off-policy, weights are published after this many seconds, or this many times what that takes.
 _PUBLISHING_GAP = 0.02
 _PUBLISHING_RATIO = 10
+_PUBLISHING_RATE = 1e8  # And at no more than this many bytes a second.
 # And likewise for a snapshot that nobody has asked for.
 _SNAPSHOT_GAP = 1.0
 _SNAPSHOT_RATIO = 100
@@ -255,7 +256,8 @@ class _LearnerLoop:
         if self._spec.on_policy or began >= self._publish_at:
             trained.weights = self._agent.weights()
             cost = monotonic() - began
-            self._publish_at = began + max(_PUBLISHING_GAP, _PUBLISHING_RATIO * cost)
+            sending = sum(array.nbytes for array in trained.weights.values()) / _PUBLISHING_RATE
+            self._publish_at = began + max(_PUBLISHING_GAP, _PUBLISHING_RATIO * cost, sending)
 
         began = monotonic()
         if began >= self._snapshot_at:

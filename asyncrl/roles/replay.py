@@ -47,7 +47,7 @@ from asyncrl.wire import Link, Outbox, Switchboard, WireError
 class ReplayRoleSpec:
     """What the replay role is built from."""
 
-    make_source: Callable[[], ExperienceSource[Any]]
+    make_source: Callable[[Spaces], ExperienceSource[Any]]
     envs: int
     eval_envs: int
     """The envs that play beside training all the time."""
@@ -57,12 +57,12 @@ class ReplayRoleSpec:
 
 async def run_replay(spec: ReplayRoleSpec, board: Switchboard, actor: Actor) -> None:
     """Open a new source from its last save, and then serve it until cancelled."""
-    source = spec.make_source()
     store = spec.open_store(board) if spec.open_store else None
-    server = _ReplayServer(source, store, _EvaluationPacer(spec.envs, spec.eval_envs), actor)
+    archiver = _SourceArchiver(spec.make_source, store)
     async with open_tasks() as tasks:
-        tasks.start_soon(board.stay_linked, ARCHIVE, server.follow_coordinator)
-        await server.opened.wait()
+        tasks.start_soon(board.stay_linked, ARCHIVE, archiver.follow_coordinator)
+        source = await archiver.opened()
+        server = _ReplayServer(source, _EvaluationPacer(spec.envs, spec.eval_envs), actor)
         tasks.start_soon(board.serve, UNROLLS, server.training.serve)
         tasks.start_soon(board.serve, EVAL_UNROLLS, server.evaluation.serve)
         tasks.start_soon(board.serve, BATCHES, server.serve_learner)
@@ -71,39 +71,60 @@ async def run_replay(spec: ReplayRoleSpec, board: Switchboard, actor: Actor) -> 
         await source.run(SourceContext(judge_goals=judge_goals, notify=server.send_what_is_due))
 
 
+class _SourceArchiver:
+    """Opens the source once the coordinator has said from what, and saves it when asked."""
+
+    def __init__(
+        self, make_source: Callable[[Spaces], ExperienceSource[Any]], store: ChunkStore | None
+    ) -> None:
+        self._make_source = make_source
+        self._store = store
+        self._source: ExperienceSource[Any]
+        self._is_open = anyio.Event()
+
+    async def opened(self) -> ExperienceSource[Any]:
+        """Wait until the source is open, and return it."""
+        await self._is_open.wait()
+        return self._source
+
+    async def follow_coordinator(self, link: Link[ReplaySaved, OpenReplay | SaveReplay]) -> None:
+        """Open the source, unless the coordinator has only restarted; then save it when asked."""
+        request = await link.expect(OpenReplay)
+        problems = []
+        if not self._is_open.is_set():
+            spaces = Spaces.restore(request.spaces)
+            self._source = self._make_source(spaces)
+            problems = await self._source.open(
+                spaces, request.env_steps, request.saved, self._store
+            )
+            self._is_open.set()
+        await link.send(ReplaySaved(None, [Fault("replay", problem) for problem in problems]))
+        while True:
+            await link.expect(SaveReplay)
+            await link.send(await self._save())
+
+    async def _save(self) -> ReplaySaved:
+        try:
+            return ReplaySaved(await self._source.save(), [])
+        except (OSError, WireError) as error:
+            return ReplaySaved(None, [Fault("replay", f"could not save its new rows: {error}")])
+
+
 class _ReplayServer:
     """Passes each message to the source, and then sends whatever that has made due."""
 
     def __init__(
         self,
         source: ExperienceSource[Any],
-        store: ChunkStore | None,
         pacer: "_EvaluationPacer",
         actor: Actor,
     ) -> None:
         self.training = _GrantServer(source, self._add_training, self.send_what_is_due)
         self.evaluation = _GrantServer(pacer, self._add_evaluation, self.send_what_is_due)
-        self.opened = anyio.Event()
         self._source = source
-        self._store = store
         self._pacer = pacer
         self._actor = actor
         self._learner: Outbox[ToLearner] | None = None
-
-    async def follow_coordinator(self, link: Link[ReplaySaved, OpenReplay | SaveReplay]) -> None:
-        """Open the source, unless the coordinator has only restarted; then save it when asked."""
-        request = await link.expect(OpenReplay)
-        problems = []
-        if not self.opened.is_set():
-            spaces = Spaces.restore(request.spaces)
-            problems = await self._source.open(
-                spaces, request.env_steps, request.saved, self._store
-            )
-            self.opened.set()
-        await link.send(ReplaySaved(None, [Fault("replay", problem) for problem in problems]))
-        while True:
-            await link.expect(SaveReplay)
-            await link.send(await self._save())
 
     async def serve_learner(self, link: Link[ToLearner, FromLearner]) -> None:
         """Send batches to one learner and take its feedback, until another takes its place."""
@@ -120,12 +141,6 @@ class _ReplayServer:
                     case ReportRequest():
                         outbox.post(ReportBatches(self._source.report_batches()))
             tasks.cancel_scope.cancel()
-
-    async def _save(self) -> ReplaySaved:
-        try:
-            return ReplaySaved(await self._source.save(), [])
-        except (OSError, WireError) as error:
-            return ReplaySaved(None, [Fault("replay", f"could not save its new rows: {error}")])
 
     def _add_training(self, experience: Unrolls | Digest, sender: Hashable) -> None:
         self._source.add(experience, sender)

@@ -36,6 +36,7 @@ from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.compatibility import OF_LEARNING_ONLY
 from asyncrl.storage.layout import CONFIG
 from asyncrl.storage.load_policy import check_checkpoint, policy_class
+from asyncrl.storage.opponents import copy_runs, load_opponents
 from asyncrl.storage.trust import TO_PLAY
 
 DEFAULT_EPISODES = 10
@@ -50,7 +51,7 @@ class Request:
     episodes: int | None = None
     steps: int | None = None
     explore: bool | None = None
-    against: str | os.PathLike[str] | None = None
+    against: str | os.PathLike[str] | type | None = None
     out: str | os.PathLike[str] | None = None
     video: str | os.PathLike[str] | None = None
 
@@ -86,7 +87,9 @@ async def evaluate_on_envs(
         own = _assignment_of(checkpoint, spec, given)
         assignments = [own]
         if request.against is not None:
-            assignments = arrange_match(own, request.against, trust=_trusts(given))
+            records = copy_runs([request.against], trust=_trusts(given))
+            [opponent] = load_opponents([request.against], records, stored=False, key="against")
+            assignments = arrange_match(own, opponent)
         stack.enter_context(limiting_threads())
         async with _start_evaluator(spec, request) as evaluator:
             return await evaluator.play(assignments, callbacks, episodes=episodes, steps=steps)

@@ -197,7 +197,8 @@ class _Playthrough:
         """
         settings = self._spec.settings
         has_random_side = bool(spaces.policy_map and spaces.policy_map.random)
-        is_wanted = self._evaluator.explore or has_random_side or settings.deterministic
+        may_be_random = has_random_side or self._assignment.is_match
+        is_wanted = self._evaluator.explore or may_be_random or settings.deterministic
         described = self._connections.described
         assert described is not None
         return is_wanted and not (described.overlaps or settings.is_vector)

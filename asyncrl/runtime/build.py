@@ -5,8 +5,11 @@ from dataclasses import replace
 from functools import partial
 
 from asyncrl.actors.platform import granted_cpus
-from asyncrl.algorithms.settings import SourceFactory, SteadyingSettings
+from asyncrl.algorithms.opponent_pool import OpponentPoolSpec
+from asyncrl.algorithms.settings import SteadyingSettings
+from asyncrl.config.registry import Component
 from asyncrl.config.specs import MAX_THREADS, RunSpec, TrainingSpec
+from asyncrl.config.training import source_for_spaces
 from asyncrl.data.seeds import derive_seed
 from asyncrl.replay.archive import ChunkStore
 from asyncrl.replay.source import SourceTraits
@@ -56,12 +59,15 @@ def build_acting(
 
 
 def build_replay(
-    spec: RunSpec, make_source: SourceFactory, open_store: Callable[[Switchboard], ChunkStore]
+    spec: RunSpec, buffer: Component | None, open_store: Callable[[Switchboard], ChunkStore]
 ) -> Role:
-    """Return the replay role. `open_store` gives the place for its files, if it is to save any."""
+    """Return the replay role. `open_store` gives the place for its files, if it is to save any.
+
+    `buffer` is the setting `replay.factory`.
+    """
     settings = spec.settings
     own = ReplayRoleSpec(
-        make_source=make_source,
+        make_source=source_for_spaces(spec, buffer),
         envs=settings.envs,
         eval_envs=settings.constant_eval_envs,
         open_store=open_store if settings.replay.save else None,
@@ -87,6 +93,7 @@ def build_learner(spec: RunSpec, traits: SourceTraits, warm_start: WarmStart | N
         versions_kept=1 + traits.max_lag if settings.deterministic else 1,
         report_every=settings.every.report,
         warm_start=warm_start,
+        pool=_pool_spec(spec) if settings.self_play.is_on else None,
     )
     if isinstance(spec.learn, SteadyingSettings):
         own = replace(own, weight_averaging=spec.learn.weight_averaging)
@@ -98,4 +105,14 @@ def build_learner(spec: RunSpec, traits: SourceTraits, warm_start: WarmStart | N
         (WEIGHTS, DATA_PARALLEL),
         settings.learner.place,
         companions=tuple(partial(run_follower, own, rank) for rank in range(1, count)),
+    )
+
+
+def _pool_spec(spec: RunSpec) -> OpponentPoolSpec:
+    settings = spec.settings.self_play
+    return OpponentPoolSpec(
+        size=settings.pool,
+        every=settings.every,
+        current=settings.current,
+        fixed=tuple(opponent.label for opponent in spec.opponents),
     )

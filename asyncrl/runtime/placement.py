@@ -151,6 +151,7 @@ def place_inference(
             prefetched_credit=prefetched_credit,
             reports_utilisation=not evaluates,
             plays_rounds=not evaluates and return_target(settings.limits) is not None,
+            opponents=spec.opponents if settings.self_play.is_on and not evaluates else None,
             coupled=settings.is_vector,
         )
         return partial(run_inference, own)

@@ -32,6 +32,9 @@ EVAL = "eval/"
 """Begins the names of what evaluation envs do."""
 POLICY = "policy/"
 """With a policy's name and a slash, begins the names of its metrics, if there are many agents."""
+SELF_PLAY = "self_play/"
+"""Begins the names of the metrics of the pool of opponents."""
+RATING = f"{SELF_PLAY}rating"
 EVAL_COUNTERS = ("env_steps", "episodes", "interrupted_episodes", "silent_episodes")
 _RATE_SECONDS = 5
 
@@ -137,8 +140,8 @@ class Metrics:
         self._usage = dict(values)
 
     def promise(self, names: Iterable[str]) -> None:
-        """Say which results evaluations will give, so that a stop rule may name them."""
-        self._promised = list(names)
+        """Say which metrics are yet to come, so that a stop rule may name them."""
+        self._promised += names
 
     def set_results(self, results: Row, *, replacing: str | None = None) -> None:
         """Show `results` in every row from now on, in place of any that begin with `replacing`."""

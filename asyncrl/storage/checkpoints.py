@@ -60,6 +60,8 @@ class Checkpoint:
     """The statistics of wrappers such as `NormalizeObservation`, pooled over the envs."""
     env_changes: int = 0
     """How often the run was resumed with another `env_config`. Returns compare only within one."""
+    opponents: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The records of the other runs that it plays against. See `storage/opponents.py`."""
 
 
 class Damaged(UsageError):
@@ -87,6 +89,7 @@ def save(run: Path, checkpoint: Checkpoint, metrics: Row) -> Path:
         "ledger": checkpoint.metrics,
         "assigned": checkpoint.assigned,
         "wrapper_statistics": checkpoint.wrapper_statistics,
+        "opponents": checkpoint.opponents,
     }
     files = {
         _WEIGHTS: safetensors.numpy.save(weights),
@@ -159,6 +162,7 @@ def load(path: Path) -> Checkpoint:
             replay=decode(files[_REPLAY_STATE]) if _REPLAY_STATE in files else None,
             wrapper_statistics=run["wrapper_statistics"],
             env_changes=int(manifest.get("env_changes", 0)),
+            opponents=run.get("opponents", {}),
         )
     except UsageError:
         raise

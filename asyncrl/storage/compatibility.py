@@ -24,8 +24,13 @@ _NAMING_CODE = ("env", "algo", "wrappers", "model.encoder")
 def refuse_another_run(folder: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
     """Raise `UsageError` if `new`, which may be partial, describes a different experiment."""
     fixed = [key for key in _FIXED if key in new]
-    for name, before, after in differences({k: old[k] for k in fixed}, {k: new[k] for k in fixed}):
-        if name in OF_LEARNING_ONLY or (name in _NAMING_CODE and _is_same_code(before, after)):
+    changes = [*differences({k: old[k] for k in fixed}, {k: new[k] for k in fixed})]
+    if "policies" in new:
+        changes += differences(_policies_models(old), _policies_models(new))
+    for name, before, after in changes:
+        if name.endswith(OF_LEARNING_ONLY) or (
+            name in _NAMING_CODE and _is_same_code(before, after)
+        ):
             continue
         raise UsageError(
             f"{folder} holds a run with {name}={before}, so it can't go on with {name}={after}. "
@@ -70,6 +75,13 @@ def carry_over(
         replay=checkpoint.replay if is_same or replay.keep else None,
         env_changes=checkpoint.env_changes + 1,
     )
+
+
+def _policies_models(settings: Mapping[str, Any]) -> dict[str, Any]:
+    policies = settings.get("policies") or {}
+    return {
+        f"policies.{name}.model": own["model"] for name, own in policies.items() if own.get("model")
+    }
 
 
 def _is_same_eval_env(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:

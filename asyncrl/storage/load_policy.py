@@ -62,7 +62,7 @@ class TrainedPolicy:
         self.settings = settings
         self.wrapper_statistics = wrapper_statistics
         self.inner = build_policy(kind, agent, spaces)
-        self._predictors = _make_predictors(self.inner, spaces, self.optional_entries)
+        self._predictors = _make_predictors(self.inner, spaces, agent)
 
     def predict(
         self,
@@ -89,7 +89,7 @@ class TrainedPolicy:
     @property
     def optional_entries(self) -> list[str]:
         """The entries of an observation that only a critic read, which may be left out."""
-        return [name for name in self.agent.model["critic_only"] if name.split("/")[0] != MASK]
+        return _optional_entries(self.agent.model)
 
     def restore_wrappers(self, env: Any) -> None:
         """Load training's statistics, frozen, into `env`'s wrappers, such as
@@ -137,7 +137,7 @@ class TrainedPolicy:
         spec = member_spec(self.agent, spaces, name)
         return self._rebuilt(
             kind=partial(_build_named, self.kind, name),
-            agent=replace(self.agent, model=spec.model, seed=spec.seed),
+            agent=replace(self.agent, model=spec.model, learn=spec.learn, seed=spec.seed),
             spaces=spaces,
             weights=weights_of(name, self.weights),
         )
@@ -231,16 +231,19 @@ class _Predictor:
         return with_mask(observation, flatten_mask(mask, self._spaces.action))
 
 
-def _make_predictors(
-    policy: Policy, spaces: Spaces, optional: Collection[str]
-) -> dict[str, _Predictor]:
+def _optional_entries(model: Mapping[str, Any]) -> list[str]:
+    return [name for name in model["critic_only"] if name.split("/")[0] != MASK]
+
+
+def _make_predictors(policy: Policy, spaces: Spaces, agent: AgentTemplate) -> dict[str, _Predictor]:
     """Return a predictor for each policy, by its name. A single agent's has the name ""."""
     if not isinstance(policy, JointPolicy):
-        return {"": _Predictor(policy, spaces, optional)}
-    return {
-        name: _Predictor(policy.members[name], group.spaces, optional)
-        for name, group in policy.agent_groups.items()
-    }
+        return {"": _Predictor(policy, spaces, _optional_entries(agent.model))}
+    predictors = {}
+    for name, group in policy.agent_groups.items():
+        optional = _optional_entries(member_spec(agent, group.spaces, name).model)
+        predictors[name] = _Predictor(policy.members[name], group.spaces, optional)
+    return predictors
 
 
 def load_policy(
@@ -276,7 +279,7 @@ def open_policy(
     check_checkpoint(path, checkpoint, needed, given, trust=trust)
     algo = given.get("algo")
     encoder = given.get("model", {}).get("encoder")
-    agent = stored_agent(checkpoint, seed_or_random(seed), encoder=encoder, algo=algo)
+    agent = stored_agent(checkpoint.settings, seed_or_random(seed), encoder=encoder, algo=algo)
     kind = policy_class(checkpoint, algo).value
     with guard_output():  # The agent may be given secrets.
         policy = TrainedPolicy(
@@ -307,11 +310,16 @@ def check_checkpoint(
     check_trust(checkpoints.run_of(path), stored, keys, given, trust=trust)
 
 
+def acting_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of a run's settings that its policy is built from."""
+    return {key: settings[key] for key in ("model", "learn", "algo", "policies") if key in settings}
+
+
 def stored_agent(
-    checkpoint: Checkpoint, seed: int, encoder: Any = None, algo: Any = None
+    settings: Mapping[str, Any], seed: int, encoder: Any = None, algo: Any = None
 ) -> AgentTemplate:
-    """Return what a checkpoint's policy is built from, to act on the CPU."""
-    stored = {key: checkpoint.settings[key] for key in ("model", "learn", "algo")}
+    """Return what the policy of a run with these settings is built from, to act on the CPU."""
+    stored = acting_settings(settings)
     code = {"algo": algo, "model.encoder": encoder}
     given = Layer("the arguments", {key: value for key, value in code.items() if value is not None})
     layers = SettingLayers(given=[given], stored=Layer("the checkpoint", stored))

@@ -24,7 +24,9 @@ _MODEL_1 = {
     "bfloat16": False,
     "board_side": 0,
     "encoder_training": False,
+    "small_boards": False,
 }
+_MODEL_2 = {"critic_only": [], "critic_state": False, "small_boards": False}
 _EVAL_1 = {"attributes": False}
 _LEARN_1 = {
     "lr_decay": 0.0,
@@ -84,7 +86,7 @@ def upgrade_settings(
     it says which keys the section `learn` has.
     """
     if settings.get("version", 1) != 1:
-        return {**settings, "model": {"critic_only": []} | (settings.get("model") or {})}
+        return {**settings, "model": _MODEL_2 | (settings.get("model") or {})}
     upgraded: dict[str, Any] = _VERSION_1 | dict(settings)
     upgraded["model"] = ModelSettings(**_MODEL_1).model_dump() | (settings.get("model") or {})
     upgraded["eval"] = _EVAL_1 | (settings.get("eval") or {})

@@ -37,6 +37,8 @@ TO_TRAIN = (
     *(
         "replay.factory",
         "replay.demonstrations",
+        "self_play.opponents",
+        "eval.against",
         "record.writer",
         "record.dir",
         "listen",

@@ -20,16 +20,16 @@ async def evaluate(
     episodes: int | None = None,
     steps: int | None = None,
     explore: bool | None = None,
-    against: str | os.PathLike[str] | None = None,
+    against: str | os.PathLike[str] | type | None = None,
     out: str | os.PathLike[str] | None = None,
     video: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> Scores:
     """Play `episodes` episodes (by default 10), or `steps` steps of one env if those end sooner.
 
-    Actions are greedy unless `explore`, or the run stored that. `against` is "random" or another
-    checkpoint, `out` a folder for the episodes, and `video` a file for a video of them. `settings`
-    override the run's.
+    Actions are greedy unless `explore`, or the run stored that. `against` is "random", another
+    checkpoint or a scripted class; `out` a folder for the episodes, and `video` a file for a video
+    of them. `settings` override the run's.
     """
     request = Request(
         episodes=episodes, steps=steps, explore=explore, against=against, out=out, video=video

@@ -33,7 +33,7 @@ CRASHED = f"{EVAL}crashed_episodes"
 _RETURN = f"{EVAL}episode_return"
 # After a crash the score is not `eval.metric` as it stands, so the manifest of the best holds it.
 _SCORE_WITH_CRASHES = f"{EVAL}score_with_crashes"
-_SETTINGS_OF_A_SCORE = ("env", "env_config", "explore", "metric", "goal")  # In `eval`.
+_SETTINGS_OF_A_SCORE = ("env", "env_config", "explore", "metric", "goal", "against")  # In `eval`.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,7 +163,7 @@ class BestCheckpoint:
         if old["seed"] != stored["seed"] or not is_same_env(old, stored):
             return "is of another env, env_config or seed"
         for key in _SETTINGS_OF_A_SCORE:
-            if not are_equal(old["eval"].get(key), stored["eval"].get(key)):
+            if not are_equal(old["eval"].get(key) or None, stored["eval"].get(key) or None):
                 return "was chosen under other settings of eval"
         crashed = row.get(CRASHED) or 0
         score = float(row.get(_SCORE_WITH_CRASHES, self._read_score(row)))

@@ -9,6 +9,7 @@ import anyio
 
 from asyncrl.actors import ForkServer
 from asyncrl.actors.output import guard_output
+from asyncrl.algorithms.opponent_pool import metric_names
 from asyncrl.cluster.endpoint import Endpoint
 from asyncrl.cluster.training_job import TrainingJob, roles_for_guests_only
 from asyncrl.concurrency import open_tasks
@@ -102,6 +103,9 @@ class Driver:
             declared=spec.watch.declared,
             count_envs_down=self._count_envs_down,
         )
+        if settings.self_play.is_on:
+            labels = [opponent.label for opponent in spec.opponents]
+            self.metrics.promise(metric_names(labels, is_rated=settings.self_play.pool > 0))
         self.logger = RunLogger(self.metrics, folder, spec.sinks, settings.faults.timeouts["call"])
         self.coordinator = self._build_coordinator(saved)
 
@@ -179,7 +183,7 @@ class Driver:
             self._roles.append(Role("confirmation", self._confirmation.serve, (ROUNDS,)))
         store = FolderChunkStore(folder.path / checkpoints.REPLAY)
         self._roles += [
-            build_replay(spec, spec.make_source, lambda board: store),
+            build_replay(spec, spec.buffer, lambda board: store),
             build_learner(spec, spec.traits, warm_start),
             *servers,
             *(simulators.roles() if simulators else ()),

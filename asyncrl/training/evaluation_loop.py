@@ -4,17 +4,21 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 
 import anyio
+import numpy as np
 
 from asyncrl.actors import open_fork_server
+from asyncrl.config.schema import EvalSettings
 from asyncrl.config.specs import TrainingSpec
+from asyncrl.data.games import sides_of
 from asyncrl.errors import RunFailed
 from asyncrl.roles.coordinator import Coordinator
 from asyncrl.roles.env_rpc import Assignments
 from asyncrl.rollouts.evaluator import Callbacks, Evaluator, Scores
-from asyncrl.rollouts.matches import PolicyAssignment
+from asyncrl.rollouts.matches import PolicyAssignment, arrange_match
 from asyncrl.runtime.placement import modules_to_preload
 from asyncrl.simulators.control import SimulatorControl
 from asyncrl.stats.faults import Fault
@@ -29,6 +33,7 @@ from asyncrl.wire import encode
 
 log = logging.getLogger("asyncrl")
 
+_RATES = ("win_rate", "draw_rate")
 _UNFINISHED = ("failed", "interrupted", "time_limit")
 
 
@@ -79,6 +84,10 @@ class EvaluationLoop:
         names = [*AVERAGES, "env_steps", "crashed_episodes"]
         if spec.watch.declared is not None:
             names += Epochs(spec.watch.declared).names
+        for opponent in spec.against:
+            names += [f"against/{opponent.label}/{rate}" for rate in _RATES]
+        if spec.against:
+            names += _RATES
         promised = [EVAL + name for name in names]
         coordinator.metrics.promise(promised)
         if self._settings.metric.startswith(EVAL):
@@ -170,6 +179,14 @@ class EvaluationLoop:
         results = _as_metrics(scores) | {f"{EVAL}env_steps": candidate.env_steps}
         self._coordinator.metrics.set_results(results, replacing=EVAL)
         row = candidate.row | results
+        if self._is_zero_sum(scores):
+            what = (
+                "can't choose a best, as the agents' returns add up to 0 in each episode. If the "
+                "game is zero-sum, name an opponent, as with --set eval.against=random"
+            )
+            self._on_fault(Fault("the evaluation", what))
+            self._coordinator.check_rule()
+            return
         try:
             await self._best.consider(candidate.checkpoint, row, scores)
         except OSError as error:
@@ -200,9 +217,24 @@ class EvaluationLoop:
         if self._sharing:
             callbacks = replace(callbacks, on_down=self._sharing.note_envs_down)
         evaluator = replace(evaluator, is_env_proven=self._is_env_proven)
-        scores = await evaluator.play([assignment], callbacks, episodes=self._settings.episodes)
+        play = partial(evaluator.play, callbacks=callbacks, episodes=self._settings.episodes)
+        if self._spec.against:
+            matches = {
+                each.label: await play(arrange_match(assignment, each))
+                for each in self._spec.against
+            }
+            scores = _all_matches(matches)
+        else:
+            scores = await play([assignment])
         self._is_env_proven = True
         return scores
+
+    def _is_zero_sum(self, scores: Scores) -> bool:
+        """Say whether the policy played itself in a game where that always comes to nothing."""
+        spaces = self._coordinator.spaces
+        has_sides = spaces is not None and spaces.policy_map is not None and sides_of(spaces).any()
+        is_by_return = self._settings.metric == EvalSettings().metric and not self._spec.against
+        return bool(has_sides and is_by_return and np.allclose(scores.returns, 0))
 
     def _attributes(self, checkpoint: Checkpoint) -> Assignments:
         """Return the attributes that training has set, less any that `eval.env_config` outranks."""
@@ -226,6 +258,23 @@ class EvaluationLoop:
 def _in_place_of(indices: range, evaluator: Evaluator) -> Evaluator:
     """Return the evaluator with its envs at these indices. Their seeds don't depend on which."""
     return replace(evaluator, first_env=indices.start, first_seeded=indices.start)
+
+
+def _all_matches(matches: dict[str, Scores]) -> Scores:
+    """Return the scores against several opponents as one, with the rates of wins and draws."""
+    statistics = {}
+    for label, scores in matches.items():
+        for rate, count in zip(_RATES, (scores.wins, scores.draws), strict=True):
+            statistics[f"against/{label}/{rate}"] = (count or 0) / len(scores.returns)
+    for rate in _RATES:
+        statistics[rate] = fmean(statistics[f"against/{label}/{rate}"] for label in matches)
+    every = matches.values()
+    return Scores(
+        returns=[value for scores in every for value in scores.returns],
+        lengths=[length for scores in every for length in scores.lengths],
+        statistics=statistics,
+        crashed=sum(scores.crashed for scores in every),
+    )
 
 
 def _as_metrics(scores: Scores) -> Row:

@@ -25,11 +25,18 @@ def describe_row(row: Mapping[str, Any], seconds_left: float | None = None) -> s
         fields += [
             f"steps {row['env_steps']:,}",
             f"{row['steps_per_second']:,.0f} steps/s",
-            f"return {_format_return(row['episode_return'])}",
         ]
+        if row.get("self_play/win_rate") is None:
+            fields.append(f"return {_format_return(row['episode_return'])}")
+        else:
+            fields.append(f"wins {row['self_play/win_rate']:.0%}")
+        if row.get("self_play/rating") is not None:
+            fields.append(f"rating {row['self_play/rating']:,.0f}")
     if row.get("success_rate") is not None:
         fields.append(f"success {row['success_rate']:.0%}")
-    if row.get("eval/episode_return") is not None:
+    if row.get("eval/win_rate") is not None:
+        fields.append(f"evaluated wins {row['eval/win_rate']:.0%}")
+    elif row.get("eval/episode_return") is not None:
         fields.append(f"evaluated {_format_return(row['eval/episode_return'])}")
     restarts = row["env_restarts"] + row["worker_restarts"] + row["role_restarts"]
     fields.append(f"restarts {restarts:,}")

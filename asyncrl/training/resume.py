@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from asyncrl.algorithms.opponents import Opponent
 from asyncrl.config.layers import Layer, SettingLayers, overriding
 from asyncrl.config.registry import Component, learn_schema
 from asyncrl.config.schema import InitSettings
@@ -19,6 +20,7 @@ from asyncrl.storage.compatibility import carry_over, is_same_env, refuse_anothe
 from asyncrl.storage.folder import Folder
 from asyncrl.storage.layout import CONFIG, TENSORBOARD, refuse_link
 from asyncrl.storage.migrations import upgrade_names, upgrade_settings
+from asyncrl.storage.opponents import copy_runs, load_opponents
 from asyncrl.storage.trust import TO_TRAIN, check_trust, record_own_run
 
 # The settings of `model` that say how observations and actions are treated.
@@ -29,6 +31,7 @@ _OF_INPUTS = (
     "max_bound",
     "cnn_padding",
     "board_side",
+    "small_boards",
 )
 _FOR_A_CLONE = {"max_kl": 0.002, "freeze_statistics": True}
 
@@ -83,6 +86,26 @@ class StartingPoint:
         if self.checkpoint or init.run is None:
             return None
         return WarmStart(str(init.run), checkpoints.find(init.run).snapshot.state, init.only)
+
+    def with_opponents(self, spec: TrainingSpec) -> TrainingSpec:
+        """Return `spec` with its fixed opponents. Other runs are as they were when first named."""
+        settings = spec.settings
+        records = copy_runs(
+            [*settings.self_play.opponents, *settings.eval.against],
+            trust=settings.trust,
+            run=self._folder.path,
+            saved=self.checkpoint.opponents if self.checkpoint else None,
+        )
+
+        def load(key: str, given: list[Any]) -> tuple[Opponent, ...]:
+            return load_opponents(given, records, stored=self.layers().is_stored(key), key=key)
+
+        return replace(
+            spec,
+            opponents=load("self_play.opponents", settings.self_play.opponents),
+            against=load("eval.against", settings.eval.against),
+            opponent_records=records,
+        )
 
     def check_trust(self, *, trust: bool) -> None:
         """Refuse stored settings that name code or variables which the user has not accepted."""

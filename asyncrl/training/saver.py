@@ -125,6 +125,7 @@ class Saver:
             replay=coordinator.saved_replay,
             wrapper_statistics=self._statistics.pooled,
             env_changes=self._env_changes,
+            opponents=self._spec.opponent_records,
         )
 
     def take_row(self) -> Row:

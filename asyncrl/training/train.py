@@ -52,7 +52,7 @@ T = TypeVar("T")
 
 # The settings that may hold an object with no name to store, by what needs them given again.
 _NEEDED_TO_PLAY = ("env", "env_config", "wrappers", "model")
-_NEEDED_TO_TRAIN = ("algo", "eval", "replay", "sinks", "record")
+_NEEDED_TO_TRAIN = ("algo", "eval", "replay", "sinks", "record", "self_play")
 
 
 class Run(EnvAccess):
@@ -256,7 +256,7 @@ async def _resolve_while_warming_up(
     algorithm = await registry.load_algorithm(layers.value("algo"), layers.is_stored("algo"))
     start.upgrade(env, algorithm)
     layers = replace(start.layers(), suggested=start.suggest_for_warm_start(algorithm))
-    return resolve_training(layers, env, algorithm), forks
+    return start.with_opponents(resolve_training(layers, env, algorithm)), forks
 
 
 def _may_lack_env(layers: SettingLayers) -> bool:

@@ -81,8 +81,8 @@ async def test_a_cell_works_or_is_refused_at_the_start(tmp_path, algo, feature, 
     if (algo == "iql" or feature == "demonstrations") and feature != "many agents":
         settings["replay.demonstrations"] = tmp_path / "demonstrations"
         await record_random_play(settings, settings["replay.demonstrations"])
-    elif algo == "iql":
-        learn["online"] = True
+    elif algo == "iql":  # With `learn.online` and no episodes, it is like any other.
+        settings["replay.demonstrations"] = tmp_path / "demonstrations"
     if not read_table()[algo, feature]:
         with pytest.raises(asyncrl.UsageError, match=reason):
             await asyncrl.train(**settings, stop={"updates": 1})
