@@ -30,6 +30,7 @@ PAGES = {
     "faults": "faults.md",
     "cluster": "clusters.md",
     "simulators": "simulators.md",
+    "self_play": "self-play.md",
     "every": "formats.md",
 }
 

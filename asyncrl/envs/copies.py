@@ -6,15 +6,13 @@ from time import monotonic
 from typing import Any
 
 import anyio
-from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
-from asyncrl.data.spaces import MASK, has_mask
 from asyncrl.envs.generators import global_states, restore_global_states, seed_globals
 from asyncrl.envs.heartbeat import RESET, STEP
 from asyncrl.envs.instance import EnvInstance
 from asyncrl.envs.joint import JointEnv
-from asyncrl.envs.masks import add_mask
+from asyncrl.envs.masks import add_mask, sample_allowed
 from asyncrl.envs.module_state import CodeSurvey, is_mutable
 from asyncrl.envs.recipe import EnvRecipe
 from asyncrl.envs.validation import reset_values, step_values
@@ -161,6 +159,7 @@ class _Player:
             return self._env.reset(seed=self._seed)
 
     def _choose(self) -> Any:
-        if isinstance(self._actions, spaces.Discrete) and has_mask(self._env.observation_space):
-            return self._actions.sample(self._observation[MASK].astype("int8"))
-        return self._actions.sample()
+        if not self._is_joint:
+            return sample_allowed(self._actions, self._observation)
+        observations = self._observation["agents"]
+        return {key: sample_allowed(own, observations[key]) for key, own in self._actions.items()}

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from asyncrl.data.spaces import MASK, Space, entry_names, has_mask, leaves
+from asyncrl.data.spaces import MASK, Space, assemble, entry_names, has_mask, leaves
 from asyncrl.data.trees import Array, as_array, follow
 from asyncrl.envs.proxy_wrappers import ProxyWrapper, changed, layers_of, then
 from asyncrl.envs.validation import reset_values, step_values
@@ -62,6 +62,30 @@ def flatten_mask(mask: Any, action: Space, rows: tuple[int, ...] = ()) -> Array:
         parts = [mask]
     flat = np.concatenate([as_array(part).reshape(*rows, -1) for part in parts], -1)
     return np.asarray(flat != 0, np.int8)
+
+
+def sample_allowed(action: Space, observation: Any) -> Any:
+    """Draw an action from its space, within the observation's mask if that covers every option."""
+    if not (isinstance(observation, Mapping) and MASK in observation):
+        return action.sample()
+    try:
+        mask = flatten_mask(observation[MASK], action)
+    except (LookupError, ValueError):  # Only some heads have one.
+        return action.sample()
+    if len(mask) != count_options(action):
+        return action.sample()
+    parts = []
+    for _, leaf in leaves(action):
+        own, mask = np.split(mask, [count_options(leaf)])
+        if isinstance(leaf, spaces.Discrete):
+            parts.append(leaf.sample(own))
+        elif isinstance(leaf, spaces.MultiDiscrete) and leaf.nvec.ndim == 1:
+            parts.append(leaf.sample(tuple(np.split(own, leaf.nvec.cumsum()[:-1]))))
+        elif isinstance(leaf, spaces.MultiBinary):
+            parts.append(leaf.sample() * own.reshape(leaf.shape))
+        else:
+            parts.append(leaf.sample())
+    return assemble(action, iter(parts))
 
 
 def add_mask(env: Any, setting: MaskSetting, *, is_vector: bool = False) -> Any:

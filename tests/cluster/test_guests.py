@@ -380,3 +380,18 @@ async def test_guests_envs_confirm_a_stop_and_give_their_wrappers_statistics(tmp
     policy = asyncrl.load_policy(tmp_path)
     assert policy.explores and faults_of(run) == []
     assert policy.wrapper_statistics["NormalizeObservation.obs_rms"]["count"] > 50
+
+
+async def test_every_kind_of_opponent_reaches_a_guest(tmp_path):
+    common = {"env": "tests.games:Bidding", "learn.unroll": 16, "learn.epochs": 1}
+    await asyncrl.train(**common, workers=0, dir=tmp_path / "older", stop={"steps": 1})
+    opponents = ["random", tmp_path / "older", "tests.training.test_self_play:High"]
+    pool = {"pool": 2, "every": 100, "opponents": opponents}
+    head = asyncrl.open_run(**common, listen=0, envs=0, self_play=pool, dir=tmp_path / "run")
+    async with open_guests() as guests, head as run:
+        shutil.rmtree(tmp_path / "older")
+        guests.start(run)
+        names = [f"self_play/against/{name}/win_rate" for name in ("random", "older", "High")]
+        await until(lambda: all(name in run.metrics() for name in names))
+        await until(lambda: run.metrics()["self_play/rating"] != 0)  # It has met a past version.
+    assert run.result.metrics["self_play/against/High/win_rate"] == 0 and not faults_of(run)

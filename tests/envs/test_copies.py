@@ -8,7 +8,7 @@ import pytest
 import asyncrl
 from asyncrl.config.sources import read_config
 from asyncrl.envs.module_state import CodeSurvey, capture_values, restore_values
-from tests import cues
+from tests import cues, games
 from tests.runs import call
 
 pytestmark = pytest.mark.anyio
@@ -125,3 +125,19 @@ async def test_a_later_change_of_the_actions_is_refused(tmp_path):
     own = {"env": cues.LateSpace, "env_config.at": 2, "workers": 0}
     with pytest.raises(asyncrl.UsageError, match="changed its action space in reset"):
         await asyncrl.train(**own, dir=tmp_path, **QUICK)
+
+
+@pytest.mark.parametrize("env", [games.Factory, games.Abrupt])
+async def test_the_check_keeps_to_each_agents_mask(tmp_path, env):
+    illegal = []
+
+    class Watched(env):
+        def step(self, action):
+            try:
+                super().step(action)
+            except AssertionError:
+                illegal.append(action)
+                raise
+
+    await asyncrl.train(env=Watched, workers=0, dir=tmp_path, **QUICK)
+    assert not illegal
