@@ -45,17 +45,19 @@ def exploitability(run: Path) -> float:
     return float((np.roll(chances, 1) - np.roll(chances, -1)).max())
 
 
-async def circle(root: Path, seeds=range(5)) -> None:
+async def circle(root: Path, seeds=SEEDS) -> None:
     for pool in (0, 20):
         found = []
         for seed in seeds:
             result = await asyncrl.train(
                 env=RockPaperScissors,
                 self_play={"pool": pool, "every": 2000},
+                envs=64,
+                learn={"unroll": 16, "entropy": 0.05},
                 seed=seed,
                 workers=0,
                 dir=root / f"circle-{pool}-{seed}",
-                stop={"steps": 50_000},
+                stop={"steps": 150_000},
             )
             found.append(exploitability(result.dir))
         print(f"pool {pool}: exploitability {fmean(found):.2f}", np.round(found, 2), flush=True)

@@ -38,7 +38,7 @@ class GradientSettings(SteadyingSettings):
     gae_lambda: Fraction = 0.95
     """How far advantages look ahead: 0 is one step, and 1 the whole unroll."""
     entropy: Schedule = 0.0
-    """The weight of the entropy bonus. It may be a schedule."""
+    """The weight of the entropy bonus. It may be a schedule. With `self_play`, it is 0.05."""
     value_weight: NonNegativeFloat = 0.5
     """The weight of the value's loss."""
     max_grad_norm: PositiveFloat = 0.5

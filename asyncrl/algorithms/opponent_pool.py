@@ -87,7 +87,7 @@ class OpponentPool:
             member.rating -= _ELO_STEP * (score - expected)
 
     def add_version_if_due(self, env_steps: int, weights: Callable[[], dict[str, Array]]) -> None:
-        """Add the policy as it is now. To make room, the version that it beats most leaves."""
+        """Add the policy as it is now. An older version leaves if there is no room."""
         if env_steps < self._next_at or not self._spec.size:
             return
         self._next_at = (env_steps // self._spec.every + 1) * self._spec.every
@@ -149,9 +149,16 @@ class OpponentPool:
         self._shrink_to(self._spec.size)
 
     def _shrink_to(self, size: int) -> None:
+        """Thin the versions out, so that they span the whole run, and are densest at its end.
+
+        Dropping those that are beaten would lose the very strategies that a circle comes back to.
+        """
         while len(self._versions) > size:
-            easiest = max(self._versions, key=lambda number: self._members[number].score)
-            del self._versions[easiest], self._members[easiest]
+            numbers = np.array(list(self._versions))
+            neighbours = np.concatenate([[CURRENT], numbers, [self._next_number]])
+            gap_left = neighbours[2:] - neighbours[:-2]
+            leaving = int(numbers[np.argmin(gap_left / np.sqrt(self._next_number - numbers))])
+            del self._versions[leaving], self._members[leaving]
 
 
 def metric_names(labels: list[str], *, is_rated: bool) -> list[str]:

@@ -36,6 +36,7 @@ from asyncrl.errors import UsageError
 Schema = TypeVar("Schema", bound=Settings)
 
 _HINDSIGHT_GAMMA = 0.95
+_SELF_PLAY_ENTROPY = 0.05  # With none, a policy that beats its pool is too sure to change again.
 
 
 def resolve(
@@ -198,6 +199,8 @@ def _merge_and_check(
             raise UsageError(f"unknown setting '{key}'. Did you mean 'learn.{key}'?")
     settings = check(schema, values, in_order)
     beneath = _for_hindsight(learn_schema) if settings.replay.hindsight else {}
+    if settings.self_play.is_on and "entropy" in learn_schema.model_fields:
+        beneath["entropy"] = _SELF_PLAY_ENTROPY
     learn = check(learn_schema, beneath | settings.learn, in_order, ("learn",))
     settings = settings.model_copy(update={"learn": learn.model_dump()})
     return check_policies(settings, learn_schema, in_order), learn

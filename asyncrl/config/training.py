@@ -32,6 +32,7 @@ from asyncrl.stats.stop import metric_of
 _MAX_ROWS = 1 << 28
 _LEAST_WINDOW = 20
 _METRICS_OF_ENVS = {"env_steps", "iterations", "episodes", *AVERAGES, SUCCESS_RATE}
+_CHOOSING_THE_METRIC = ("eval.every_steps", "eval.against", "self_play.pool")
 _OF_ONE_INVOCATION = {"dir", "restore", "trust", "time_limit"}
 _MAY_HOLD_CODE = {
     *("env", "env_config", "wrappers", "algo", "sinks", "eval", "replay", "policy_map", "record"),
@@ -46,7 +47,9 @@ def resolve_training(
 
     With no `env`, simulators must call in, or the algorithm must learn from logged episodes alone.
     """
-    spec = resolve(layers, Settings, env=env, algorithm=algorithm, adjust=_with_usual_metric)
+    spec = resolve(
+        layers, Settings, env=env, algorithm=algorithm, adjust=partial(_with_usual_metric, layers)
+    )
     settings = spec.settings
     _check_hosts(settings, algorithm)
     _check_evaluation(settings, layers)
@@ -94,10 +97,16 @@ def resolve_training(
     )
 
 
-def _with_usual_metric(settings: Settings) -> Settings:
+def _with_usual_metric(layers: SettingLayers, settings: Settings) -> Settings:
     """Choose the best of self-play by its rating, unless there is something better to go by."""
     evaluation = settings.eval
-    if evaluation.metric not in (EvalSettings().metric, RATING) or not evaluation.every_steps:
+    given = SettingLayers(given=layers.given)
+    has_changed = any(given.value(key) is not None for key in _CHOOSING_THE_METRIC)
+    is_usual = given.value("eval.metric") is None and evaluation.metric in (
+        EvalSettings().metric,
+        RATING,
+    )
+    if not (is_usual and has_changed and evaluation.every_steps):
         return settings
     is_rated = settings.self_play.pool and not evaluation.against
     metric = RATING if is_rated else EvalSettings().metric

@@ -71,6 +71,11 @@ class Unrolls:
 
 
 @message
+class UngrantedUnrolls(Unrolls):
+    """Unrolls of simulators that could not wait for a grant. They earn the learner no training."""
+
+
+@message
 class Batch(Unrolls):
     """The unrolls that a learner gets. Treat its arrays as read-only."""
 

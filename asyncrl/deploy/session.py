@@ -1,5 +1,6 @@
 """One caller's episodes: its values are checked, and go through the wrappers to become rows."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -20,7 +21,8 @@ from asyncrl.secret_values import variables_in
 from asyncrl.stats.faults import Fault
 from asyncrl.stats.journal import Journal
 
-_LARGEST_REWARD = float(np.finfo(np.float32).max)
+LARGEST_REWARD = 1e12
+"""To be learned from. A larger one is a placeholder or a blow-up, and would set every scale."""
 
 
 class Session:
@@ -55,7 +57,7 @@ class Session:
         bare_leaves = dict(leaves(spec.bare.observation))
         self._is_numeric = all(isinstance(leaf, NUMERIC) for leaf in bare_leaves.values())
         self._observation_has_mask = (MASK,) in bare_leaves
-        self._refuses_infinity = spec.learns
+        self._learns = spec.learns
         self._replays_actions = spec.replays_actions
         self._mask_key_in_info = None
         if self._loop and self._loop.reads_mask_from_info:
@@ -82,13 +84,13 @@ class Session:
             self._check_mask(info.get(self._mask_key_in_info))
         try:
             reward = 0.0 if reward is None else as_reward(reward)
-            if not abs(reward) <= _LARGEST_REWARD:
+            if not math.isfinite(reward) or (self._learns and abs(reward) > LARGEST_REWARD):
                 raise BadValue(f"returned the reward {reward}")
             if self._observation_has_mask and MASK in info:
                 observation = _add_mask(observation, info[MASK])
             with np.errstate(over="ignore"):  # What is too large becomes infinite, and is refused.
                 batch = self._copy_bare(observation)
-            if self._refuses_infinity and _has_infinity(batch):
+            if self._learns and _has_infinity(batch):
                 raise BadValue("an observation that is infinite. Clip it")
         except BadValue as error:
             raise UsageError(f"the policy was given {error.value}") from None

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncrl.data.rows import OVERRIDDEN, Unrolls
+from asyncrl.data.rows import OVERRIDDEN, UngrantedUnrolls, Unrolls
 from asyncrl.data.samples import Samples, split_samples
 from asyncrl.data.spaces import Space, Spaces
 from asyncrl.data.trees import Array
@@ -140,7 +140,7 @@ class BufferSource(ExperienceSource[Unrolls]):
     def add(self, experience: Unrolls, sender: Hashable) -> None:
         self._store(self._with_rewards(self._mark_breaks(experience, sender), self._returns))
         steps = int(experience.stepped.sum())
-        self._limiter.add_steps(steps)
+        self._limiter.add_steps(steps, earns=not isinstance(experience, UngrantedUnrolls))
         self._env_steps += steps
         lag = (self._version - experience.version) * (experience.version != OVERRIDDEN)
         self.utilisation.add(LAG, max(float(lag.mean()), 0))

@@ -58,10 +58,13 @@ class RateLimiter:
         """How many batches the learner has been sent, and has not yet trained on."""
         return math.ceil((self._handed_out - self._trained) / self._batch_rows)
 
-    def add_steps(self, count: int) -> None:
-        """Note that the envs have taken `count` more steps."""
+    def add_steps(self, count: int, *, earns: bool = True) -> None:
+        """Note that the envs have taken `count` more steps.
+
+        Those that could not be held back must earn nothing, or all other envs would wait for ever.
+        """
         self.steps += count
-        if self._ratio != FREE:
+        if earns and self._ratio != FREE:
             past_warmup = max(self.steps - self._warmup, 0)
             self._earned += self._ratio * min(count, past_warmup)
 

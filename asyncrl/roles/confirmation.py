@@ -5,7 +5,7 @@ The training return is of many versions of the weights, all exploring. It only s
 
 import logging
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean, pstdev
 from typing import Protocol
 
@@ -178,12 +178,15 @@ class Confirmation:
             explore=explore,
             max_steps=step_limit(self._max_steps, metrics.save()["recent"]),
             after_version=metrics.counts["iterations"] - 1,
+            episodes=self._episodes,
         )
         outcome = _Outcome()
         while len(outcome.returns) < self._episodes and len(outcome.crashed) <= self._episodes:
             await self._bell.until(lambda: self._servers)
             returned_before = self._shared_envs.times_returned if self._shared_envs else 0
-            answers = await self._play_round(round_)
+            answers = await self._play_round(
+                replace(round_, episodes=self._episodes - len(outcome.returns))
+            )
             if not any(played.returns or played.crashed for played in answers):
                 if await self._wait_for_shared_envs(returned_before):
                     continue

@@ -101,6 +101,8 @@ class Round:
     max_steps: int
     after_version: int
     """In lockstep, it begins when all that this version of the weights may act for is done."""
+    episodes: int
+    """How many more are needed. Simulators, which can't be held between rounds, play them all."""
 
 
 @message

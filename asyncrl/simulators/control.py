@@ -91,7 +91,7 @@ class SimulatorControl:
                 batching=Batching(**settings.inference.model_dump(exclude={"place"})),
             ),
             silence=settings.faults.timeouts["step"],
-            plays_rounds=self._coordinator.rule.return_target is not None,
+            plays_rounds=self._coordinator.rule.return_target is not None and not settings.envs,
         )
         is_here = settings.workers == 0 or settings.inference.place == "main"
         return [
@@ -119,7 +119,10 @@ class SimulatorControl:
         self._role.post(self._trial)
         await self._bell.until(lambda: self._trial is None)
         if len(self._result.returns) < settings.episodes:
-            raise RunFailed("no simulator was left to play it")
+            raise RunFailed(
+                "the simulators have all gone, or their episodes outlast eval.max_steps, so no "
+                "new ones begin"
+            )
         return as_scores(self._result)
 
     async def _attend(self, link: Link[ToSimulators, FromSimulators]) -> None:

@@ -1,18 +1,20 @@
 """Follow simulators' episodes: hand each to training or to a trial, and keep its score."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 
 import anyio
 
+from asyncrl.concurrency import Bell
 from asyncrl.data.goals import SUCCESS
 from asyncrl.deploy.messages import Observation
 from asyncrl.deploy.streams import OnAction, Stream
 from asyncrl.envs.validation import BadValue, as_reward
 from asyncrl.roles.messages import WorkerStats
+from asyncrl.simulators.messages import Trial, TrialResult
 from asyncrl.simulators.training import TrainingStreams
 from asyncrl.simulators.trials import TrialPlayer
 from asyncrl.stats.faults import Fault
@@ -72,49 +74,49 @@ class Episodes:
     With no `training`, an episode that no trial wants is played by the last trial's weights.
     """
 
-    def __init__(
-        self,
-        training: TrainingStreams | None,
-        make_trials: Callable[[Callable[[], None]], TrialPlayer],
-        tally: Tally,
-    ) -> None:
-        self.trials = make_trials(self._on_trial_change)
+    def __init__(self, training: TrainingStreams | None, trials: TrialPlayer, tally: Tally) -> None:
+        self.trials = trials
         self._training = training
         self._tally = tally
         self._episodes: dict[Stream, _Episode] = {}
-        self._is_between_trials = False
-        self._held: list[tuple[Stream, Observation, OnAction]] = []
+        self._counts_trial_steps = False
+        self._one_trial = anyio.Lock(fast_acquire=True)
+        self._bell = Bell()
 
-    def count_players(self) -> int:
-        """Return how many streams have been heard from, and have not gone or fallen silent."""
-        return sum(not episode.is_silent for episode in self._episodes.values())
+    async def play(self, trial: Trial, *, counts_steps: bool = False) -> TrialResult:
+        """Play a trial, after any other. With `counts_steps`, its steps are among the run's.
 
-    def has_players(self) -> bool:
-        return any(not episode.is_silent for episode in self._episodes.values())
-
-    def expect_trial(self, is_expected: bool) -> None:
-        """Say whether another trial is about to begin, for which new episodes are to wait."""
-        self._is_between_trials = is_expected
-        self._on_trial_change()
+        Meanwhile no client waits for the learner, which may itself be waiting for the result.
+        """
+        async with self._one_trial:
+            self.trials.begin(trial)
+            self._counts_trial_steps = counts_steps
+            self._set_hurried(True)
+            try:
+                await self._bell.until(lambda: self._is_over(trial))
+            finally:
+                self.trials.end()
+                self._set_hurried(False)
+            return self.trials.result
 
     def request(self, stream: Stream, observation: Observation, on_action: OnAction) -> None:
         if observation.is_first:
-            self._begin(stream, observation, on_action)
-            return
-        episode = self._episodes[stream]
-        episode.length += 1
+            episode = self._begin(stream)
+        else:
+            episode = self._episodes[stream]
+            self._count_step(stream, episode, observation)
         episode.heard_at = monotonic()
         episode.is_silent = False
         episode.is_over = observation.is_last
-        if episode.is_trial:
-            self._step_trial(stream, episode, observation)
-            self.trials.policy.request(stream, observation, on_action)
-            return
-        assert self._training is not None
-        self._tally.steps += 1
-        if observation.is_last and stream.is_whole:
-            self._tally.add_episode(stream.episode_return, episode.length, _success(observation))
-        self._training.request(stream, observation, on_action)
+        training = self._training
+        is_let_go = episode.is_trial and stream not in self.trials.playing
+        if training and is_let_go and not observation.is_last:
+            # It may never end, so training takes the rest of it, as it would after a reconnection.
+            episode.is_trial = stream.is_whole = False
+            observation = observation._replace(is_first=True, reward=0.0)
+            stream.taken = None
+        responder = self.trials.policy if episode.is_trial or not training else training
+        responder.request(stream, observation, on_action)
 
     def release(self, stream: Stream) -> None:
         episode = self._episodes.pop(stream, None)
@@ -136,49 +138,45 @@ class Episodes:
                     episode.is_silent = True
                     self._stop_waiting_for(stream, episode)
 
-    def _begin(self, stream: Stream, observation: Observation, on_action: OnAction) -> None:
-        is_trial = stream.is_whole and self.trials.wants_episodes
-        episode = self._episodes[stream] = _Episode(is_trial, heard_at=monotonic())
-        training = self._training
-        may_wait = self._is_between_trials and stream.is_whole and not stream.is_real_time
-        if is_trial:
-            self.trials.take(stream)
-            self._hurry_if_wanted()
-        elif training and not may_wait:
-            training.request(stream, observation, on_action)
-            return
-        if training:
-            training.release(stream)
-        if is_trial or not (training or may_wait):
-            episode.is_trial = True  # With nothing to train, it is played for no score.
-            self.trials.policy.request(stream, observation, on_action)
-        else:
-            self._held.append((stream, observation, on_action))
+    def _begin(self, stream: Stream) -> _Episode:
+        episode = self._episodes[stream] = _Episode(stream.is_whole and self.trials.wants_episodes)
+        if episode.is_trial:
+            self.trials.playing.add(stream)
+            if self._training:
+                self._training.release(stream)
+        return episode
 
-    def _step_trial(self, stream: Stream, episode: _Episode, observation: Observation) -> None:
-        trials = self.trials
-        self._tally.steps += trials.counts_steps
-        if observation.is_last or (trials.trial and episode.length >= trials.trial.max_steps):
-            trials.finish(stream, episode.length, success=_success(observation))
+    def _count_step(self, stream: Stream, episode: _Episode, observation: Observation) -> None:
+        episode.length += 1
+        if self._counts_trial_steps or not episode.is_trial:
+            self._tally.steps += 1
+        if observation.is_last and stream.is_whole and not episode.is_trial:
+            self._tally.add_episode(stream.episode_return, episode.length, _success(observation))
+        trial = self.trials.trial
+        if trial and (observation.is_last or episode.length >= trial.max_steps):
+            self.trials.finish(stream, episode.length, success=_success(observation))
+            self._bell.ring()
+
+    def _is_over(self, trial: Trial) -> bool:
+        """Say whether a trial has its episodes, or can't hope for more."""
+        if self.trials.playing:
+            return False
+        if not self.trials.wants_episodes:
+            return True
+        live = [episode for episode in self._episodes.values() if not episode.is_silent]
+        if not live:
+            return not trial.waits
+        return all(each.length >= trial.max_steps and not each.is_over for each in live)
 
     def _stop_waiting_for(self, stream: Stream, episode: _Episode) -> None:
         if self._training:
             self._training.release(stream)
         self.trials.finish(stream, episode.length, crashed=True)
-        self.trials.notify()
-        self._hurry_if_wanted()
+        self._bell.ring()
 
-    def _hurry_if_wanted(self) -> None:
-        """Let training's episodes end while a trial needs new ones, as no grant may be coming."""
+    def _set_hurried(self, is_hurried: bool) -> None:
         if self._training:
-            self._training.set_hurried(self.trials.wants_episodes)
-
-    def _on_trial_change(self) -> None:
-        self._hurry_if_wanted()
-        held = self._held
-        self._held = []
-        for request in held:
-            self._begin(*request)
+            self._training.set_hurried(is_hurried)
 
 
 def _success(observation: Observation) -> float | None:

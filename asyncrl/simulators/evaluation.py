@@ -12,7 +12,7 @@ from asyncrl.config.schema import Settings
 from asyncrl.data.scores import Score
 from asyncrl.deploy.clients import Clients
 from asyncrl.deploy.spec import TO_DEPLOY, SessionSettings, resolve_session
-from asyncrl.errors import UsageError
+from asyncrl.errors import RunFailed, UsageError
 from asyncrl.roles.batching import Batching
 from asyncrl.rollouts.evaluate import DEFAULT_EPISODES, Request
 from asyncrl.rollouts.evaluator import Scores
@@ -23,7 +23,7 @@ from asyncrl.simulators.messages import Trial
 from asyncrl.simulators.trials import TrialPlayer
 from asyncrl.stats.faults import FaultLog
 from asyncrl.storage import checkpoints
-from asyncrl.storage.layout import BEST
+from asyncrl.storage.layout import ADDRESS, BEST, SIMULATORS
 from asyncrl.storage.load_policy import open_policy
 
 log = logging.getLogger("asyncrl")
@@ -58,27 +58,28 @@ async def evaluate_on_simulators(
         waits=True,
     )
 
-    def make_trials(on_change: Callable[[], None]) -> TrialPlayer:
-        streams = settings.simulators.clients
-        return TrialPlayer(
-            lambda: policy, policy.action_space, Batching(), streams=streams, on_change=on_change
-        )
-
-    episodes = Episodes(None, make_trials, Tally())
-    clients = Clients(capacity=settings.simulators.clients, on_fault=FaultLog().add)
+    streams = settings.simulators.clients
+    trials = TrialPlayer(lambda: policy, policy.action_space, Batching(), streams=streams)
+    episodes = Episodes(None, trials, Tally())
+    clients = Clients(capacity=streams, on_fault=FaultLog().add)
     clients.start(session, episodes)
     run = checkpoints.run_of(path)
+    run = run.parent if run.name == BEST else run
+    # The run may be training still, and its clients must go on finding it.
+    publishes = not (run / SIMULATORS / ADDRESS).exists()
     with (
-        listen_for_simulators(settings.simulators, run.parent if run.name == BEST else run) as own,
+        listen_for_simulators(settings.simulators, run, publishes=publishes) as own,
         own.socket() as listening,
     ):
         log.info("waiting for simulators to call %s", own.address)
         async with open_tasks() as tasks:
-            tasks.start_soon(episodes.trials.act_forever, Actor("the policy", 0))
+            tasks.start_soon(trials.act_forever, Actor("the policy", 0))
             tasks.start_soon(episodes.watch_for_silence, settings.faults.timeouts["step"])
             tasks.start_soon(clients.serve, listening, own.credentials())
-            result = await episodes.trials.play(trial, episodes.has_players)
+            result = await episodes.play(trial)
             tasks.cancel_scope.cancel()
+    if len(result.returns) < trial.episodes:
+        raise RunFailed("the simulators' episodes outlast eval.max_steps. Raise that, or end them.")
     for value, length, crashed in zip(result.returns, result.lengths, result.crashed, strict=True):
         on_score(Score(0, value, length, crashed=crashed))
     return as_scores(result)

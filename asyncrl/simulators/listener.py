@@ -43,8 +43,13 @@ class Listener:
 
 
 @contextmanager
-def listen_for_simulators(settings: SimulatorSettings, run: Path) -> Iterator[Listener]:
-    """Listen, with the port and the credentials that the run had before, if it can."""
+def listen_for_simulators(
+    settings: SimulatorSettings, run: Path, *, publishes: bool = True
+) -> Iterator[Listener]:
+    """Listen, with the port and the credentials that the run had before, if it can.
+
+    Unless it `publishes`, the files that say where to call stay as they are.
+    """
     assert settings.listen is not None
     folder = run / SIMULATORS
     refuse_link(folder)
@@ -56,9 +61,10 @@ def listen_for_simulators(settings: SimulatorSettings, run: Path) -> Iterator[Li
         is_loopback = own_ip(listening).is_loopback
         tls = settings.uses_tls(is_loopback=is_loopback)
         credentials = keep_credentials(folder, settings, tls=tls) if settings.token else None
-        if credentials is None:  # Clients would send an earlier one.
-            (folder / TOKEN).unlink(missing_ok=True)
-        publish(folder, address, credentials)
+        if publishes:
+            if credentials is None:  # Clients would send an earlier one.
+                (folder / TOKEN).unlink(missing_ok=True)
+            publish(folder, address, credentials)
         yield Listener(
             file=Inherited(listening.fileno()),
             address=address,

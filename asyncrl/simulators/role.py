@@ -50,7 +50,7 @@ class SimulatorsSpec:
     silence: float
     """Seconds after which a client that says nothing is no longer waited for."""
     plays_rounds: bool
-    """Whether the run has a `return` stop, which the simulators are to help confirm."""
+    """Whether the run has a `return` stop, and no envs of its own to confirm that on."""
 
 
 async def run_simulators(spec: SimulatorsSpec, board: Switchboard, actor: Actor) -> None:
@@ -102,20 +102,17 @@ class _SimulatorServer:
             seed = derive_seed(spec.agent.seed, purpose, actor.incarnation)
             return spec.policy(replace(spec.agent, seed=seed).spec(spaces))
 
-        def make_trials(on_change: Callable[[], None]) -> TrialPlayer:
-            return TrialPlayer(
-                partial(make_policy, "trials"),
-                spaces.action,
-                spec.training.batching,
-                streams=spec.clients,
-                on_change=on_change,
-            )
-
         tally = self._tally
         training = TrainingStreams(
             spec.training, make_policy("policy"), spaces.action, tally.counts
         )
-        episodes = Episodes(training, make_trials, tally)
+        trials = TrialPlayer(
+            partial(make_policy, "trials"),
+            spaces.action,
+            spec.training.batching,
+            streams=spec.clients,
+        )
+        episodes = Episodes(training, trials, tally)
         self.clients.start(spec.sessions.for_spaces(spaces), episodes)
         return training, episodes
 
@@ -123,7 +120,7 @@ class _SimulatorServer:
         """Play each trial that the main process asks for. A new one takes the place of the last."""
 
         async def play(trial: Trial) -> None:
-            self._outbox.post(await episodes.trials.play(trial, episodes.has_players))
+            self._outbox.post(await episodes.play(trial))
 
         trial = await self._control.expect(Trial)
         while True:
@@ -159,22 +156,19 @@ class _SimulatorServer:
 
 
 async def _play_rounds(episodes: Episodes, link: Link[Played, Round | Resume]) -> None:
-    """Play the rounds that confirm a stop: as many episodes in each as there are streams."""
-    try:
-        while True:
-            request = await link.receive()
-            episodes.expect_trial(isinstance(request, Round))
-            if isinstance(request, Round):
-                trial = Trial(
-                    weights=request.weights,
-                    explore=request.explore,
-                    max_steps=request.max_steps,
-                    episodes=episodes.count_players(),
-                    waits=False,
-                )
-                result = await episodes.trials.play(trial, episodes.has_players, counts_steps=True)
-                scores = list(zip(result.returns, result.crashed, strict=True))
-                returns = [value for value, crashed in scores if not crashed]
-                await link.send(Played(returns, [value for value, crashed in scores if crashed]))
-    finally:
-        episodes.expect_trial(False)
+    """Play the episodes that confirm a stop."""
+    while True:
+        request = await link.receive()
+        if isinstance(request, Resume):
+            continue
+        trial = Trial(
+            weights=request.weights,
+            explore=request.explore,
+            max_steps=request.max_steps,
+            episodes=request.episodes,
+            waits=False,
+        )
+        result = await episodes.play(trial, counts_steps=True)
+        scores = list(zip(result.returns, result.crashed, strict=True))
+        returns = [value for value, crashed in scores if not crashed]
+        await link.send(Played(returns, [value for value, crashed in scores if crashed]))

@@ -9,7 +9,7 @@ import numpy as np
 from asyncrl.actors import Actor
 from asyncrl.concurrency import Bell
 from asyncrl.data import Decision, Policy, Unrolls
-from asyncrl.data.rows import slice_unrolls
+from asyncrl.data.rows import UngrantedUnrolls, slice_unrolls
 from asyncrl.data.spaces import Space
 from asyncrl.data.table import UnrollTable
 from asyncrl.data.trees import Array
@@ -42,7 +42,7 @@ class TrainingStreams:
 
     A row waits for its stream's grant, as an env's does. But it is acted for at once if its client
     is real-time, or has a grant for another stream, which waiting would hold up. An unroll that is
-    then completed with no grant is dropped on-policy. Off-policy, replay can use it all the same.
+    then completed with no grant is dropped on-policy. Off-policy, replay stores it all the same.
 
     It adds to `counts`.
     """
@@ -89,7 +89,7 @@ class TrainingStreams:
         self._bell.ring()
 
     def set_hurried(self, is_hurried: bool) -> None:
-        """Say whether no row is to wait for a grant, because a trial waits for episodes to end."""
+        """Say whether no row is to wait for a grant, as while a trial is played."""
         self._is_hurried = is_hurried
         self._bell.ring()
 
@@ -169,19 +169,19 @@ class TrainingStreams:
     def _send(self, unrolls: Unrolls) -> None:
         """Send replay those of some complete unrolls that it can use, and count the rest."""
         slots = unrolls.streams - self._spec.first_stream
-        is_used = self.grants.held[slots].copy()
+        is_granted = self.grants.held[slots]
+        is_spare = np.zeros(len(slots), bool)
         if not self._spec.traits.on_policy:
-            is_used |= self.grants.backlog < _MOST_BACKLOG
+            is_spare = ~is_granted & (self.grants.backlog < _MOST_BACKLOG)
             is_first = unrolls.is_first.copy()
             is_first[0] |= self._follows_a_gap[slots]
             unrolls = replace(unrolls, is_first=is_first)
-            self._follows_a_gap[slots] = ~is_used
-        if is_used.all():
-            self.grants.send(unrolls)
-            return
-        self._counts[UNUSED_STEPS] += int(unrolls.stepped[:, ~is_used].sum())
-        if is_used.any():
-            self.grants.send(slice_unrolls(unrolls, is_used))
+            self._follows_a_gap[slots] = ~(is_granted | is_spare)
+        if is_granted.any():
+            self.grants.send(slice_unrolls(unrolls, is_granted))
+        if is_spare.any():
+            self.grants.send(UngrantedUnrolls(**vars(slice_unrolls(unrolls, is_spare))))
+        self._counts[UNUSED_STEPS] += int(unrolls.stepped[:, ~(is_granted | is_spare)].sum())
 
     def _ready(self) -> Array:
         """Return the slots whose rows may be acted for."""

@@ -126,20 +126,42 @@ def _list_uses(stored: Mapping[str, Any], needed: Collection[str]) -> Iterator[_
         value = _look_up(stored, key)
         if key in _ACTIONS:
             if value is not None:
-                yield _Use(key, f"{_ACTIONS[key]} {value}", None)
+                yield _Use(key, f"{_ACTIONS[key]} {value}{_waived_guards(stored, key)}", None)
             continue
         arguments_key = _ARGUMENTS.get(key, key)
         arguments = _look_up(stored, arguments_key)
+        overrides = _policies_overrides(stored, arguments_key)
+        whole = [arguments, overrides] if overrides else arguments
         if key not in ("learn", "replay.demonstrations"):
             for name, inline in _list_names(value):
                 if _imports(key, name):
-                    yield _import_use(key, name, arguments if key in _ARGUMENTS else inline)
+                    yield _import_use(key, name, whole if key in _ARGUMENTS else inline)
         if key == "eval.env" and value is None and isinstance(arguments, Mapping) and arguments:
             yield from _list_inherited_variables(stored, arguments)
-        context = [stored.get("algo") if key == "learn" else value, arguments]
+        context = [stored.get("algo") if key == "learn" else value, whole]
         for setting, leaf in flatten({arguments_key: arguments}):
             for name in variables_in(leaf):
                 yield _Use(setting, f"expand ${{env:{name}}}", context, is_variable=True)
+
+
+def _waived_guards(stored: Mapping[str, Any], key: str) -> str:
+    """Say which of a token and TLS simulators could do without, in words to add to a use."""
+    if key != "simulators.listen":
+        return ""
+    waived = [
+        name
+        for name in ("token", "tls")
+        if _look_up(stored, f"simulators.{name}") not in (None, True)
+    ]
+    return "".join(f", with no {name}" for name in waived)
+
+
+def _policies_overrides(stored: Mapping[str, Any], key: str) -> list[Any]:
+    """Return what many agents' policies lay over the setting `key`."""
+    policies = stored.get("policies")
+    if not isinstance(policies, Mapping):
+        return []
+    return [own for policy in policies.values() if (own := _look_up(policy, key))]
 
 
 def _list_inherited_variables(

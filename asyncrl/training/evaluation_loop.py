@@ -1,7 +1,7 @@
 """The evaluation loop: play a run's newest weights every `eval.every_steps` env steps."""
 
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -33,6 +33,11 @@ from asyncrl.wire import encode
 
 log = logging.getLogger("asyncrl")
 
+_ROUNDING = 1e-6
+_ZERO_SUM = (
+    "can't choose a best, as the agents' returns add up to 0 in each episode. Name an opponent, as "
+    "with --set eval.against=random"
+)
 _RATES = ("win_rate", "draw_rate")
 _UNFINISHED = ("failed", "interrupted", "time_limit")
 
@@ -72,6 +77,9 @@ class EvaluationLoop:
         self._best = saver.best
         self._sharing = sharing
         self._simulators = simulators
+        self._has_paid = False  # Whether any agent's return has been other than 0.
+        self._has_summed = False  # And likewise the sum over an episode's agents.
+        coordinator.subscribe(lambda stats: self._hear_of_games(stats.agent_returns))
         self._periodic = anyio.CancelScope()
         self._on_fault = on_fault
         # Training finds out by itself if its own env is written wrongly.
@@ -179,12 +187,9 @@ class EvaluationLoop:
         results = _as_metrics(scores) | {f"{EVAL}env_steps": candidate.env_steps}
         self._coordinator.metrics.set_results(results, replacing=EVAL)
         row = candidate.row | results
-        if self._is_zero_sum(scores):
-            what = (
-                "can't choose a best, as the agents' returns add up to 0 in each episode. If the "
-                "game is zero-sum, name an opponent, as with --set eval.against=random"
-            )
-            self._on_fault(Fault("the evaluation", what))
+        if self._says_nothing():
+            if self._has_paid:
+                self._on_fault(Fault("the evaluation", _ZERO_SUM))
             self._coordinator.check_rule()
             return
         try:
@@ -213,7 +218,9 @@ class EvaluationLoop:
         if self._simulators:
             return await self._simulators.evaluate(checkpoint.snapshot.weights)
         assignment = PolicyAssignment.of(checkpoint, self._spec.policy, attributes)
-        callbacks = Callbacks(on_progress=log.debug)
+        callbacks = Callbacks(
+            on_progress=log.debug, on_score=lambda score: self._hear_of_games([score.agent_returns])
+        )
         if self._sharing:
             callbacks = replace(callbacks, on_down=self._sharing.note_envs_down)
         evaluator = replace(evaluator, is_env_proven=self._is_env_proven)
@@ -229,12 +236,20 @@ class EvaluationLoop:
         self._is_env_proven = True
         return scores
 
-    def _is_zero_sum(self, scores: Scores) -> bool:
-        """Say whether the policy played itself in a game where that always comes to nothing."""
+    def _hear_of_games(self, returns: Iterable[Sequence[float]]) -> None:
+        """Note whether episodes of many agents have added up to 0, given what each agent earned."""
+        for agents in () if self._has_summed else returns:
+            earned = np.nan_to_num(np.array(agents))
+            size = np.abs(earned).sum()
+            self._has_paid |= bool(size)
+            self._has_summed |= bool(abs(earned.sum()) > _ROUNDING * size)
+
+    def _says_nothing(self) -> bool:
+        """Say whether the score is the sum over sides, and that has only ever been 0."""
         spaces = self._coordinator.spaces
         has_sides = spaces is not None and spaces.policy_map is not None and sides_of(spaces).any()
         is_by_return = self._settings.metric == EvalSettings().metric and not self._spec.against
-        return bool(has_sides and is_by_return and np.allclose(scores.returns, 0))
+        return bool(has_sides and is_by_return and not self._has_summed)
 
     def _attributes(self, checkpoint: Checkpoint) -> Assignments:
         """Return the attributes that training has set, less any that `eval.env_config` outranks."""

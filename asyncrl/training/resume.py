@@ -121,9 +121,8 @@ class StartingPoint:
             self._folder.path, old, {"env": env and env.name, "algo": algorithm.name}
         )
         learn = learn_schema(algorithm, old["learn"])
-        if old["version"] == 1:
-            values = upgrade_settings(self._stored.nested(), learn)
-            self._stored = replace(self._stored, values=values)
+        stored = {"version": old["version"]} | self._stored.nested()
+        self._stored = replace(self._stored, values=upgrade_settings(stored, learn))
         self.checkpoint = replace(self.checkpoint, settings=upgrade_settings(old, learn))
 
     def prepare_folder(self, spec: TrainingSpec) -> None:

@@ -1,6 +1,7 @@
 """What a learner gets of what simulators send, request by request."""
 
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
+from itertools import count
 
 import anyio
 import gymnasium
@@ -122,6 +123,10 @@ async def test_off_policy_all_of_a_real_time_clients_rows_are_used(open_run):
         await caller.ask(real_time=True)
         await caller.play(list(range(45)))
         Witness.may_learn.set()
+        for number in count(45):  # Steps earn training only while the learner keeps up.
+            if len(Witness.batches) >= 40:
+                break
+            await caller.play([number])
         seen = [batch.observation.item() for batch in await batches(40)]
     assert seen == list(range(40)) and run.result.metrics["unused_steps"] == 0
 
@@ -192,7 +197,7 @@ async def test_an_episode_that_began_on_another_connection_is_learned_from_but_n
 async def test_a_bad_value_costs_only_its_request(open_run):
     nan, inf = float("nan"), float("inf")
     bad = [{"observation": x} for x in ([nan], [inf], [1e300], [1, 2], "one", None, b"123", [[]])]
-    bad += [{"reward": x} for x in (nan, -inf, 1e300, [1, 2], {})]
+    bad += [{"reward": x} for x in (nan, -inf, 3e38, [1, 2], {})]
     bad += [{"action": [nan]}, {"action": [inf]}, {"info": 3}, {"resumed": 5}, {"rewards": 1}]
     async with open_run() as (_, call):
         caller = call()
@@ -260,3 +265,47 @@ async def test_what_cannot_go_with_simulators_is_refused(open_run, settings, com
     with pytest.raises(asyncrl.UsageError, match=complaint):
         async with open_run(**settings):
             await anyio.sleep_forever()
+
+
+async def test_a_real_time_client_does_not_starve_the_others(open_run):
+    Witness.may_learn.clear()
+    async with open_run(ReplayWitness) as (run, call):
+        hasty = call()
+        await hasty.ask(real_time=True)
+        await hasty.play(list(range(400)))
+        Witness.may_learn.set()
+        await call().play([1, 2, 3])
+        assert run.metrics()["updates"] < 50  # It did not wait for all 400 to be trained on.
+
+
+async def test_a_stop_is_confirmed_by_agents_whose_episodes_differ_in_length(open_run):
+    async with open_run(stop={"return": 1}, window=3, learn={"max_lag": 0}) as (run, call):
+        caller = call()
+        with suppress(OSError):  # The run hangs up as it ends.
+            for step in count():
+                ends = {name: step % rows == rows - 1 for name, rows in (("a", 3), ("b", 8))}
+                agents = {
+                    n: {"observation": [0], "reward": 1, "truncated": x} for n, x in ends.items()
+                }
+                if not await caller.ask(agents=agents):
+                    break
+        assert (await run.wait()).reason == "return"
+
+
+async def test_an_episode_that_never_ends_is_trained_on_and_its_evaluation_given_up(
+    open_run, tmp_path
+):
+    async with open_run(eval={"every_steps": 1000, "max_steps": 10}) as (run, call):
+        caller = call()
+        await caller.play(list(range(40)))
+        await until(lambda: run.metrics()["env_steps"] >= 29)
+        [fault] = await until(lambda: read_lines(tmp_path / "faults.jsonl"))
+    assert "outlast eval.max_steps" in fault["what"] and Witness.batches
+
+
+async def test_evaluating_a_live_run_leaves_its_address_alone(open_run, tmp_path):
+    async with open_run() as (run, call):
+        await run.save()
+        with anyio.move_on_after(0.3):
+            await asyncrl.evaluate(tmp_path)
+        await call().play([1, 2])

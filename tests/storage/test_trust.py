@@ -198,3 +198,18 @@ async def test_a_guest_expands_only_the_variables_that_it_names(tmp_path, monkey
         guests.start(run, allow_env=["HOW"])
         guests.start(run, env_config={"how": "${env:HOW}"})
         await until_it_learns(run, guests=2)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"policies": {"shared": {"learn": {"url": "b"}}}},
+        {"simulators": {"listen": "1", "token": False}},
+    ],
+)
+def test_what_was_accepted_does_not_cover_a_policys_arguments_or_a_waived_token(tmp_path, change):
+    stored = {"learn": {"url": "a", "key": "${env:KEY}"}, "simulators": {"listen": "1"}}
+    trust.record_own_run(tmp_path / "own", stored, "asyncrl:DensePolicy")
+    trust.check_trust(tmp_path, stored, trust.TO_TRAIN, {}, trust=False)
+    with pytest.raises(asyncrl.UsageError, match=r"KEY|with no token"):
+        trust.check_trust(tmp_path, stored | change, trust.TO_TRAIN, {}, trust=False)

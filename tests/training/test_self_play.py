@@ -125,7 +125,7 @@ async def test_an_opponent_keeps_its_memory_through_a_game(tmp_path):
     assert "rating" in describe_row(row)
 
 
-def test_the_pool_favours_and_keeps_the_versions_that_win_and_rates_by_them():
+def test_the_pool_favours_the_versions_that_win_and_rates_by_them():
     pool = OpponentPool(OpponentPoolSpec(size=2, every=10, current=0.2, fixed=()))
     for steps in (0, 9, 10):
         pool.add_version_if_due(steps, lambda steps=steps: {"w": np.array(steps)})
@@ -143,7 +143,17 @@ def test_the_pool_favours_and_keeps_the_versions_that_win_and_rates_by_them():
     pool.add_version_if_due(20, lambda: {"w": np.array(20)})
     again = OpponentPool(OpponentPoolSpec(size=2, every=10, current=0.2, fixed=()))
     again.load(pool.save())
-    assert again.weights()[NUMBERS].tolist() == [0, 1, 3] and again.metrics() == pool.metrics()
+    assert again.weights()[NUMBERS].tolist() == [0, 2, 3] and again.metrics() == pool.metrics()
+
+
+def test_a_full_pool_spans_the_whole_run_and_is_densest_at_its_end():
+    pool = OpponentPool(OpponentPoolSpec(size=8, every=1, current=0, fixed=()))
+    for steps in range(1000):
+        pool.add_version_if_due(steps, dict)
+    _, *numbers = pool.weights()[NUMBERS]
+    gaps = np.diff([0, *numbers])
+    assert len(numbers) == 8 and numbers[-1] == 1000
+    assert gaps.max() < 400 and gaps[-3:].sum() < gaps[:3].sum() / 3
 
 
 async def test_a_resumed_run_has_its_pool_and_needs_no_other_run(tmp_path):
@@ -170,7 +180,7 @@ async def test_the_best_is_chosen_by_opponents_or_by_rating_and_otherwise_not_at
             "learn.lr": 1e-2,
         }
         return await asyncrl.train(
-            **common, **QUIET, **settings, dir=tmp_path / name, stop={"steps": 1000}
+            **common | QUIET | settings, dir=tmp_path / name, stop={"steps": 1000}
         )
 
     plain = await train("plain")
@@ -181,6 +191,14 @@ async def test_the_best_is_chosen_by_opponents_or_by_rating_and_otherwise_not_at
     best = checkpoints.metrics_of(judged.best)
     assert best["eval/against/Low/win_rate"] == best["eval/against/High/draw_rate"] == 1
     assert best["eval/win_rate"] == best["eval/episode_return"] == 0.5
+
+    class Together(games.Bidding):
+        def step(self, actions):
+            observations, _, *rest = super().step(actions)
+            return observations, {agent: -float(action) for agent, action in actions.items()}, *rest
+
+    perfect = await train("together", env=Together)
+    assert checkpoints.metrics_of(perfect.best)["eval/episode_return"] == 0
 
     rated = await train("rated", self_play={"pool": 3})
     assert checkpoints.metrics_of(rated.best)["self_play/rating"] > 20
