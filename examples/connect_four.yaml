@@ -5,12 +5,15 @@
 
 env: classic/connect_four-v3
 envs: 256
-stop: {seconds: 1800}
-self_play: {pool: 8, every: 50_000}
+stop: {steps: 4_000_000}
+self_play: {pool: 8, every: 100_000, current: 0.5}
 model: {hidden: [128], activation: relu, shared: true}
 learn:
-  unroll: 32
+  unroll: 16
   epochs: 2
-  minibatch: 512
-  lr: 1.0e-3
-  entropy: 0.02
+  lr: 2.0e-3
+  entropy: 0.05
+  # A short horizon makes it pay to win sooner, and to block even in a game that is lost.
+  gamma: 0.92
+  gae_lambda: 0.8
+  normalize_rewards: false  # They are -1, 0 or 1 already.

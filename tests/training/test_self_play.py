@@ -242,7 +242,7 @@ def test_a_board_is_told_from_a_table(space, is_board):
 async def test_the_example_of_connect_four_has_a_cnn_and_its_searches_are_strong(tmp_path):
     config = ROOT / "examples/connect_four.yaml"
     await asyncrl.train(
-        config=config, envs=8, **QUIET, dir=tmp_path, stop={"seconds": None, "steps": 500}
+        config=config, envs=8, **QUIET, dir=tmp_path, stop={"steps": 500}
     )
     assert any(weight.ndim == 4 for weight in asyncrl.load_policy(tmp_path).weights.values())
     for name in ("Depth2", "Depth4"):
