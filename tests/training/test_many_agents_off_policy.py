@@ -159,5 +159,4 @@ async def test_off_policy_algorithms_learn_with_many_agents(tmp_path, algo):
     )
     policy = asyncrl.load_policy(tmp_path)
     misses = [abs(np.sum(policy.predict([x], actor=who)[0]) - x) for x in (0, 1) for who in "ab"]
-    print(algo, misses)
     assert np.mean(misses) < 0.3  # Chance is 0.5.
