@@ -116,8 +116,11 @@ class ModelSettings(Section):
     """Scale Box entries by running statistics, and clip them at 10. Those are saved with the
     policy, and frozen outside training."""
     normalize_images: bool = True
-    """Do the same for images, but for those of bytes from 36 by 36. If false, every image is only
-    divided by its bound."""
+    """Do the same for images that are not pictures. If false, they are only divided by their
+    bound."""
+    normalize_pictures: bool = False
+    """Do the same for pictures, which are images of bytes from 36 by 36. It brings out small
+    things that move before a still background."""
     mask: Annotated[str, Field(min_length=1)] | Literal[False] | None = None
     """The key of the observation, or of `info`, that holds the action mask. Unset, the usual places
     are looked in. With `false`, only an `action_mask` in what the policy observes is obeyed."""

@@ -158,13 +158,19 @@ def _side_axes(shape: tuple[int, ...]) -> tuple[int, int]:
 def is_standardized_image(space: spaces.Box, model: Mapping[str, Any]) -> bool:
     """Say whether `space` is an image whose entries are normalised like flat features.
 
-    It may be a board, a depth map or a stack of tables, whose bounds say little of its values.
+    A board, a depth map or a stack of tables needs that, as its bounds say little of its values.
     """
-    axes = image_axes(space)
-    if axes is None or not (model["normalize_observations"] and model["normalize_images"]):
+    if not (image_axes(space) and model["normalize_observations"]) or space.dtype == bool:
         return False
-    is_picture = space.dtype == np.uint8 and min(space.shape[a] for a in axes) >= PICTURE_SIDE
-    return not is_picture and space.dtype != bool
+    return bool(model["normalize_pictures" if is_picture(space) else "normalize_images"])
+
+
+def is_picture(space: spaces.Box) -> bool:
+    """Say whether `space` is a large image of bytes, as from a camera or a screen."""
+    axes = image_axes(space)
+    if axes is None or space.dtype != np.uint8:
+        return False
+    return min(space.shape[axis] for axis in axes) >= PICTURE_SIDE
 
 
 def normalize(features: Array, mean: Array, scale: Array) -> Array:

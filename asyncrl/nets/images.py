@@ -14,7 +14,13 @@ from torch import Tensor, nn
 from asyncrl.data.spaces import leaves
 from asyncrl.data.trees import Tree, follow
 from asyncrl.errors import UsageError
-from asyncrl.nets.features import PICTURE_SIDE, board_axes, image_axes, is_standardized_image
+from asyncrl.nets.features import (
+    PICTURE_SIDE,
+    board_axes,
+    image_axes,
+    is_picture,
+    is_standardized_image,
+)
 from asyncrl.nets.precision import has_bfloat16, in_bfloat16
 
 # Each layer's channels, kernel and stride. The first is Mnih et al.'s (2015).
@@ -83,9 +89,9 @@ class _Convolutions(nn.Module):
         if layers is _BOARD or is_small_board:
             self._gain = math.sqrt(_BOARD_FEATURES / (channels * math.prod(shrunk)))
         _, kernel, stride = layers[0]
-        is_bytes = space.dtype == np.uint8 and not is_standardized
         # Only pictures: bytes lose next to nothing in bfloat16, and a large CNN gains most.
-        self.uses_bfloat16 = is_bytes and min(sides) >= PICTURE_SIDE and has_bfloat16(model)
+        self.uses_bfloat16 = is_picture(space) and has_bfloat16(model)
+        is_bytes = space.dtype == np.uint8 and not is_standardized
         is_stack = is_bytes and len(space.shape) == 3 and axes == (1, 2)
         self._has_patches = is_stack and stride == _PATCH == math.gcd(kernel, stride, *sides)
 

@@ -18,6 +18,7 @@ from asyncrl.stats.stop import return_target
 _VERSION_1 = {"raw_returns": False, "check_env": False}
 _MODEL_1 = {
     "normalize_images": False,
+    "normalize_pictures": False,
     "mask": False,
     "max_bound": 1e6,
     "cnn_padding": False,
@@ -26,7 +27,14 @@ _MODEL_1 = {
     "encoder_training": False,
     "small_boards": False,
 }
-_MODEL_2 = {"critic_only": [], "critic_state": False, "small_boards": False}
+_MODEL_2 = {
+    "critic_only": [],
+    "critic_state": False,
+    "small_boards": False,
+    "normalize_pictures": False,
+}
+NEWEST_OF_MODEL = tuple(_MODEL_2)
+"""The settings of `model` that even a run of version 2 may lack."""
 _EVAL_1 = {"attributes": False}
 _LEARN_1 = {
     "lr_decay": 0.0,

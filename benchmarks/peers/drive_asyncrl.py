@@ -32,6 +32,7 @@ async def throughput(work: workloads.Throughput, **settings) -> float:
     """Count only steps that were trained on, so that acting ahead earns nothing."""
     learn = {"unroll": work.unroll, "epochs": work.epochs, "minibatch": work.minibatch}
     settings |= {"env": work.env, "envs": work.envs, "learn": learn | {"lr": 3e-4}}
+    settings["model.normalize_pictures"] = False  # The peers only divide pixels by 255.
     settings |= WIDE if work is workloads.THROUGHPUT["ppo-wide"] else {}
     settings |= {"model": {"memory": "lstm", "memory_size": work.lstm}} if work.lstm else {}
     return await rate("trained_steps", (work.warm_up - 0.5) * work.batch, **settings)

@@ -56,3 +56,18 @@ def test_a_board_keeps_its_resolution(side):
     encoder = Images(spaces.Box(0, 1, (side, side, 1)), ModelSettings().model_dump())
     cells = encoder.networks[0].layers(torch.zeros(1, 1, side, side)).shape[2:]
     assert cells == (side - 4, side - 4)  # Each window, one cell apart.
+
+
+@pytest.mark.parametrize("is_normalized", [False, True])
+def test_normalising_a_picture_brings_out_what_moves(is_normalized):
+    model = ModelSettings(hidden=[2], normalize_pictures=is_normalized).model_dump()
+    ppo = PPO(
+        AgentSpec(spaces.Box(0, 255, (1, 40, 40), "uint8"), spaces.Discrete(2), model, {}, seed=0)
+    )
+    pictures = np.full((10, 1, 40, 40), 87, np.uint8)
+    pictures[range(10), 0, 5, range(10)] = 97  # A faint ball.
+    ppo.inputs.measure(pictures, 10)
+    read = ppo.inputs.encoded(pictures)[0, 0]
+    assert (read[5, 0], read[20, 20]) == pytest.approx(
+        (3, 0) if is_normalized else (97, 87), abs=0.01
+    )

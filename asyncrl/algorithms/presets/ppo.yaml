@@ -1,5 +1,5 @@
 # PPO's settings for envs that it has been tuned on, by the env's id without its version,
-# or by its namespace. Those for ALE are the papers', and have not been tuned here.
+# or by its namespace. Those for ALE are the paper's, but for `normalize_pictures`.
 # `stop` is the budget for a run that is given no stop rule.
 CartPole:
   envs: 20
@@ -34,5 +34,5 @@ HalfCheetah:
 
 ALE:
   stop: {steps: 10_000_000}
-  model: {hidden: [512], activation: relu, shared: true}
+  model: {hidden: [512], activation: relu, shared: true, normalize_pictures: true}
   learn: {epochs: 4, lr: 2.5e-4, clip: 0.1, entropy: 0.01, clip_rewards: true, normalize_rewards: false}
