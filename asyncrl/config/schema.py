@@ -130,8 +130,8 @@ class EvalSettings(Section):
     episodes: int = Field(10, ge=1, le=MAX_ENVS)
     """In each evaluation."""
     max_steps: int = Field(30_000, ge=1)
-    """An evaluation with a longer episode is given up. `evaluate` allows ten times the length of
-    the last training episodes, if that is more."""
+    """An evaluation with a longer episode is given up, unless simulators play it. `evaluate`
+    allows ten times the length of the last training episodes, if that is more."""
     seed: Seed | None = None
     """Unset, it is the run's. Each evaluation has the same starts, though not those of
     `evaluate`."""

@@ -32,7 +32,7 @@ from asyncrl.stats.stop import metric_of
 _MAX_ROWS = 1 << 28
 _LEAST_WINDOW = 20
 _METRICS_OF_ENVS = {"env_steps", "iterations", "episodes", *AVERAGES, SUCCESS_RATE}
-_CHOOSING_THE_METRIC = ("eval.every_steps", "eval.against", "self_play.pool")
+_CHOOSING_THE_METRIC = ("eval.every_steps", "self_play.pool", "eval.against")
 _OF_ONE_INVOCATION = {"dir", "restore", "trust", "time_limit"}
 _MAY_HOLD_CODE = {
     *("env", "env_config", "wrappers", "algo", "sinks", "eval", "replay", "policy_map", "record"),
@@ -100,17 +100,17 @@ def resolve_training(
 def _with_usual_metric(layers: SettingLayers, settings: Settings) -> Settings:
     """Choose the best of self-play by its rating, unless there is something better to go by."""
     evaluation = settings.eval
-    given = SettingLayers(given=layers.given)
-    has_changed = any(given.value(key) is not None for key in _CHOOSING_THE_METRIC)
-    is_usual = given.value("eval.metric") is None and evaluation.metric in (
-        EvalSettings().metric,
-        RATING,
-    )
-    if not (is_usual and has_changed and evaluation.every_steps):
+    stored = SettingLayers(given=(), stored=layers.stored)
+    was_usual = _usual_metric(*map(stored.value, _CHOOSING_THE_METRIC))
+    is_given = SettingLayers(given=layers.given).value("eval.metric") is not None
+    if is_given or stored.value("eval.metric") not in (None, was_usual):
         return settings
-    is_rated = settings.self_play.pool and not evaluation.against
-    metric = RATING if is_rated else EvalSettings().metric
+    metric = _usual_metric(evaluation.every_steps, settings.self_play.pool, evaluation.against)
     return settings.model_copy(update={"eval": evaluation.model_copy(update={"metric": metric})})
+
+
+def _usual_metric(every_steps: int | None, pool: int | None, against: Any) -> str:
+    return RATING if every_steps and pool and not against else EvalSettings().metric
 
 
 def choose_source(spec: RunSpec, buffer: Component | None) -> SourceFactory:

@@ -206,6 +206,8 @@ class Conversation:
 
 def _differs(taken: Any, given: Any) -> bool:
     """Say whether a batch of one action holds another than `given`."""
+    # A wrapper may have given more digits than the action space, and so `taken`, can hold.
     return any(
-        not np.array_equal(column[0], follow(given, path)) for path, column in tree_leaves(taken)
+        not np.array_equal(column[0], np.asarray(follow(given, path), column.dtype))
+        for path, column in tree_leaves(taken)
     )

@@ -1,6 +1,5 @@
 """One caller's episodes: its values are checked, and go through the wrappers to become rows."""
 
-import math
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from typing import Any
@@ -23,6 +22,7 @@ from asyncrl.stats.journal import Journal
 
 LARGEST_REWARD = 1e12
 """To be learned from. A larger one is a placeholder or a blow-up, and would set every scale."""
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 class Session:
@@ -84,7 +84,7 @@ class Session:
             self._check_mask(info.get(self._mask_key_in_info))
         try:
             reward = 0.0 if reward is None else as_reward(reward)
-            if not math.isfinite(reward) or (self._learns and abs(reward) > LARGEST_REWARD):
+            if not abs(reward) <= (LARGEST_REWARD if self._learns else _LARGEST_FLOAT32):
                 raise BadValue(f"returned the reward {reward}")
             if self._observation_has_mask and MASK in info:
                 observation = _add_mask(observation, info[MASK])

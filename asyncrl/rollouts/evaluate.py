@@ -18,7 +18,7 @@ import anyio
 
 from asyncrl.actors import open_fork_server
 from asyncrl.config import registry
-from asyncrl.config.layers import Layer, SettingLayers, check, differences, merge, overriding
+from asyncrl.config.layers import Layer, SettingLayers, differences, merge, overriding
 from asyncrl.config.resolve import find_env, resolve
 from asyncrl.config.schema import USUAL_ENVS, EvalSettings, Settings
 from asyncrl.config.sources import read_config
@@ -37,7 +37,7 @@ from asyncrl.storage.compatibility import OF_LEARNING_ONLY
 from asyncrl.storage.layout import CONFIG
 from asyncrl.storage.load_policy import check_checkpoint, policy_class
 from asyncrl.storage.opponents import copy_runs, load_opponents
-from asyncrl.storage.trust import TO_PLAY
+from asyncrl.storage.trust import TO_PLAY, is_trusted_by
 
 DEFAULT_EPISODES = 10
 
@@ -87,7 +87,7 @@ async def evaluate_on_envs(
         own = _assignment_of(checkpoint, spec, given)
         assignments = [own]
         if request.against is not None:
-            records = copy_runs([request.against], trust=_trusts(given))
+            records = copy_runs([request.against], trust=is_trusted_by(given))
             [opponent] = load_opponents([request.against], records, stored=False, key="against")
             assignments = arrange_match(own, opponent)
         stack.enter_context(limiting_threads())
@@ -189,13 +189,8 @@ def open_checkpoint(
         settings = checkpoint.settings
         env_config = read_config(config).nested().get("env_config", settings["env_config"])
         checkpoint = replace(checkpoint, settings=settings | {"env_config": env_config or {}})
-    check_checkpoint(path, checkpoint, TO_PLAY, overriding(given), trust=_trusts(given))
+    check_checkpoint(path, checkpoint, TO_PLAY, overriding(given), trust=is_trusted_by(given))
     return path, checkpoint
-
-
-def _trusts(given: Sequence[Layer]) -> bool:
-    """Return the setting `trust`, which is needed before the rest can be resolved."""
-    return check(Settings, {"trust": merge(given).get("trust", False)}, given).trust
 
 
 def _assignment_of(
@@ -218,9 +213,8 @@ def _resolve_for_object(policy: Any, given: Sequence[Layer], *, most_envs: int) 
     return resolve(layers, Settings, env=find_env(layers), policy=factory, adjust=adjust)
 
 
-def _resolve_for_checkpoint(
-    checkpoint: Checkpoint, given: Sequence[Layer], *, most_envs: int
-) -> RunSpec:
+def settings_for_evaluation(checkpoint: Checkpoint) -> Layer:
+    """Return a checkpoint's settings, as an evaluation takes them."""
     max_steps = checkpoint.settings["eval"].get("max_steps", EvalSettings().max_steps)
     stored = checkpoint.settings | {
         "record": None,  # Evaluation is not to mix its episodes with those that training recorded.
@@ -228,7 +222,13 @@ def _resolve_for_checkpoint(
     }
     if stored["device"] != "cpu":  # The host that trained it may have had GPUs that this one lacks.
         stored["device"] = "auto"
-    layers = SettingLayers(given=given, stored=Layer("the checkpoint", stored))
+    return Layer("the checkpoint", stored)
+
+
+def _resolve_for_checkpoint(
+    checkpoint: Checkpoint, given: Sequence[Layer], *, most_envs: int
+) -> RunSpec:
+    layers = SettingLayers(given=given, stored=settings_for_evaluation(checkpoint))
     asked = merge(given)
 
     def adjust(settings: Settings) -> Settings:

@@ -113,15 +113,15 @@ class SimulatorControl:
             explore=settings.explore,
             max_steps=settings.max_steps,
             episodes=settings.episodes,
-            waits=self._coordinator.reason is None,
+            is_urgent=self._coordinator.reason is not None,
             number=self._trials,
         )
         self._role.post(self._trial)
         await self._bell.until(lambda: self._trial is None)
         if len(self._result.returns) < settings.episodes:
             raise RunFailed(
-                "the simulators have all gone, or their episodes outlast eval.max_steps, so no "
-                "new ones begin"
+                "no new episodes begin: the simulators have all gone, or theirs far outlast "
+                "eval.max_steps"
             )
         return as_scores(self._result)
 

@@ -21,6 +21,7 @@ from asyncrl.stats.faults import Fault
 from asyncrl.stats.metrics import SUCCESS_RATE
 
 _LOOKS_FOR_SILENCE = 4  # In each `silence`.
+_ENDLESS = 10  # An episode of this many times a trial's `max_steps` is not expected to end.
 
 
 @dataclass(slots=True)
@@ -80,24 +81,30 @@ class Episodes:
         self._tally = tally
         self._episodes: dict[Stream, _Episode] = {}
         self._counts_trial_steps = False
+        self._urgent_trials = 0  # Under way or next in line.
         self._one_trial = anyio.Lock(fast_acquire=True)
         self._bell = Bell()
 
     async def play(self, trial: Trial, *, counts_steps: bool = False) -> TrialResult:
         """Play a trial, after any other. With `counts_steps`, its steps are among the run's.
 
-        Meanwhile no client waits for the learner, which may itself be waiting for the result.
+        Clients wait for the learner as usual, unless the run itself is waiting for a trial.
         """
-        async with self._one_trial:
-            self.trials.begin(trial)
-            self._counts_trial_steps = counts_steps
-            self._set_hurried(True)
-            try:
-                await self._bell.until(lambda: self._is_over(trial))
-            finally:
-                self.trials.end()
-                self._set_hurried(False)
-            return self.trials.result
+        self._urgent_trials += trial.is_urgent
+        self._choose_hurried()
+        try:
+            async with self._one_trial:
+                self.trials.begin(trial)
+                self._counts_trial_steps = counts_steps
+                self._choose_hurried()
+                try:
+                    await self._bell.until(lambda: self._is_over(trial))
+                finally:
+                    self.trials.end()
+                return self.trials.result
+        finally:
+            self._urgent_trials -= trial.is_urgent
+            self._choose_hurried()
 
     def request(self, stream: Stream, observation: Observation, on_action: OnAction) -> None:
         if observation.is_first:
@@ -144,6 +151,7 @@ class Episodes:
             self.trials.playing.add(stream)
             if self._training:
                 self._training.release(stream)
+            self._choose_hurried()
         return episode
 
     def _count_step(self, stream: Stream, episode: _Episode, observation: Observation) -> None:
@@ -155,6 +163,7 @@ class Episodes:
         trial = self.trials.trial
         if trial and (observation.is_last or episode.length >= trial.max_steps):
             self.trials.finish(stream, episode.length, success=_success(observation))
+            self._choose_hurried()
             self._bell.ring()
 
     def _is_over(self, trial: Trial) -> bool:
@@ -165,18 +174,30 @@ class Episodes:
             return True
         live = [episode for episode in self._episodes.values() if not episode.is_silent]
         if not live:
-            return not trial.waits
-        return all(each.length >= trial.max_steps and not each.is_over for each in live)
+            return trial.is_urgent
+        endless = _ENDLESS * trial.max_steps
+        return all(each.length >= endless and not each.is_over for each in live)
 
     def _stop_waiting_for(self, stream: Stream, episode: _Episode) -> None:
         if self._training:
             self._training.release(stream)
         self.trials.finish(stream, episode.length, crashed=True)
+        self._choose_hurried()
         self._bell.ring()
 
-    def _set_hurried(self, is_hurried: bool) -> None:
-        if self._training:
-            self._training.set_hurried(is_hurried)
+    def _choose_hurried(self) -> None:
+        """Exempt from waiting for the learner those clients that an urgent trial depends on.
+
+        The learner may be held until that is over, and so grant nothing.
+        """
+        if not self._training:
+            return
+        if not self._urgent_trials:
+            self._training.hurry(())
+        elif self.trials.wants_episodes:  # Anyone's episode may be the next to begin.
+            self._training.hurry((), everyone=True)
+        else:  # An agent's answer goes out only with those of its client's other agents.
+            self._training.hurry({stream.client for stream in self.trials.playing})
 
 
 def _success(observation: Observation) -> float | None:

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from asyncrl.actors import Actor
 from asyncrl.concurrency import open_tasks
@@ -14,7 +13,7 @@ from asyncrl.deploy.clients import Clients
 from asyncrl.deploy.spec import TO_DEPLOY, SessionSettings, resolve_session
 from asyncrl.errors import RunFailed, UsageError
 from asyncrl.roles.batching import Batching
-from asyncrl.rollouts.evaluate import DEFAULT_EPISODES, Request
+from asyncrl.rollouts.evaluate import DEFAULT_EPISODES, Request, settings_for_evaluation
 from asyncrl.rollouts.evaluator import Scores
 from asyncrl.simulators.control import as_scores
 from asyncrl.simulators.episodes import Episodes, Tally
@@ -23,39 +22,42 @@ from asyncrl.simulators.messages import Trial
 from asyncrl.simulators.trials import TrialPlayer
 from asyncrl.stats.faults import FaultLog
 from asyncrl.storage import checkpoints
+from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.layout import ADDRESS, BEST, SIMULATORS
 from asyncrl.storage.load_policy import open_policy
+from asyncrl.storage.trust import is_trusted_by
 
 log = logging.getLogger("asyncrl")
 
 
 async def evaluate_on_simulators(
     path: Path,
-    stored: dict[str, Any],
+    checkpoint: Checkpoint,
     given: Sequence[Layer],
     request: Request,
     on_score: Callable[[Score], None],
 ) -> Scores:
     """Listen where the run did, and score the first episodes that simulators begin.
 
-    `path` is the checkpoint's, and `stored` its settings.
+    `path` is where the checkpoint is.
     """
     for name in ("steps", "against", "out", "video"):
         if getattr(request, name) is not None:
             raise UsageError(
                 f"{name} needs an env, and this run has only simulators. Leave it out."
             )
-    layers = [Layer("the checkpoint", stored), *given]
+    layers = [settings_for_evaluation(checkpoint), *given]
     settings = check(Settings, merge(layers), layers)
     needed = (*TO_DEPLOY, "simulators.listen")
-    policy = open_policy(path, needed, overriding(given), seed=settings.seed, trust=settings.trust)
-    session = resolve_session(policy, SessionSettings(trust=settings.trust))
+    trust = is_trusted_by(given)
+    policy = open_policy(path, needed, overriding(given), seed=settings.seed, trust=trust)
+    session = resolve_session(policy, SessionSettings(trust=trust))
     trial = Trial(
         dict(policy.weights),
         explore=settings.eval.explore if request.explore is None else request.explore,
         max_steps=settings.eval.max_steps,
         episodes=int(request.episodes or DEFAULT_EPISODES),
-        waits=True,
+        is_urgent=False,
     )
 
     streams = settings.simulators.clients
@@ -79,7 +81,7 @@ async def evaluate_on_simulators(
             result = await episodes.play(trial)
             tasks.cancel_scope.cancel()
     if len(result.returns) < trial.episodes:
-        raise RunFailed("the simulators' episodes outlast eval.max_steps. Raise that, or end them.")
+        raise RunFailed("the simulators' episodes don't end. End them, or raise eval.max_steps.")
     for value, length, crashed in zip(result.returns, result.lengths, result.crashed, strict=True):
         on_score(Score(0, value, length, crashed=crashed))
     return as_scores(result)

@@ -42,8 +42,9 @@ class Trial:
     max_steps: float
     """An episode is scored as it stands after this many."""
     episodes: int
-    waits: bool
-    """Whether to wait for more simulators if all have gone. If not, it ends with what it has."""
+    is_urgent: bool
+    """Whether the run is waiting for the result. If so, it ends with what it has when all
+    simulators have gone; and if not, it waits for more."""
 
 
 @message

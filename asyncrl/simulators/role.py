@@ -89,7 +89,7 @@ class _SimulatorServer:
         self._control = control
         self._outbox: Outbox[FromSimulators] = Outbox()
         self._tally = Tally()
-        self._connected = 0  # As last reported.
+        self._connected: int | None = None  # As last reported.
         self.clients = Clients(
             capacity=spec.clients, on_fault=self._add_fault, on_spaces=self._propose_spaces
         )
@@ -166,7 +166,7 @@ async def _play_rounds(episodes: Episodes, link: Link[Played, Round | Resume]) -
             explore=request.explore,
             max_steps=request.max_steps,
             episodes=request.episodes,
-            waits=False,
+            is_urgent=True,
         )
         result = await episodes.play(trial, counts_steps=True)
         scores = list(zip(result.returns, result.crashed, strict=True))

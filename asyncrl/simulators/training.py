@@ -1,6 +1,7 @@
 """Act for simulators with the newest weights, and cut their rows into unrolls for replay."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import anyio.lowlevel
@@ -76,7 +77,8 @@ class TrainingStreams:
         self._client = np.zeros(0, np.int64)
         self._cannot_wait = np.zeros(0, bool)
         self._follows_a_gap = np.zeros(0, bool)  # The stream's last unroll was dropped.
-        self._is_hurried = False
+        self._hurried_clients: list[int] = []
+        self._hurries_everyone = False
 
     def request(self, stream: Stream, observation: Observation, on_action: OnAction) -> None:
         self._arrived.append((stream, observation))
@@ -88,9 +90,10 @@ class TrainingStreams:
         self._released.append(stream.number)
         self._bell.ring()
 
-    def set_hurried(self, is_hurried: bool) -> None:
-        """Say whether no row is to wait for a grant, as while a trial is played."""
-        self._is_hurried = is_hurried
+    def hurry(self, clients: Collection[int], *, everyone: bool = False) -> None:
+        """Say from now on whose rows are not to wait for a grant."""
+        self._hurried_clients = list(clients)
+        self._hurries_everyone = everyone
         self._bell.ring()
 
     async def act_forever(self, actor: Actor) -> None:
@@ -186,9 +189,11 @@ class TrainingStreams:
     def _ready(self) -> Array:
         """Return the slots whose rows may be acted for."""
         waiting = self._batcher.waiting
-        if self._is_hurried:
+        if self._hurries_everyone:
             return waiting.nonzero()[0]
         may_act = self._cannot_wait
+        if self._hurried_clients:
+            may_act = may_act | np.isin(self._client, self._hurried_clients)
         if self.weights.has(self.grants.oldest_version):
             held = self.grants.held
             may_act = may_act | held

@@ -11,15 +11,16 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import packages_distributions, requires
 from pathlib import Path
 from typing import Any
 
-from asyncrl.config.layers import flatten
+from asyncrl.config.layers import Layer, check, flatten, merge
 from asyncrl.config.names import BUILT_IN_PATHS, is_in_current_folder, is_unnamed
+from asyncrl.config.schema import Settings
 from asyncrl.errors import UsageError, one_line
 from asyncrl.files import state_folder
 from asyncrl.secret_values import variables_in
@@ -60,6 +61,14 @@ _ACTIONS = {
     "simulators.listen": "let simulators call",
     "launcher": "launch on",
 }
+# For a setting that opens a port, the settings that can turn off a guard of that port.
+_GUARDS = {
+    "listen": {"cluster.tls": "let guests call with no TLS"},
+    "simulators.listen": {
+        "simulators.token": "let simulators call with no token",
+        "simulators.tls": "let simulators call with no TLS",
+    },
+}
 _OWN_ENVS = ("asyncrl.envs.cartpoles:CartPoles",)
 _GYMNASIUMS_CLASS = re.compile(r"gymnasium\.(envs|wrappers)(\.[a-z]\w*)*:\w+")
 # An id after the package that registers it, or a module such as PettingZoo's.
@@ -82,6 +91,11 @@ class _Use:
     module: str | None = None
     """The top-level module that would be imported by name, if any."""
     is_variable: bool = False
+
+
+def is_trusted_by(given: Sequence[Layer]) -> bool:
+    """Return the setting `trust`. It counts only if the user gives it, never if a run stores it."""
+    return check(Settings, {"trust": merge(given).get("trust", False)}, given).trust
 
 
 def check_trust(
@@ -126,7 +140,10 @@ def _list_uses(stored: Mapping[str, Any], needed: Collection[str]) -> Iterator[_
         value = _look_up(stored, key)
         if key in _ACTIONS:
             if value is not None:
-                yield _Use(key, f"{_ACTIONS[key]} {value}{_waived_guards(stored, key)}", None)
+                yield _Use(key, f"{_ACTIONS[key]} {value}", None)
+            for guard, what in _GUARDS.get(key, {}).items():
+                if _look_up(stored, guard) not in (None, True):
+                    yield _Use(guard, what, value)
             continue
         arguments_key = _ARGUMENTS.get(key, key)
         arguments = _look_up(stored, arguments_key)
@@ -142,18 +159,6 @@ def _list_uses(stored: Mapping[str, Any], needed: Collection[str]) -> Iterator[_
         for setting, leaf in flatten({arguments_key: arguments}):
             for name in variables_in(leaf):
                 yield _Use(setting, f"expand ${{env:{name}}}", context, is_variable=True)
-
-
-def _waived_guards(stored: Mapping[str, Any], key: str) -> str:
-    """Say which of a token and TLS simulators could do without, in words to add to a use."""
-    if key != "simulators.listen":
-        return ""
-    waived = [
-        name
-        for name in ("token", "tls")
-        if _look_up(stored, f"simulators.{name}") not in (None, True)
-    ]
-    return "".join(f", with no {name}" for name in waived)
 
 
 def _policies_overrides(stored: Mapping[str, Any], key: str) -> list[Any]:

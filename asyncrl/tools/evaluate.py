@@ -50,5 +50,5 @@ async def run_evaluation(
     layers = SettingLayers(given=given, stored=Layer("the checkpoint", checkpoint.settings))
     is_asked_for = SettingLayers(given=given).value("simulators.listen") is not None
     if is_asked_for or (layers.value("simulators.listen") and layers.value("env") is None):
-        return await evaluate_on_simulators(path, checkpoint.settings, given, request, on_score)
+        return await evaluate_on_simulators(path, checkpoint, given, request, on_score)
     return await evaluate_on_envs(checkpoint, given, request, on_score, on_progress)

@@ -19,14 +19,15 @@ from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.compatibility import carry_over, is_same_env, refuse_another_run
 from asyncrl.storage.folder import Folder
 from asyncrl.storage.layout import CONFIG, TENSORBOARD, refuse_link
-from asyncrl.storage.migrations import upgrade_names, upgrade_settings
+from asyncrl.storage.migrations import NEWEST_OF_MODEL, upgrade_names, upgrade_settings
 from asyncrl.storage.opponents import copy_runs, load_opponents
-from asyncrl.storage.trust import TO_TRAIN, check_trust, record_own_run
+from asyncrl.storage.trust import TO_TRAIN, check_trust, is_trusted_by, record_own_run
 
 # The settings of `model` that say how observations and actions are treated.
 _OF_INPUTS = (
     "normalize_observations",
     "normalize_images",
+    "normalize_pictures",
     "mask",
     "max_bound",
     "cnn_padding",
@@ -92,7 +93,7 @@ class StartingPoint:
         settings = spec.settings
         records = copy_runs(
             [*settings.self_play.opponents, *settings.eval.against],
-            trust=settings.trust,
+            trust=is_trusted_by(self._given),
             run=self._folder.path,
             saved=self.checkpoint.opponents if self.checkpoint else None,
         )
@@ -107,10 +108,16 @@ class StartingPoint:
             opponent_records=records,
         )
 
-    def check_trust(self, *, trust: bool) -> None:
+    def check_trust(self) -> None:
         """Refuse stored settings that name code or variables which the user has not accepted."""
         run = checkpoints.run_of(self.path) if self.path else self._folder.path
-        check_trust(run, self._stored.nested(), TO_TRAIN, overriding(self._given), trust=trust)
+        check_trust(
+            run,
+            self._stored.nested(),
+            TO_TRAIN,
+            overriding(self._given),
+            trust=is_trusted_by(self._given),
+        )
 
     def upgrade(self, env: Component | None, algorithm: Component) -> None:
         """Give a run of an earlier release the settings that its algorithm has gained since."""
@@ -122,6 +129,9 @@ class StartingPoint:
         )
         learn = learn_schema(algorithm, old["learn"])
         stored = {"version": old["version"]} | self._stored.nested()
+        # An edited `config.yaml` may lack these too, so the checkpoint says what they are.
+        newest = {key: old["model"][key] for key in NEWEST_OF_MODEL}
+        stored["model"] = newest | (stored.get("model") or {})
         self._stored = replace(self._stored, values=upgrade_settings(stored, learn))
         self.checkpoint = replace(self.checkpoint, settings=upgrade_settings(old, learn))
 

@@ -141,8 +141,8 @@ async def start_run(given: Sequence[Layer]) -> AsyncIterator[Run]:
     has_source = any(values.get(key) is not None for key in ("env", "dir", "restore"))
     if not (has_source or _may_lack_env(SettingLayers(given=given))):
         raise UsageError(registry.NO_ENV)
-    # These three say where the stored settings are, and so are checked ahead of the rest.
-    of_folder = {key: values[key] for key in ("dir", "restore", "trust") if key in values}
+    # These two say where the stored settings are, and so are checked ahead of the rest.
+    of_folder = {key: values[key] for key in ("dir", "restore") if key in values}
     early = check(Settings, of_folder, given)
     driver: Driver | None = None
 
@@ -152,7 +152,7 @@ async def start_run(given: Sequence[Layer]) -> AsyncIterator[Run]:
     async with AsyncExitStack() as stack:
         folder = stack.enter_context(open_folder(early.dir, _folder_label(values)))
         start = StartingPoint(folder, early.restore, given)
-        start.check_trust(trust=early.trust)
+        start.check_trust()
         stack.enter_context(start.undoing_if_refused(has_begun))
         spec, forks = await _resolve_while_warming_up(start, folder, stack)
         start.prepare_folder(spec)

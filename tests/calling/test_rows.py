@@ -10,6 +10,7 @@ import pytest
 
 import asyncrl
 from asyncrl.algorithms.sac import SAC
+from asyncrl.data import Decision
 from tests.calling.clients import NUMBER, SPACES, Caller, ReplayWitness, Witness
 from tests.runs import in_turn, read_lines
 from tests.waiting import until
@@ -297,15 +298,57 @@ async def test_an_episode_that_never_ends_is_trained_on_and_its_evaluation_given
 ):
     async with open_run(eval={"every_steps": 1000, "max_steps": 10}) as (run, call):
         caller = call()
-        await caller.play(list(range(40)))
-        await until(lambda: run.metrics()["env_steps"] >= 29)
+        await caller.play(list(range(120)))
+        await until(lambda: run.metrics()["env_steps"] >= 109)
         [fault] = await until(lambda: read_lines(tmp_path / "faults.jsonl"))
     assert "outlast eval.max_steps" in fault["what"] and Witness.batches
 
 
-async def test_evaluating_a_live_run_leaves_its_address_alone(open_run, tmp_path):
-    async with open_run() as (run, call):
+async def test_an_episode_that_is_merely_long_is_scored_as_it_stands(open_run):
+    evaluation = {"every_steps": 1000, "max_steps": 4, "episodes": 3}
+    async with open_run(eval=evaluation) as (run, call):
+        caller = call()
+        for _ in range(20):
+            await caller.play([1, 2, 3, 4, 5, 6, 7], terminated=True)
+        await until(lambda: run.metrics()["eval/episode_return"] == 2 + 3 + 4 + 5)
+
+
+async def test_during_an_evaluation_the_other_clients_still_wait_for_the_learner(open_run):
+    class Telling(Witness):
+        def act(self, rows, state, explore):
+            return Decision(np.full_like(rows.observation, explore), state)
+
+    async with open_run(Telling, eval={"every_steps": 1000, "episodes": 1}) as (_, call):
+        scored, trained = call(), call()
+        while await scored.ask(observation=[0]) != {"action": [0]}:  # Until it is played greedily.
+            await scored.play([1], terminated=True)
+        Witness.may_learn.clear()
+        trained.socket.settimeout(0.5)
+        with pytest.raises(TimeoutError):
+            await trained.play(list(range(100)))
+
+
+async def test_an_action_that_is_sent_back_as_it_was_given_is_no_override(open_run):
+    class Scale(gymnasium.ActionWrapper):
+        def action(self, action):
+            return action * np.array([0.3])  # In float64.
+
+    async with open_run(wrappers=[Scale]) as (_, call):
+        caller, reply = call(), {}
+        for number in range(1, 6):
+            reply = await caller.ask(observation=[number], **reply)
+        [batch] = await batches(1)
+    assert batch.valid.all()
+
+
+async def test_evaluating_a_live_run_leaves_its_address_alone(open_run, tmp_path, caplog):
+    caplog.set_level("INFO", "asyncrl")
+    async with open_run() as (run, call), anyio.create_task_group() as tasks:
         await run.save()
-        with anyio.move_on_after(0.3):
-            await asyncrl.evaluate(tmp_path)
+        address = (tmp_path / "simulators/address").read_text()
+        caplog.clear()
+        tasks.start_soon(asyncrl.evaluate, tmp_path)
+        await until(lambda: "waiting for simulators to call" in caplog.text)
+        assert (tmp_path / "simulators/address").read_text() == address
         await call().play([1, 2])
+        tasks.cancel_scope.cancel()

@@ -74,15 +74,14 @@ async def test_one_simulator_is_enough_to_stop_evaluate_resume_and_deploy(tmp_pa
 @on_trio
 async def test_they_train_beside_envs_with_tls_and_outlive_their_role(tmp_path):
     settings = CALLED | {"env": cues.InUnits, "envs": 1, "simulators.tls": True, "dir": tmp_path}
-    richer = partial(cues.InUnits, cost=-1000)
-    with simulating(tmp_path, richer, tls=True):
+    richer = cues.InUnits(cost=-1000)
+    with simulating(tmp_path, lambda: richer, tls=True):
         async with asyncrl.open_run(**settings, window=200) as run:
             await until(lambda: 1 < (run.metrics()["episode_return"] or 0) < 990)
             psutil.Process(await pid_of(run, "simulators")).kill()
-            await until(
-                lambda: run.metrics()["role_restarts"] and run.metrics()["episode_return"] < 1
-            )
-            await until(lambda: run.metrics()["episode_return"] > 1)
+            await until(lambda: run.metrics()["role_restarts"])
+            richer.cost = -1e6
+            await until(lambda: run.metrics()["episode_return"] > 2000)
 
 
 async def test_an_env_may_give_only_the_spaces_and_its_mask_comes_in_info(tmp_path):

@@ -205,11 +205,27 @@ async def test_a_guest_expands_only_the_variables_that_it_names(tmp_path, monkey
     [
         {"policies": {"shared": {"learn": {"url": "b"}}}},
         {"simulators": {"listen": "1", "token": False}},
+        {"simulators": {"listen": None, "tls": False}},
+        {"cluster": {"tls": False}},
     ],
 )
-def test_what_was_accepted_does_not_cover_a_policys_arguments_or_a_waived_token(tmp_path, change):
+def test_what_was_accepted_does_not_cover_a_policys_arguments_or_a_waived_guard(tmp_path, change):
     stored = {"learn": {"url": "a", "key": "${env:KEY}"}, "simulators": {"listen": "1"}}
     trust.record_own_run(tmp_path / "own", stored, "asyncrl:DensePolicy")
     trust.check_trust(tmp_path, stored, trust.TO_TRAIN, {}, trust=False)
-    with pytest.raises(asyncrl.UsageError, match=r"KEY|with no token"):
-        trust.check_trust(tmp_path, stored | change, trust.TO_TRAIN, {}, trust=False)
+    ports = {"listen": "2", "simulators": {"listen": "3"}}
+    with pytest.raises(asyncrl.UsageError, match=r"KEY|with no (token|TLS)"):
+        trust.check_trust(tmp_path, stored | change, trust.TO_TRAIN, ports, trust=False)
+
+
+@pytest.mark.anyio
+async def test_a_run_cannot_trust_its_own_opponents(theirs, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    opponent = shutil.copytree(theirs, tmp_path / "opponent")
+    tamper_with(opponent, policy="bait:Policy")
+    settings = checkpoints.find(theirs).settings
+    edited = settings | {"trust": True, "self_play": {"opponents": [str(opponent)]}}
+    (theirs / "config.yaml").write_bytes(write_config(edited))
+    with pytest.raises(asyncrl.UsageError, match="import bait:Policy"):
+        await asyncrl.train(dir=theirs)
+    assert not (tmp_path / "ran").exists()

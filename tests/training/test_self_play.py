@@ -10,6 +10,10 @@ from gymnasium import spaces
 import asyncrl
 from asyncrl.algorithms.opponent_pool import CHANCES, NUMBERS, OpponentPool, OpponentPoolSpec
 from asyncrl.algorithms.settings import ModelSettings, OnPolicySettings, TransitionSettings
+from asyncrl.config.layers import Layer, SettingLayers
+from asyncrl.config.registry import find_algorithm
+from asyncrl.config.resolve import find_env
+from asyncrl.config.training import resolve_training
 from asyncrl.data import Decision
 from asyncrl.nets.features import Features
 from asyncrl.storage import checkpoints
@@ -205,6 +209,25 @@ async def test_the_best_is_chosen_by_opponents_or_by_rating_and_otherwise_not_at
 
 
 @pytest.mark.parametrize(
+    ("first", "later", "metric"),
+    [
+        ({}, {"every_steps": 90}, "self_play/rating"),
+        ({}, {"against": "random"}, "eval/episode_return"),
+        ({"against": "random", "metric": "self_play/rating"}, {"episodes": 2}, "self_play/rating"),
+        ({"metric": "eval/episode_return"}, {"every_steps": 90}, "eval/episode_return"),
+    ],
+)
+def test_a_resumed_run_keeps_a_metric_that_was_chosen(first, later, metric):
+    def resolve(evaluation, stored):
+        given = {"env": "classic/tictactoe-v3", "self_play.pool": 2, "eval": evaluation}
+        layers = SettingLayers(given=[Layer("given", given)], stored=Layer("stored", stored))
+        return resolve_training(layers, find_env(layers), find_algorithm("ppo", stored=False))
+
+    stored = resolve({"every_steps": 100} | first, {}).stored
+    assert resolve(later, stored).settings.eval.metric == metric
+
+
+@pytest.mark.parametrize(
     ("settings", "complaint"),
     [
         ({"env": "CartPole-v1", "self_play.pool": 1}, "nobody to play against"),
@@ -241,9 +264,7 @@ def test_a_board_is_told_from_a_table(space, is_board):
 @pytest.mark.slow
 async def test_the_example_of_connect_four_has_a_cnn_and_its_searches_are_strong(tmp_path):
     config = ROOT / "examples/connect_four.yaml"
-    await asyncrl.train(
-        config=config, envs=8, **QUIET, dir=tmp_path, stop={"steps": 500}
-    )
+    await asyncrl.train(config=config, envs=8, **QUIET, dir=tmp_path, stop={"steps": 500})
     assert any(weight.ndim == 4 for weight in asyncrl.load_policy(tmp_path).weights.values())
     for name in ("Depth2", "Depth4"):
         scores = await asyncrl.evaluate(
