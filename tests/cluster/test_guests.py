@@ -316,7 +316,7 @@ async def test_a_guest_hears_of_a_failed_run_and_gives_up_on_a_head_that_is_gone
 @on_asyncio
 async def test_settings_that_cannot_work_are_refused_at_once(tmp_path):
     for settings, complaint in (
-        ({"listen": None}, "unless listen lets guests bring envs"),
+        ({"listen": None}, "unless guests or simulators can call in"),
         ({"listen": "nowhere"}, "Give HOST:PORT"),
         ({"deterministic": True}, "can't be deterministic"),
         ({"listen": None, "envs": 1, "replay.place": "guest"}, "Give --listen"),

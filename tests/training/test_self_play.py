@@ -266,8 +266,9 @@ async def test_the_example_of_connect_four_has_a_cnn_and_its_searches_are_strong
     config = ROOT / "examples/connect_four.yaml"
     await asyncrl.train(config=config, envs=8, **QUIET, dir=tmp_path, stop={"steps": 500})
     assert any(weight.ndim == 4 for weight in asyncrl.load_policy(tmp_path).weights.values())
+    searches = ROOT / "examples/connect_four.py"
     for name in ("Depth2", "Depth4"):
         scores = await asyncrl.evaluate(
-            tmp_path, against=f"{config.with_suffix('.py')}:{name}", explore=True, episodes=20
+            tmp_path, against=f"{searches}:{name}", explore=True, episodes=20
         )
         assert scores.losses >= 16
