@@ -12,6 +12,7 @@ import numpy as np
 from asyncrl.data.trees import Array
 
 _OUTLIER = 100  # Standard deviations.
+_MOST_AT_ONCE = 1 << 17  # Entries.
 _LARGEST_MEAN_RETURN = 10  # After scaling.
 _RECENT_BATCHES = 1000
 _COMMON = 0.9  # The quantile of the rewards' sizes that a policy may come to get all the time.
@@ -38,17 +39,32 @@ class RunningMoments:
         """
         if not len(values):
             return
+        if values.ndim != 2 or values.size <= _MOST_AT_ONCE:
+            self.merge(self._measure_robustly(values, self.mean, self.variance))
+            return
+        # A batch of pictures goes a few columns at a time, so that its float64 copies stay small.
+        width = max(_MOST_AT_ONCE // len(values), 1)
+        spans = [slice(start, start + width) for start in range(0, values.shape[1], width)]
+        parts = [
+            self._measure_robustly(values[:, x], self.mean[x], self.variance[x]) for x in spans
+        ]
+        joined = {key: np.concatenate([x[key] for x in parts]) for key in ("mean", "variance")}
+        self.merge({"count": len(values), **joined})
+
+    def _measure_robustly(self, values: Array, mean: Array, variance: Array) -> dict[str, Any]:
+        """`measure`, with no infinities or outliers. `mean` and `variance` are those so far."""
         is_finite = np.isfinite(values)
         if self.count:
-            reach = np.where(self.variance > 0, _OUTLIER * self.std, np.inf)
-            values = np.clip(values, self.mean - reach, self.mean + reach)
+            reach = np.where(variance > 0, _OUTLIER * np.sqrt(variance), np.inf)
+            values = np.clip(values, mean - reach, mean + reach)
         if is_finite.all():
-            self.merge(measure(values))
-            return
+            return measure(values)
         finite = np.ma.masked_array(values, ~is_finite, np.float64)
-        mean = finite.mean(0).filled(self.mean)
-        variance = finite.var(0).filled(self.variance if self.count else 0)
-        self.merge({"count": len(values), "mean": mean, "variance": variance})
+        return {
+            "count": len(values),
+            "mean": finite.mean(0).filled(mean),
+            "variance": finite.var(0).filled(variance if self.count else 0),
+        }
 
     def merge(self, other: Mapping[str, Any]) -> None:
         """Take in statistics of the form that `save` has, unless they would overflow."""

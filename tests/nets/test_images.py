@@ -9,6 +9,7 @@ from asyncrl.algorithms.ppo import PPO
 from asyncrl.algorithms.settings import ModelSettings
 from asyncrl.data import AgentSpec
 from asyncrl.nets.images import Images
+from asyncrl.nets.moments import RunningMoments
 from asyncrl.nets.observed import Observed
 
 
@@ -71,3 +72,17 @@ def test_normalising_a_picture_brings_out_what_moves(is_normalized):
     assert (read[5, 0], read[20, 20]) == pytest.approx(
         (3, 0) if is_normalized else (97, 87), abs=0.01
     )
+
+
+def test_statistics_of_wide_batches_are_those_of_their_columns():
+    rng = np.random.default_rng(0)
+    wide, narrow = RunningMoments((3000,)), RunningMoments((4,))
+    columns = [0, 1500, 2998, 2999]
+    for oddity in (1.0, np.inf, 1e9):
+        values = rng.normal(np.arange(3000), 1, (100, 3000))
+        values[7, -1] = oddity
+        wide.update(values)
+        narrow.update(values[:, columns])
+    assert wide.count == narrow.count == 300
+    assert wide.mean[columns] == pytest.approx(narrow.mean)
+    assert wide.variance[columns] == pytest.approx(narrow.variance)
