@@ -93,12 +93,12 @@ def untuned(root: Path) -> None:
 
 
 def plot(root: Path) -> None:
-    """Draw the runs of `xqc`, `sac` and `untuned` in few_steps.png."""
+    """Draw in few_steps.png whichever runs of `xqc`, `sac` and `untuned` there are."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
-    envs = [*PAPER, *UNTUNED]
-    figure = Figure((14, 5.4), layout="constrained")
+    envs = [env for env in (*PAPER, *UNTUNED) if any(root.glob(f"xqc-{env}-*.json"))]
+    figure = Figure((3 + 2.2 * len(envs), 5.4), layout="constrained")
     for env, column in zip(envs, figure.subplots(2, len(envs), sharey="col").T, strict=True):
         for axes, x in zip(column, ("steps", "cpu_seconds"), strict=True):
             for algo, color in (("xqc", "C0"), ("sac", "C1")):
