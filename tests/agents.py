@@ -19,6 +19,22 @@ def check(holds, complaint):
         raise AssertionError(complaint)
 
 
+class Weightless:
+    """The methods of an agent that has nothing to publish, save or load."""
+
+    def weights(self):
+        return {}
+
+    def save(self):
+        return {}
+
+    def load(self, state):
+        pass
+
+    def set_weights(self, weights):
+        pass
+
+
 class Checker:
     """Both halves. It raises unless `Counting` envs' rows come whole, once each, and in order.
 

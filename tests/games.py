@@ -8,7 +8,7 @@ from pettingzoo import AECEnv, ParallelEnv
 import asyncrl
 from asyncrl.algorithms.settings import OnPolicySettings
 from asyncrl.data import Decision
-from tests.agents import check
+from tests.agents import Weightless, check
 
 
 class Wages:
@@ -106,7 +106,7 @@ class AwaitedWages(TurnWages):
         super().step(action)
 
 
-class Auditor:
+class Auditor(Weightless):
     """Both halves. It raises unless each step of a `Wages` agent comes whole, once, in order."""
 
     class Settings(OnPolicySettings):
@@ -118,9 +118,6 @@ class Auditor:
 
     def initial_state(self, count):
         return {"seen": np.zeros(count, np.int64)}
-
-    def set_weights(self, weights):
-        pass
 
     def act(self, rows, state, explore):
         check((state["seen"] == 0) == rows.is_first, "memory is not reset with the agent")
@@ -146,15 +143,6 @@ class Auditor:
             self.due[stream] = row[t + 1, column] + batch.is_last[t + 1, column]
         self.steps += int(stepped.sum())
         yield {"steps": self.steps}
-
-    def weights(self):
-        return {}
-
-    def save(self):
-        return {}
-
-    def load(self, state):
-        pass
 
 
 class Factory(AECEnv):

@@ -32,7 +32,6 @@ from asyncrl.stats.stop import metric_of
 _MAX_ROWS = 1 << 28
 _LEAST_WINDOW = 20
 _METRICS_OF_ENVS = {"env_steps", "iterations", "episodes", *AVERAGES, SUCCESS_RATE}
-_CHOOSING_THE_METRIC = ("eval.every_steps", "self_play.pool", "eval.against")
 _OF_ONE_INVOCATION = {"dir", "restore", "trust", "time_limit"}
 _MAY_HOLD_CODE = {
     *("env", "env_config", "wrappers", "algo", "sinks", "eval", "replay", "policy_map", "record"),
@@ -101,7 +100,11 @@ def _with_usual_metric(layers: SettingLayers, settings: Settings) -> Settings:
     """Choose the best of self-play by its rating, unless there is something better to go by."""
     evaluation = settings.eval
     stored = SettingLayers(given=(), stored=layers.stored)
-    was_usual = _usual_metric(*map(stored.value, _CHOOSING_THE_METRIC))
+    was_usual = _usual_metric(
+        stored.value("eval.every_steps"),
+        stored.value("self_play.pool"),
+        stored.value("eval.against"),
+    )
     is_given = SettingLayers(given=layers.given).value("eval.metric") is not None
     if is_given or stored.value("eval.metric") not in (None, was_usual):
         return settings
@@ -110,6 +113,7 @@ def _with_usual_metric(layers: SettingLayers, settings: Settings) -> Settings:
 
 
 def _usual_metric(every_steps: int | None, pool: int | None, against: Any) -> str:
+    """Return the `eval.metric` of a run whose user has chosen none."""
     return RATING if every_steps and pool and not against else EvalSettings().metric
 
 

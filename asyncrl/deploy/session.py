@@ -20,8 +20,8 @@ from asyncrl.secret_values import variables_in
 from asyncrl.stats.faults import Fault
 from asyncrl.stats.journal import Journal
 
-LARGEST_REWARD = 1e12
-"""To be learned from. A larger one is a placeholder or a blow-up, and would set every scale."""
+# A larger reward is a placeholder or a blow-up, and would swamp the statistics of all the others.
+_LARGEST_LEARNED_REWARD = 1e12
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
@@ -84,7 +84,7 @@ class Session:
             self._check_mask(info.get(self._mask_key_in_info))
         try:
             reward = 0.0 if reward is None else as_reward(reward)
-            if not abs(reward) <= (LARGEST_REWARD if self._learns else _LARGEST_FLOAT32):
+            if not abs(reward) <= (_LARGEST_LEARNED_REWARD if self._learns else _LARGEST_FLOAT32):
                 raise BadValue(f"returned the reward {reward}")
             if self._observation_has_mask and MASK in info:
                 observation = _add_mask(observation, info[MASK])

@@ -12,6 +12,7 @@ import asyncrl
 from asyncrl.algorithms.settings import OnPolicySettings, TransitionSettings
 from asyncrl.data import Decision
 from asyncrl.wire.addresses import Address
+from tests.agents import Weightless
 from tests.waiting import PATIENCE
 
 NUMBER = {"type": "Box", "shape": [1]}
@@ -19,7 +20,7 @@ SPACES = {"observation": NUMBER, "action": NUMBER}
 """An observation is a number, and so is an action."""
 
 
-class Witness:
+class Witness(Weightless):
     """Answers an observation with itself, and keeps every batch. It needs `workers=0`."""
 
     batches = []  # noqa: RUF012
@@ -41,18 +42,6 @@ class Witness:
         self.batches.append(batch)
         assert self.may_learn.wait(PATIENCE)
         yield {}
-
-    def weights(self):
-        return {}
-
-    def save(self):
-        return {}
-
-    def load(self, state):
-        pass
-
-    def set_weights(self, weights):
-        pass
 
 
 class ReplayWitness(Witness):

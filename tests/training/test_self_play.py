@@ -19,6 +19,7 @@ from asyncrl.nets.features import Features
 from asyncrl.storage import checkpoints
 from asyncrl.training.progress import describe_row
 from tests import games
+from tests.agents import Weightless
 from tests.runs import ROOT, read_lines
 
 pytestmark = pytest.mark.anyio
@@ -26,7 +27,7 @@ QUIET = {"workers": 0, "seed": 0, "learner.threads": 1, "faults.restart": False}
 TICTACTOE = {"env": "classic/tictactoe-v3", "learn": {"unroll": 16, "epochs": 1}}
 
 
-class Middling:
+class Middling(Weightless):
     """Always bids 1, and notes the observations of its own moves. It needs `workers=0`."""
 
     learned = Counter()  # noqa: RUF012
@@ -50,18 +51,6 @@ class Middling:
 
     def note(self, *columns):
         self.learned.update(zip(*(column.tolist() for column in columns), strict=True))
-
-    def weights(self):
-        return {}
-
-    def save(self):
-        return {}
-
-    def load(self, state):
-        pass
-
-    def set_weights(self, weights):
-        pass
 
 
 class ReplayMiddling(Middling):
