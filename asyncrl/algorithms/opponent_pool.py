@@ -4,6 +4,7 @@ Opponents are drawn by prioritised fictitious self-play (Vinyals et al., 2019): 
 scores against one, the more often they meet. The pool travels to the policy among the weights.
 """
 
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ POOL = "opponents:"
 """Begins the names of the weights that describe the pool. No policy's name has a colon."""
 NUMBERS, CHANCES = f"{POOL}numbers", f"{POOL}chances"
 """Among the weights: the opponents that may be drawn, and how likely each is."""
+CHECKSUMS = f"{POOL}checksums"
+"""And of each one's weights. A learner that was restarted may give a number to a second version."""
 _SAVED = "self_play"
 _REMEMBERED_GAMES = 50  # Roughly how many a score against one opponent is a mean of.
 _SHOWN_GAMES = 500  # Behind the rates of wins and draws.
@@ -69,6 +72,7 @@ class OpponentPool:
         self._rating = 0.0
         self._members = {-number: _Member(0.0) for number in range(1, len(spec.fixed) + 1)}
         self._versions: dict[int, dict[str, Array]] = {}
+        self._checksums: dict[int, int] = {}
         self._next_number = CURRENT + 1
         self._next_at = 0  # In env steps.
         self._recent: deque[float] = deque(maxlen=_SHOWN_GAMES)
@@ -92,8 +96,8 @@ class OpponentPool:
             return
         self._next_at = (env_steps // self._spec.every + 1) * self._spec.every
         self._shrink_to(self._spec.size - 1)
-        self._members[self._next_number] = _Member(self._rating)
-        self._versions[self._next_number] = {k: np.array(v) for k, v in weights().items()}
+        copy = {name: np.array(array) for name, array in weights().items()}
+        self._add_version(self._next_number, _Member(self._rating), copy)
         self._next_number += 1
 
     def weights(self) -> dict[str, Array]:
@@ -101,8 +105,10 @@ class OpponentPool:
         scores = np.array([member.score for member in self._members.values()])
         priorities = (1 - scores) ** 2 + _LEAST_PRIORITY
         current = self._spec.current if self._members else 1.0
+        numbers = [CURRENT, *self._members]
         weights = {
-            NUMBERS: np.array([CURRENT, *self._members]),
+            NUMBERS: np.array(numbers),
+            CHECKSUMS: np.array([self._checksums.get(number, 0) for number in numbers]),
             CHANCES: np.append(current, (1 - current) * priorities / priorities.sum()),
         }
         for number, version in self._versions.items():
@@ -144,9 +150,13 @@ class OpponentPool:
             if label in state["fixed"]:
                 self._members[-number] = _Member(**state["fixed"][label])
         for version in state["versions"]:
-            self._members[version["number"]] = _Member(**version["record"])
-            self._versions[version["number"]] = version["weights"]
+            self._add_version(version["number"], _Member(**version["record"]), version["weights"])
         self._shrink_to(self._spec.size)
+
+    def _add_version(self, number: int, member: _Member, weights: dict[str, Array]) -> None:
+        self._members[number] = member
+        self._versions[number] = weights
+        self._checksums[number] = zlib.crc32(b"".join(x.tobytes() for x in weights.values()))
 
     def _shrink_to(self, size: int) -> None:
         """Thin the versions out, so that they span the whole run, and are densest at its end.
@@ -158,7 +168,7 @@ class OpponentPool:
             neighbours = np.concatenate([[CURRENT], numbers, [self._next_number]])
             gap_left = neighbours[2:] - neighbours[:-2]
             leaving = int(numbers[np.argmin(gap_left / np.sqrt(self._next_number - numbers))])
-            del self._versions[leaving], self._members[leaving]
+            del self._versions[leaving], self._members[leaving], self._checksums[leaving]
 
 
 def metric_names(labels: list[str], *, is_rated: bool) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from asyncrl.algorithms.joint_policy import JointPolicy, weights_of
-from asyncrl.algorithms.opponent_pool import CHANCES, NUMBERS, POOL
+from asyncrl.algorithms.opponent_pool import CHANCES, CHECKSUMS, NUMBERS, POOL
 from asyncrl.algorithms.opponents import Opponent
 from asyncrl.data import AgentSpec, Decision, Policy, Rows
 from asyncrl.data.games import CURRENT, OPPONENT, OWN, learning_sides, sides_of
@@ -57,6 +57,7 @@ class SelfPlayPolicy:
             -number: opponent.build(self._seeded(-number), spaces)
             for number, opponent in enumerate(fixed, 1)
         }
+        self._checksums = dict.fromkeys(self._opponents, 0)
         self._is_async = any(opponent.is_async for opponent in self._opponents.values())
         self._games: dict[int, _Game] = {}  # By the env's stream.
 
@@ -70,8 +71,15 @@ class SelfPlayPolicy:
         self._thresholds = np.cumsum(weights.get(CHANCES, np.ones(1)))[:-1]
         if NUMBERS not in weights:
             return
+        checksums = dict(zip(self._numbers, weights[CHECKSUMS].tolist(), strict=True))
+        kept = {
+            number: opponent
+            for number, opponent in self._opponents.items()
+            if checksums.get(number) == self._checksums[number]
+        }
+        self._checksums = checksums
         self._opponents = {
-            number: self._opponents.get(number) or self._build_version(number, weights)
+            number: kept.get(number) or self._build_version(number, weights)
             for number in self._numbers
             if number != CURRENT
         }

@@ -1,5 +1,6 @@
 """Self-play against a pool: who meets whom, what is learned from, and what is kept."""
 
+import dataclasses
 import shutil
 from collections import Counter
 
@@ -9,12 +10,17 @@ from gymnasium import spaces
 
 import asyncrl
 from asyncrl.algorithms.opponent_pool import CHANCES, NUMBERS, OpponentPool, OpponentPoolSpec
+from asyncrl.algorithms.self_play_policy import SelfPlayPolicy
 from asyncrl.algorithms.settings import ModelSettings, OnPolicySettings, TransitionSettings
 from asyncrl.config.layers import Layer, SettingLayers
 from asyncrl.config.registry import find_algorithm
 from asyncrl.config.resolve import find_env
 from asyncrl.config.training import resolve_training
 from asyncrl.data import Decision
+from asyncrl.data.joint import join_spaces
+from asyncrl.data.policy_map import PolicyMap
+from asyncrl.data.protocols import AgentTemplate
+from asyncrl.data.spaces import Spaces
 from asyncrl.nets.features import Features
 from asyncrl.storage import checkpoints
 from asyncrl.training.progress import describe_row
@@ -137,6 +143,28 @@ def test_the_pool_favours_the_versions_that_win_and_rates_by_them():
     again = OpponentPool(OpponentPoolSpec(size=2, every=10, current=0.2, fixed=()))
     again.load(pool.save())
     assert again.weights()[NUMBERS].tolist() == [0, 2, 3] and again.metrics() == pool.metrics()
+
+
+def test_a_version_that_a_restarted_learner_numbers_alike_replaces_the_lost_one():
+    class Notes(Low):
+        built = []  # noqa: RUF012
+
+        def initial_state(self, count):
+            return ()
+
+        def set_weights(self, weights):
+            self.built.append(int(weights["w"]))
+
+    game = games.Bidding()
+    each = Spaces(game.observation_space("a"), game.action_space("a"))
+    joint = join_spaces({"a": each, "b": each})
+    joint = dataclasses.replace(joint, policy_map=PolicyMap({"a": "all", "b": "all"}, [], []))
+    policy = SelfPlayPolicy(Notes, AgentTemplate(ModelSettings().model_dump(), {}, 0), joint, ())
+    for value in (1, 1, 2):
+        pool = OpponentPool(OpponentPoolSpec(size=2, every=10, current=0, fixed=()))
+        pool.add_version_if_due(0, lambda value=value: {"all/w": np.array(value)})
+        policy.set_weights({"all/w": np.array(0)} | pool.weights())
+    assert [value for value in Notes.built if value] == [1, 2]
 
 
 def test_a_full_pool_spans_the_whole_run_and_is_densest_at_its_end():
