@@ -268,7 +268,7 @@ class LearnerSettings(Section):
     """`main`, `process` or `guest`."""
     threads: int | None = Field(None, ge=1, le=1 << 10)
     """How many threads the learner has. Unset, torch has the CPUs less `workers`, and the kernels
-    all the CPUs; each from 1 to 4."""
+    all the CPUs; each from 1 to 4. Simulators are left one CPU."""
     engine: Literal["kernels", "torch"] = "kernels"
     """What runs dense layers, memory and Adam on a CPU: [`kernels`](engine.md) or
     plain `torch`."""

@@ -51,6 +51,11 @@ class RunSpec(Generic[Schema]):
         """Whether envs are kept out of this process. A head may have only evaluation envs."""
         return self.workers > 0 or (not self.settings.envs and self.settings.workers != 0)
 
+    @property
+    def learner_cpus(self) -> int:
+        """How many CPUs the learner may use. One is left for answering simulators at once."""
+        return max(granted_cpus() - bool(self.settings.simulators.listen), 1)
+
     def agent(self, seed: int) -> AgentTemplate:
         """Return what a policy or a learner is built from, but for the spaces."""
         settings = self.settings
@@ -73,7 +78,7 @@ class RunSpec(Generic[Schema]):
         # Sums split across threads round differently, so the count must not depend on `workers`.
         if self.settings.deterministic:
             return 1
-        return max(min(granted_cpus() - self.workers, MAX_THREADS), 1)
+        return max(min(self.learner_cpus - self.workers, MAX_THREADS), 1)
 
 
 @dataclass(frozen=True, kw_only=True)

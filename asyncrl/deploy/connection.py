@@ -2,10 +2,10 @@
 
 import socket
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import msgpack
+import numpy as np
 
 from asyncrl.wire.handshake import Protocol
 from asyncrl.wire.pipes import NOT_READY
@@ -69,10 +69,12 @@ class Connection:
 
     def flush(self) -> None:
         """Send as much of `unsent` as the socket takes."""
-        with suppress(*NOT_READY):
-            while self.unsent:  # TLS takes one record at a time.
+        while self.unsent:  # TLS takes one record at a time.
+            try:
                 sent = self.socket.send(self.unsent)
-                self.unsent = self.unsent[sent:]
+            except NOT_READY:
+                return
+            self.unsent = self.unsent[sent:]
 
     def _read(self) -> None:
         try:
@@ -85,6 +87,10 @@ class Connection:
         self._unpacker.feed(data)
 
 
+def _as_plain(value: Any) -> Any:
+    return int(value) if type(value) is np.int64 else value.tolist()  # The first is faster.
+
+
 def make_packer() -> msgpack.Packer:
     """Return a packer for all connections to share. It writes arrays as lists."""
-    return msgpack.Packer(default=lambda array: array.tolist(), unicode_errors="replace")
+    return msgpack.Packer(default=_as_plain, unicode_errors="replace")

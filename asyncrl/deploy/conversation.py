@@ -56,6 +56,30 @@ class Conversation:
 
     def take(self, message: Any) -> None:
         """Begin to answer a message. One that is bad gets an error, and changes nothing."""
+        stream = self._playing.get(None)
+        if stream and not self._idle and type(message) is dict and "observation" in message:
+            self._take_next_step(stream, message)
+        else:
+            self._take_any(message)
+
+    def close(self) -> None:
+        """Give up the streams. One that awaits an action is kept until that has come."""
+        self._is_closed = True
+        for stream in [*self._playing.values(), *self._idle]:
+            if not stream.awaits_action:
+                self._pool.release(stream)
+
+    def _take_next_step(self, stream: Stream, message: dict[Any, Any]) -> None:
+        """Take the usual request, in which a lone agent goes on. No stream changes hands."""
+        try:
+            request = self._parser.parse(message)
+            result = self._check_values(stream, request)
+        except UsageError as error:
+            self._reply({"error": str(error)})
+            return
+        self._observe(None, stream, request, result)
+
+    def _take_any(self, message: Any) -> None:
         try:
             introduction = parse_introduction(message)
             if introduction:
@@ -78,13 +102,6 @@ class Conversation:
             if self._is_closed:
                 return
             self._observe(name, stream, request, result)
-
-    def close(self) -> None:
-        """Give up the streams. One that awaits an action is kept until that has come."""
-        self._is_closed = True
-        for stream in [*self._playing.values(), *self._idle]:
-            if not stream.awaits_action:
-                self._pool.release(stream)
 
     def _introduce(self, introduction: Introduction) -> None:
         spec = self._pool.spec
@@ -193,10 +210,13 @@ class Conversation:
 
     def _answer(self, name: AgentName, answer: dict[str, Any]) -> None:
         """Add one agent's answer to the reply, and send that once it is whole."""
+        if name is None:
+            self._reply(answer)
+            return
         self._answers[name] = answer
         self._unanswered -= 1
         if not self._unanswered:
-            self._reply(answer if name is None else {"agents": self._answers})
+            self._reply({"agents": self._answers})
 
     def _release_idle(self) -> None:
         """Give up the streams that no agent has, but keep the client at least one."""

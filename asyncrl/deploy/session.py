@@ -77,9 +77,9 @@ class Session:
         has_ended = terminated or truncated
         if has_ended and not self.is_in_episode:
             raise UsageError("there is no episode to finish. Act first.")
-        if not isinstance(info, Mapping | None):
+        if not (info is None or isinstance(info, Mapping)):
             raise UsageError(f"info can't be {info!r:.80}. Give a dict, or leave it out.")
-        info = dict(info or {})  # Wrappers write to it.
+        info = dict(info) if info else {}  # Wrappers write to it.
         if self._mask_key_in_info and not has_ended:
             self._check_mask(info.get(self._mask_key_in_info))
         try:
@@ -88,10 +88,9 @@ class Session:
                 raise BadValue(f"returned the reward {reward}")
             if self._observation_has_mask and MASK in info:
                 observation = _add_mask(observation, info[MASK])
-            with np.errstate(over="ignore"):  # What is too large becomes infinite, and is refused.
-                batch = self._copy_bare(observation)
-            if self._learns and _has_infinity(batch):
-                raise BadValue("an observation that is infinite. Clip it")
+            batch = self._copy_bare.from_list(observation)
+            if batch is None:
+                batch = self._copy_any(observation)
         except BadValue as error:
             raise UsageError(f"the policy was given {error.value}") from None
         if not self._loop:
@@ -141,6 +140,13 @@ class Session:
         if self._loop:
             with self._guard_output():
                 self._loop.close()
+
+    def _copy_any(self, observation: Any) -> Tree:
+        with np.errstate(over="ignore"):  # What is too large becomes infinite, and is refused.
+            batch = self._copy_bare(observation)
+        if self._learns and _has_infinity(batch):
+            raise BadValue("an observation that is infinite. Clip it")
+        return batch
 
     def _check_mask(self, mask: Any) -> None:
         options = count_options(self.spaces.action)

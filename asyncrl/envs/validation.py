@@ -4,6 +4,7 @@ Values are copied, coerced to their space and checked here, once, so that nothin
 """
 
 import copy
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -109,6 +110,23 @@ class Copier:
         self._only_slot = np.zeros(1, np.int64)
         is_floats = isinstance(space, spaces.Box) and space.low.dtype.kind == "f"
         self._float_template = empty_column(space, 1) if is_floats else None
+        self._largest = float(np.finfo(space.dtype or float).max) if is_floats else 0.0
+
+    def from_list(self, value: Any) -> Array | None:
+        """Return the batch if `value` is a flat list of finite numbers that fits, or else None.
+
+        This is a fast path for what simulators mostly send.
+        """
+        template = self._float_template
+        if template is None or type(value) is not list:
+            return None
+        try:
+            if not math.hypot(*value) < self._largest:  # Nor is it if any is NaN.
+                return None
+            batch = np.array([value], template.dtype)
+        except (TypeError, ValueError, OverflowError):
+            return None
+        return batch if batch.shape == template.shape else None
 
     def __call__(self, value: Any) -> Tree:
         template = self._float_template

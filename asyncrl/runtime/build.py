@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from asyncrl.actors.platform import granted_cpus
 from asyncrl.algorithms.opponent_pool import OpponentPoolSpec
 from asyncrl.algorithms.settings import SteadyingSettings
 from asyncrl.config.registry import Component
@@ -84,7 +83,7 @@ def build_learner(spec: RunSpec, traits: SourceTraits, warm_start: WarmStart | N
     agent = spec.agent(derive_seed(spec.seed, "learner"))
     threads = settings.learner.threads or max(agent.threads // count, 1)
     if count == 1 and not (settings.learner.threads or settings.deterministic):
-        agent = replace(agent, kernel_threads=min(granted_cpus(), MAX_THREADS))
+        agent = replace(agent, kernel_threads=min(spec.learner_cpus, MAX_THREADS))
     own = LearnerSpec(
         algorithm=spec.algorithm.value,
         agent=replace(agent, learners=count, threads=threads),

@@ -114,4 +114,7 @@ def test_a_copiers_short_way_gives_what_the_long_one_does(value, shape):
         return batch.dtype, batch.tolist()
 
     box = spaces.Box(-1, 1, shape)
-    assert outcome(box, value) == outcome(spaces.Tuple([box]), [value])
+    expected = outcome(spaces.Tuple([box]), [value])
+    assert outcome(box, value) == expected
+    batch = Copier(box).from_list(value)
+    assert batch is None or ((batch.dtype, batch.tolist()) == expected and np.isfinite(batch).all())
