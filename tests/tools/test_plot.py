@@ -7,7 +7,7 @@ import pytest
 
 from asyncrl import UsageError
 from asyncrl.config.sources import write_config
-from asyncrl.tools.plot import draw, read_curves
+from asyncrl.tools.plot import plot, read_curves
 
 
 def make_run(folder, points, **settings):
@@ -37,7 +37,7 @@ def test_seeds_share_a_band_as_far_as_each_got(runs):
 
 
 def test_a_label_is_drawn_as_its_text(runs):
-    draw(read_curves([runs], ["episode_return"], "env_steps"), "env_steps", runs / "new/c.SVG")
+    plot(runs, out=runs / "new/c.SVG")
     texts = set(ElementTree.parse(runs / "new/c.SVG").getroot().itertext())
     assert {"ppo, learn.lr=1 (2 runs)", "ppo, learn.lr=$\\x{ <&$"} <= texts
 
@@ -48,7 +48,11 @@ def test_bad_input_is_explained(runs):
     with pytest.raises(UsageError, match="holds no run"):
         read_curves([runs / "nothing"], ["episode_return"], "env_steps")
     with pytest.raises(UsageError, match=r"\.png or \.svg"):
-        draw([], "env_steps", runs / "c.txt")
+        plot(runs, out=runs / "c.txt")
+    with pytest.raises(UsageError, match="no folder was given"):
+        plot()
+    with pytest.raises(UsageError, match="an argument of its own"):
+        plot([runs])
 
 
 def test_an_evaluations_score_is_drawn_where_its_weights_were_taken(tmp_path):
@@ -60,3 +64,22 @@ def test_an_evaluations_score_is_drawn_where_its_weights_were_taken(tmp_path):
     (tmp_path / "run/metrics.jsonl").write_text("".join(f"{json.dumps(r)}\n" for r in rows))
     [curve] = read_curves([tmp_path], ["eval/episode_return"], "env_steps")
     assert (curve.x.tolist(), curve.mean.tolist()) == ([0, 20], [1, 7])
+
+
+def test_a_notebook_is_given_the_picture_and_no_file_is_written(runs, monkeypatch):
+    monkeypatch.chdir(runs)
+    before = set(runs.rglob("*"))
+    drawn = plot("a", "é b", metrics="episode_return", x="steps")
+    assert drawn._repr_png_().startswith(b"\x89PNG") and set(runs.rglob("*")) == before
+    assert [axes.get_xlabel() for axes in drawn.figure.axes] == ["env_steps"]
+
+
+def test_a_sweeps_runs_are_found_and_told_apart_by_their_folders(tmp_path):
+    for number, name in enumerate(["trials/0", "finals/best"]):
+        for seed in range(2):
+            folder = tmp_path / f"runs/sweep/{name}/seed-{seed}"
+            make_run(folder, [(10, 1)], seed=seed, learn=dict.fromkeys("abc", number))
+    make_run(folder / "previous-1", [(10, 1)], learn=dict.fromkeys("abc", 7))
+    curves = read_curves([tmp_path], ["episode_return"], "env_steps")
+    found = [(curve.label.rpartition(", ")[2], curve.runs) for curve in curves]
+    assert found == [("as in finals/best", 2), ("as in trials/0", 2)]
