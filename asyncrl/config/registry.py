@@ -37,6 +37,12 @@ from asyncrl.errors import UsageError, how_to_install, import_extra, suggest
 _ENV_METHODS = ("reset", "step")
 _AGENT_METHODS = ("learn", "weights", "save", "load")
 _POLICY_METHODS = ("initial_state", "act", "set_weights")
+# Each needs the extra of the same name.
+_BUILT_IN_SINKS = {
+    "mlflow": "asyncrl.stats.mlflow:MLflow",
+    "tensorboard": "asyncrl.stats.tensorboard:TensorBoard",
+    "wandb": "asyncrl.stats.wandb:WeightsAndBiases",
+}
 AnySettings = TypeVar("AnySettings", bound=Settings)
 NO_ENV = "no env was given. Name one, as in --env CartPole-v1."
 
@@ -237,10 +243,15 @@ def with_encoder(settings: AnySettings, *, stored: bool) -> tuple[AnySettings, s
 
 
 def find_sink(sink: Any, *, stored: bool) -> Component:
-    """Find what makes a sink of metrics: `tensorboard`, or a class or factory of the user's."""
-    if isinstance(sink, str) and sink.strip().lower() == "tensorboard":
-        return Component(import_extra("asyncrl.stats.tensorboard", "tensorboard").TensorBoard, sink)
-    return _find("sinks", sink, ("write",), stored=stored)
+    """Find a built-in sink or tracker by its name, or a class or factory of the user's."""
+    if not _is_bare_name(sink):
+        return _find("sinks", sink, ("write",), stored=stored)
+    name = sink.strip().lower()
+    if name not in _BUILT_IN_SINKS:
+        hint = suggest(name, _BUILT_IN_SINKS)
+        raise UsageError(f"unknown sink '{sink}'. {hint} One of your own is named as module:Name.")
+    module_name, _, attribute = _BUILT_IN_SINKS[name].partition(":")
+    return Component(getattr(import_extra(module_name, name), attribute), sink)
 
 
 def find_writer(writer: Any, *, stored: bool) -> Component:

@@ -43,6 +43,7 @@ from asyncrl.storage.layout import (
     STATUS,
     SUBFOLDERS,
     TENSORBOARD,
+    TRACKER_RECORDS,
     WORKERS_LOCK,
     fault_lines,
     foreign_files,
@@ -113,7 +114,8 @@ class Folder:
         is_linked = (self.path / TENSORBOARD).is_symlink()
         events = () if is_linked else self.path.glob(f"{TENSORBOARD}/events.out.tfevents.*")
         # The settings are moved last, since they mark the folder as a run's.
-        files = [self.path / name for name in (REPORT, STATUS, FAULTS, METRICS, CONFIG)]
+        names = *TRACKER_RECORDS.values(), REPORT, STATUS, FAULTS, METRICS, CONFIG
+        files = [self.path / name for name in names]
         paths = [*checkpoints.numbered(self.path / BEST), *replay, *events, *files]
         try:
             for path in filter(Path.exists, paths):

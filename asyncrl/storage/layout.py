@@ -31,6 +31,8 @@ SIMULATORS = "simulators"
 LOCK = ".lock"
 WORKERS_LOCK = ".workers.lock"
 TENSORBOARD = "tensorboard"
+TRACKER_RECORDS = {"wandb": "wandb-run.json", "mlflow": "mlflow-run.json"}
+"""For each experiment tracker, the file that says which of its runs is this folder's."""
 BEST = "best"
 PREVIOUS = "previous"
 """With a number added, the subfolder that takes the files of a run that left no checkpoint."""

@@ -13,6 +13,8 @@ import anyio
 from asyncrl.concurrency import Bell, OwnThread
 from asyncrl.config.registry import Component
 from asyncrl.stats.faults import Fault
+from asyncrl.stats.tracker import Tracker
+from asyncrl.training.tracking import TrackerSink
 
 log = logging.getLogger("asyncrl")
 
@@ -99,7 +101,7 @@ class Sink:
     async def _pass_on(self) -> None:
         if not await self._has_more():
             return
-        sink = await self._call(self._factory.value, self._folder)
+        sink = await self._call(self._build)
         self._has_started = True
         while await self._has_more():
             values = self._take_oldest()
@@ -107,6 +109,12 @@ class Sink:
                 await self._call(methodcaller("write", dict(values)), sink)
         if hasattr(sink, "close"):
             await self._call(sink.close)
+
+    def _build(self) -> Any:
+        factory = self._factory.value
+        if isinstance(factory, type) and issubclass(factory, Tracker):
+            return TrackerSink(factory, self._folder)
+        return factory(self._folder)
 
     def _take_oldest(self) -> Mapping[str, Any]:
         queues = [queue for queue in (self._rows, self._reports) if queue]
