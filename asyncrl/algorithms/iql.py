@@ -85,11 +85,14 @@ class IQL(OffPolicyLearner):
         super().__init__(spec)
         self.heads = ActionHeads.of(spec)
         self._temperature = spec.model["temperature"]
-        shared = spec.model, self.generator, self.engine
+        shared = self.generator, self.engine
+        critic_model = self.critic_model()
         action_size = self._action_features(np.zeros((1, self.heads.samples[-1].stop))).shape[1]
-        self.actor = Ensemble(self.size, self.heads.output_size, *shared)
-        self.critics = Ensemble(self.critic_size + action_size, 1, *shared, self.settings.critics)
-        self.value = Ensemble(self.critic_size, 1, *shared)
+        self.actor = Ensemble(self.size, self.heads.output_size, spec.model, *shared)
+        self.critics = Ensemble(
+            self.critic_size + action_size, 1, critic_model, *shared, self.settings.critics
+        )
+        self.value = Ensemble(self.critic_size, 1, critic_model, *shared)
         self.log_std = nn.Parameter(
             torch.full((self.heads.free_size,), float(spec.model["log_std"]))
         )

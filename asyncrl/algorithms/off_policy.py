@@ -17,6 +17,7 @@ from asyncrl.algorithms.settings import (
     SteadyingSettings,
     TrainRatio,
     TransitionSettings,
+    Width,
 )
 from asyncrl.algorithms.torch_learner import TorchLearner
 from asyncrl.data import AgentSpec, Sequences, Transitions
@@ -72,6 +73,8 @@ class CriticSettings(ValueSettings):
     """How far the targets move at a time."""
     critics: int = Field(2, ge=1, le=64)
     """How many there are. The lowest value is the target."""
+    critic_hidden: list[Width] | None = Field(None, max_length=64)
+    """The width of each of a critic's dense layers. Unset, it is `model.hidden`."""
 
 
 @dataclass(frozen=True)
@@ -145,6 +148,11 @@ class OffPolicyLearner(TorchLearner):
         if encodes:
             self._values_name = name
         self.optimizers[name] = self.make_optimizer(network.parameters(), _EPSILON)
+
+    def critic_model(self) -> Mapping[str, Any]:
+        """Return the section `model` for building critics, with any `learn.critic_hidden`."""
+        hidden = self.settings.critic_hidden
+        return self._spec.model if hidden is None else {**self._spec.model, "hidden": hidden}
 
     def built_in_modules(self) -> nn.Module:
         return self.networks

@@ -69,7 +69,13 @@ class OnPolicyLearner(TorchLearner):
     def __init__(self, spec: AgentSpec) -> None:
         super().__init__(spec)
         self.heads = ActionHeads.of(spec)
-        self.network = ActorCritic(spec, self.inputs.features, self.heads, self.privileged.size)
+        self.network = ActorCritic(
+            spec,
+            self.inputs.features,
+            self.heads,
+            self.privileged.size,
+            critic_hidden=getattr(self.settings, "critic_hidden", None),
+        )
         self.optimizer = self.make_optimizer(self.network.parameters(), _EPSILON)
         self.scale_rewards = ReturnScaler()
         self.has_memory = spec.model["memory"] != "none"

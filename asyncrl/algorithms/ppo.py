@@ -17,7 +17,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from asyncrl.algorithms.on_policy import GradientSettings, OnPolicyLearner
-from asyncrl.algorithms.settings import OnPolicySettings, Schedule, load_presets, value_at
+from asyncrl.algorithms.settings import OnPolicySettings, Schedule, Width, load_presets, value_at
 from asyncrl.data import AgentSpec, Batch
 from asyncrl.data.trees import Array
 from asyncrl.nets.observed import Observed
@@ -87,6 +87,9 @@ class PPO(OnPolicyLearner):
         freeze_statistics: bool = False
         """Keep the observations' statistics as `init.run` had them, since a change in them moves
         the policy too. It is true when that run is a clone."""
+        critic_hidden: list[Width] | None = Field(None, max_length=64)
+        """The width of each of the critic's dense layers, which are then its own whatever
+        `model.shared` says. Unset, it is `model.hidden`."""
 
     shares_batches = True
     presets = load_presets("ppo")

@@ -65,7 +65,7 @@ class SAC(OffPolicyLearner):
     def make_critics(self, inputs: int) -> nn.Module:
         """Build the networks that give an action's value."""
         count = self.settings.critics
-        return Ensemble(inputs, 1, self._spec.model, self.generator, self.engine, count)
+        return Ensemble(inputs, 1, self.critic_model(), self.generator, self.engine, count)
 
     def update(self, batch: TransitionTensors, lr: Scalar) -> dict[str, Any]:
         """Step the critics, the actor and the temperature, and return the metrics.

@@ -61,7 +61,7 @@ class TD3(OffPolicyLearner):
         self.critics = Ensemble(
             self.critic_size + action_size,
             1,
-            spec.model,
+            self.critic_model(),
             self.generator,
             self.engine,
             count=settings.critics,

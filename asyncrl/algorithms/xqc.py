@@ -19,7 +19,6 @@ from asyncrl.algorithms.settings import (
     Fraction,
     Schedule,
     TrainRatio,
-    Width,
     load_presets,
 )
 from asyncrl.data import AgentSpec, Transitions
@@ -49,8 +48,6 @@ class XQC(SAC):
         """What the temperature steers to. Unset, it is -0.5 for each entry of an action."""
         policy_delay: PositiveInt = 2
         """Updates of the critics for each of the actor."""
-        critic_hidden: list[Width] | None = Field(None, max_length=64)
-        """The width of each of a critic's dense layers. Unset, it is `model.hidden`."""
         bins: int = Field(101, ge=2, le=1 << 12)
         """The values among which a critic shares out its probability."""
         value_limit: PositiveFloat = 5.0
@@ -80,9 +77,7 @@ class XQC(SAC):
 
     def make_critics(self, inputs: int) -> nn.Module:
         bins, count = self.settings.bins, self.settings.critics
-        model = dict(self._spec.model)
-        if self.settings.critic_hidden is not None:
-            model["hidden"] = self.settings.critic_hidden
+        model = self.critic_model()
         return NormalizedEnsemble(inputs, bins, model, self.generator, self.engine, count)
 
     def finish_building(self) -> None:

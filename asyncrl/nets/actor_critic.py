@@ -26,11 +26,16 @@ class ActorCritic(nn.Module):
     """Maps observations to the parameters of `heads` and to values. `DensePolicy` acts for it.
 
     The dense layers read the features, the encoder's, and the output of a memory of both. The
-    value's also read `privileged_size` features more.
+    value's also read `privileged_size` features more, and have any widths in `critic_hidden`.
     """
 
     def __init__(
-        self, spec: AgentSpec, features: Features, heads: ActionHeads, privileged_size: int = 0
+        self,
+        spec: AgentSpec,
+        features: Features,
+        heads: ActionHeads,
+        privileged_size: int = 0,
+        critic_hidden: list[int] | None = None,
     ) -> None:
         super().__init__()
         model, generator = spec.model, torch.Generator().manual_seed(spec.seed)
@@ -55,9 +60,12 @@ class ActorCritic(nn.Module):
         self.heads = heads
         self.activation = model["activation"]
         self.temperature = model["temperature"]
-        critic_sizes = [sizes[0] + privileged_size, *sizes[1:]]
+        is_shared = model["shared"] and not privileged_size and critic_hidden is None
+        if critic_hidden is None:
+            critic_hidden = model["hidden"]
+        critic_sizes = [sizes[0] + privileged_size, *critic_hidden]
         self.actor = trunk(sizes)
-        self.critic = None if model["shared"] and not privileged_size else trunk(critic_sizes)
+        self.critic = None if is_shared else trunk(critic_sizes)
         self.action = linear(sizes[-1], heads.output_size, gain=0.01)
         self.value = linear(critic_sizes[-1], 1, gain=1.0)
         self.log_std = nn.Parameter(torch.full((heads.free_size,), float(model["log_std"])))
