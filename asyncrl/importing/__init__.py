@@ -1,0 +1,1 @@
+"""Turn a Stable-Baselines3 model into a run. Begin with `convert.py`."""
