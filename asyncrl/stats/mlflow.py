@@ -6,17 +6,22 @@ It uses only a client of its own, so a run that the user's script has started is
 import logging
 import os
 import re
+import threading
 import time
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import numpy as np
-from mlflow import MlflowClient
+from mlflow import MlflowClient, get_tracking_uri
 from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 from mlflow.utils.validation import MAX_ENTITY_KEY_LENGTH, MAX_PARAM_VAL_LENGTH
+from sqlalchemy import make_url
 
+from asyncrl.files import open_draft
 from asyncrl.safe_text import note_secret
 from asyncrl.stats.tracker import (
     DEFAULT_PROJECT,
@@ -33,6 +38,7 @@ _CHANGED = "changed."  # Begins the name of a tag that holds the present value o
 _UNSET = "unset"
 _LONGEST_KEY = MAX_ENTITY_KEY_LENGTH - len(_CHANGED)
 _STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
+_opening = threading.Lock()  # Alembic, which makes a database's tables, has global state.
 
 
 class MLflow(Tracker):
@@ -43,7 +49,9 @@ class MLflow(Tracker):
     def __init__(self, description: RunDescription) -> None:
         _note_credentials()
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        self._client = MlflowClient()
+        with _opening:
+            _make_missing_sqlite_store(get_tracking_uri())
+            self._client = MlflowClient()
         run = self._resume(description) or self._begin(description)
         self.run = TrackerRun(run.info.run_id, run.info.experiment_id)
         self._log_settings(description.settings, run)
@@ -122,6 +130,26 @@ class MLflow(Tracker):
         for key in run.data.tags:
             if key.startswith(_CHANGED) and key not in changes:
                 self._client.delete_tag(self.run.id, key)
+
+
+def _make_missing_sqlite_store(uri: str) -> None:
+    """Make a new SQLite store under another name, and put it in place once it is whole.
+
+    MLflow makes one in many steps. Runs that did so at once, as a sweep's would, or one that was
+    killed partway, would leave it broken for good.
+    """
+    if not uri.startswith("sqlite:"):
+        return
+    url = make_url(uri)
+    if url.database in (None, "", ":memory:") or "uri" in url.query:
+        return
+    store = Path(str(url.database))
+    if store.exists():
+        return
+    with open_draft(store.parent, ".db") as draft:
+        MlflowClient(url.set(database=str(draft)).render_as_string()).search_experiments()
+        with suppress(OSError):  # Another run was first; or there are no hard links here.
+            store.hardlink_to(draft)
 
 
 def _note_credentials() -> None:

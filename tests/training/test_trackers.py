@@ -6,9 +6,12 @@ Both libraries' reports to their makers are turned off, and W&B's addresses are 
 import json
 import os
 import shutil
+import sqlite3
 import struct
 import sys
+from contextlib import ExitStack, closing
 from pathlib import Path
+from subprocess import PIPE
 from unittest import mock
 
 import numpy as np
@@ -290,6 +293,35 @@ def test_mlflow_follows_its_variables_and_a_change_of_store(
     assert invoke("mlflow", tmp_path / "a") == first
     client.delete_run(first)
     assert invoke("mlflow", tmp_path / "a") != first
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_runs_that_start_at_once_share_a_new_mlflow_store(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import pathlib, sys, asyncrl.stats.mlflow\n"
+        "from asyncrl.training.tracking import TrackerSink\n"
+        "print(flush=True), sys.stdin.read()\n"
+        "TrackerSink(asyncrl.stats.mlflow.MLflow, pathlib.Path.cwd()).write({'env_steps': 1})"
+    )
+    with ExitStack() as stack:
+        processes = []
+        for seed in range(2):
+            folder = tmp_path / f"a/seed-{seed}"
+            folder.mkdir(parents=True)
+            (folder / "config.yaml").write_text("env: E")
+            processes.append(stack.enter_context(launch(python=[script], cwd=folder, stdin=PIPE)))
+        for process in processes:
+            process.stdout.readline()
+        for process in processes:
+            process.stdin.close()
+        for process in processes:
+            errors = process.stderr.read()
+            assert process.wait() == 0, errors
+    with closing(sqlite3.connect(tmp_path / "mlflow.db")) as store:
+        runs = store.execute("SELECT name, experiment_id FROM runs JOIN metrics USING (run_uuid)")
+        assert sorted(runs) == [("a/seed-0", 1), ("a/seed-1", 1)]
 
 
 @pytest.mark.slow
