@@ -5,7 +5,7 @@ pyplot is never imported, so no window opens and no figure is kept alive.
 
 import io
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -63,9 +63,9 @@ def save_figure(figure: "Figure", out: str | Path) -> None:
         raise UsageError(f"can't write {file}: {error.strerror}. Give another --out.") from None
 
 
-def _plain_text() -> AbstractContextManager[None]:
+@contextmanager
+def _plain_text() -> Iterator[None]:
     """Labels are users' text, so within this block a dollar sign begins no formula."""
     matplotlib = import_extra("matplotlib", "plot")
-    context: AbstractContextManager[None]
-    context = matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"})
-    return context
+    with matplotlib.rc_context({"text.parse_math": False, "svg.fonttype": "none"}):
+        yield
