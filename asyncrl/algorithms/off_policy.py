@@ -1,5 +1,6 @@
 """The base class of the algorithms that learn values from replay."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -41,6 +42,7 @@ _EPSILON = 1e-8  # Adam's.
 # Replay gives each row many times over, so later only some batches join the observation statistics.
 _MEASURED_AT_FIRST = 16
 _MEASURE_EVERY = 8
+_LEAST_FITTED_GAMMA = 0.95
 
 
 class ValueSettings(SteadyingSettings, TransitionSettings):
@@ -48,6 +50,9 @@ class ValueSettings(SteadyingSettings, TransitionSettings):
 
     normalize_rewards: bool = True
     """Divide rewards by their root mean square, so that their unit doesn't matter."""
+    fit_gamma: bool = True
+    """Lower the discount to suit [short time limits](algorithms.md#short-time-limits). Giving
+    `gamma` turns this off."""
     length: int = Field(8, ge=1, le=1 << 14)
     """With `model.memory`, how many of a batch's transitions are in a row."""
     context: int = Field(16, ge=1, le=1 << 14)
@@ -222,11 +227,25 @@ class OffPolicyLearner(TorchLearner):
         reward = self.shape_rewards(batch)
         if self.settings.normalize_rewards:
             reward = self.normalized_rewards(reward, batch)
-        batch = replace(batch, reward=reward)
+        batch = replace(batch, reward=reward, discount=self._fitted_discount(batch))
         if self.data_parallel.size == 1:
             return batch
-        columns = {name: x for name, x in vars(batch).items() if name != "env_steps"}
+        columns = {name: x for name, x in vars(batch).items() if not isinstance(x, int)}
         return Transitions(**tree_get(columns, self.data_parallel.shard(len(batch.keys))))
+
+    def _fitted_discount(self, batch: Transitions) -> Array:
+        """Return the discounts, lowered so that values look no further ahead than a time limit.
+
+        An episode's last observation is bootstrapped from, but never trained on. If much of each
+        value comes from there, the network's own extrapolation feeds on itself, and diverges.
+        """
+        gamma = self.settings.gamma
+        if not (self.settings.fit_gamma and batch.steps_per_truncation):
+            return batch.discount
+        fitted = max(1 - 1 / batch.steps_per_truncation, _LEAST_FITTED_GAMMA)
+        if not fitted < gamma < 1:
+            return batch.discount
+        return np.asarray(batch.discount ** (math.log(fitted) / math.log(gamma)))
 
     def normalized_rewards(self, reward: Array, batch: Transitions) -> Array:
         """Return the shaped `reward` of `batch` in the unit that values are learned in."""

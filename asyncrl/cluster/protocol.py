@@ -34,7 +34,7 @@ from asyncrl.roles.warm_start import WarmStart
 from asyncrl.wire import Service, message
 from asyncrl.wire.handshake import Protocol
 
-PROTOCOL = Protocol("asyncrl cluster", 4)
+PROTOCOL = Protocol("asyncrl cluster", 5)
 
 GOODBYE_TIMEOUT = 2.0
 """Seconds for which an end that has said `Goodbye` waits for the other."""

@@ -23,6 +23,7 @@ from asyncrl.actors.platform import granted_cpus
 from asyncrl.algorithms.settings import LearnSettings, TransitionSettings
 from asyncrl.config import limits, registry
 from asyncrl.config.cluster_schema import MAX_WORKERS
+from asyncrl.config.debugging import for_debugging
 from asyncrl.config.layers import Layer, SettingLayers, check, merge
 from asyncrl.config.monitoring import resolve_watch
 from asyncrl.config.policy_settings import check_policies
@@ -59,7 +60,7 @@ def resolve(
     preset_env = env if isinstance(env, Component) else None
     presets = _presets(layers, preset_env, algorithm, preset_sections)
     settings, learn = _merge_and_check(layers, presets, schema, algorithm)
-    settings = adjust(settings)
+    settings = adjust(for_debugging(settings) if settings.debug else settings)
 
     settings, encoder = registry.with_encoder(settings, stored=layers.is_stored("model.encoder"))
     code_names: dict[str, Any] = {"model.encoder": encoder}
@@ -201,9 +202,21 @@ def _merge_and_check(
     beneath = _for_hindsight(learn_schema) if settings.replay.hindsight else {}
     if settings.self_play.is_on and "entropy" in learn_schema.model_fields:
         beneath["entropy"] = _SELF_PLAY_ENTROPY
-    learn = check(learn_schema, beneath | settings.learn, in_order, ("learn",))
+    own = beneath | settings.learn
+    if "fit_gamma" in learn_schema.model_fields and _has_chosen_gamma(in_order):
+        own["fit_gamma"] = False
+    learn = check(learn_schema, own, in_order, ("learn",))
     settings = settings.model_copy(update={"learn": learn.model_dump()})
     return check_policies(settings, learn_schema, in_order), learn
+
+
+def _has_chosen_gamma(layers: list[Layer]) -> bool:
+    """Say whether the last layer with `learn.gamma` has it alone, and so means exactly that."""
+    for layer in reversed(layers):
+        learn = layer.nested().get("learn") or {}
+        if "fit_gamma" in learn or "gamma" in learn:
+            return "fit_gamma" not in learn
+    return False
 
 
 def _for_hindsight(schema: type[LearnSettings]) -> dict[str, Any]:

@@ -344,6 +344,8 @@ class Settings(Section):
     """A Gymnasium or PettingZoo id, `module:Id`, `package.module:Name` or `file.py:Name`."""
     env_config: dict[str, Any] = Field(default_factory=dict)
     """The env's keyword arguments. Null clears stored ones."""
+    reset_options: dict[str, Any] | None = None
+    """Given to each `reset` of an env, as its `options`."""
     wrappers: list[Any] = Field(default_factory=list)
     """Innermost first, as in `[ClipAction, {TimeLimit: {max_episode_steps: 200}}]`. A bare name is
     ours or Gymnasium's; others are named like envs."""
@@ -355,6 +357,9 @@ class Settings(Section):
     """Another run or checkpoint, which is copied into an empty `dir` to go on from."""
     trust: bool = False
     """Accept the code and the variables that another's run names. It is not stored."""
+    debug: bool = False
+    """Run [everything in this process](debugging.md), with no restarts or timeouts. It is not
+    stored."""
     time_limit: PositiveFloat | None = None
     """Seconds from this invocation's start, after which it saves and exits 75."""
     stop: dict[str, float | None] = Field(default_factory=dict)
@@ -395,7 +400,7 @@ class Settings(Section):
     keep_checkpoints: int = Field(3, ge=1)
     """How many of the newest are kept, besides the best."""
     sinks: list[Any] = Field(default_factory=list)
-    """Where else the metrics go: `tensorboard`, or classes of yours."""
+    """Where else the metrics go: `tensorboard`, `wandb`, `mlflow`, or classes of yours."""
     init: InitSettings = InitSettings()
     policy_map: Any = None
     """With many agents, a table from each, or from a pattern such as `red_*`, to a policy's name.

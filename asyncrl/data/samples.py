@@ -45,6 +45,8 @@ class Transitions:
     next_observation: Tree
     env_steps: int = 0
     """Of the whole run so far: the clock for schedules."""
+    steps_per_truncation: int = 0
+    """How many steps the envs have taken for each episode that was truncated, or 0 if none was."""
 
 
 @message
@@ -66,6 +68,7 @@ class Sequences:
     context: int = 0
     """How many of the rows, at the start, are only there to bring the memory up to date."""
     env_steps: int = 0
+    steps_per_truncation: int = 0
 
     @property
     def stepped(self) -> Array:
@@ -168,4 +171,5 @@ def cut_transitions(sequences: Sequences, n_step: int, gamma: float) -> Transiti
         discount=discount.ravel(),
         next_observation=take(sequences.observation, next_row),
         env_steps=sequences.env_steps,
+        steps_per_truncation=sequences.steps_per_truncation,
     )

@@ -112,6 +112,8 @@ class BufferSource(ExperienceSource[Unrolls]):
         self._keys_handed_out: deque[Array] = deque(maxlen=max(ahead, 2))  # Of the last batches.
         self._env_steps = 0
         self._version = 0
+        self._steps_seen = 0  # Like the next, since this source was built.
+        self._truncations = 0
 
     async def open(
         self, spaces: Spaces, env_steps: int, saved: dict[str, Any] | None, store: ChunkStore | None
@@ -142,6 +144,9 @@ class BufferSource(ExperienceSource[Unrolls]):
         steps = int(experience.stepped.sum())
         self._limiter.add_steps(steps, earns=not isinstance(experience, UngrantedUnrolls))
         self._env_steps += steps
+        self._steps_seen += steps
+        is_truncated = experience.is_last[1:] & ~experience.is_terminal[1:] & experience.stepped
+        self._truncations += int(np.count_nonzero(is_truncated))
         lag = (self._version - experience.version) * (experience.version != OVERRIDDEN)
         self.utilisation.add(LAG, max(float(lag.mean()), 0))
 
@@ -166,6 +171,9 @@ class BufferSource(ExperienceSource[Unrolls]):
         if count <= 0:
             return []
         batches = self._draw(count, self._batch_size)
+        if self._truncations:
+            steps = self._steps_seen // self._truncations
+            batches = [replace(batch, steps_per_truncation=steps) for batch in batches]
         self._limiter.hand_out(count)
         self._keys_handed_out.extend(batch.keys for batch in batches)
         counts = {"trained_steps": self._batch_rows}
