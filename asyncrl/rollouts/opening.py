@@ -11,6 +11,7 @@ from asyncrl.concurrency import Bell
 from asyncrl.config.specs import RunSpec
 from asyncrl.data.seeds import derive_seed
 from asyncrl.data.spaces import Spaces
+from asyncrl.errors import UsageError
 from asyncrl.roles.env_rpc import Assignments, repeat_for
 from asyncrl.roles.messages import ACTIONS, REPORTS, WorkerStats
 from asyncrl.roles.worker import WorkerSpec
@@ -20,7 +21,7 @@ from asyncrl.rollouts.sampler import Sampler, attach_sampler
 from asyncrl.rollouts.spec import SamplerSettings, fresh_weights, resolve_sampling, sampler_spec
 from asyncrl.rollouts.user_policy import assignments_for
 from asyncrl.runtime.placement import modules_to_preload, place_workers, worker_template
-from asyncrl.runtime.system import ActorSystem, Role
+from asyncrl.runtime.system import HURRY, ActorSystem, Role
 from asyncrl.stats.faults import FaultLog
 from asyncrl.wire import Switchboard
 
@@ -34,13 +35,17 @@ async def open_sampler(**settings: Any) -> AsyncIterator[Sampler]:
     spec = await resolve_sampling(SamplerSettings, settings)
     own_spec = sampler_spec(spec, index=0, indices=range(spec.settings.envs), service=ACTIONS)
     attached: list[Sampler] = []
+    is_stopping = anyio.Event()
     bell = Bell()
 
     async def attach(board: Switchboard, actor: Actor) -> None:
         async with attach_sampler(own_spec, board, actor.incarnation) as sampler:
             attached.append(sampler)
             bell.ring()
-            await anyio.sleep_forever()
+            try:
+                await anyio.sleep_forever()
+            finally:
+                is_stopping.set()
 
     roles = [Role("sampler", attach, (ACTIONS,))]
     workers = place_workers(spec, sampling_template(spec))
@@ -50,7 +55,14 @@ async def open_sampler(**settings: Any) -> AsyncIterator[Sampler]:
         weights = await fresh_weights(spec, spaces)
         if weights is not None:
             sampler.set_weights(weights, version=0)
-        yield sampler
+        try:
+            yield sampler
+        except UsageError:
+            # If a failure has closed the sampler, that is about to be raised, and says more.
+            if is_stopping.is_set():
+                with anyio.move_on_after(HURRY):
+                    await anyio.sleep_forever()
+            raise
 
 
 def sampling_template(
