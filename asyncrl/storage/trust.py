@@ -69,6 +69,7 @@ _GUARDS = {
         "simulators.tls": "let simulators call with no TLS",
     },
 }
+_TRACKERS = ("wandb", "mlflow")
 _OWN_ENVS = ("asyncrl.envs.cartpoles:CartPoles",)
 _GYMNASIUMS_CLASS = re.compile(r"gymnasium\.(envs|wrappers)(\.[a-z]\w*)*:\w+")
 # An id after the package that registers it, or a module such as PettingZoo's.
@@ -153,6 +154,8 @@ def _list_uses(stored: Mapping[str, Any], needed: Collection[str]) -> Iterator[_
             for name, inline in _list_names(value):
                 if _imports(key, name):
                     yield _import_use(key, name, whole if key in _ARGUMENTS else inline)
+                elif key == "sinks" and name.lower() in _TRACKERS:
+                    yield _Use(key, f"send the settings and metrics to {name}", None)
         if key == "eval.env" and value is None and isinstance(arguments, Mapping) and arguments:
             yield from _list_inherited_variables(stored, arguments)
         context = [stored.get("algo") if key == "learn" else value, whole]

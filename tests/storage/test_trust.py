@@ -105,6 +105,12 @@ def test_each_way_in_lists_what_would_run_and_runs_none_of_it(
     assert sorted(path.name for path in theirs.parent.iterdir()) == ["bait.py", "run"]
 
 
+def test_anothers_run_sends_nothing_to_a_tracker_unasked(theirs):
+    tamper_with(theirs, sinks=["tensorboard", "MLflow"])
+    with pytest.raises(asyncrl.UsageError, match=r"would:\n  send [^\n]* MLflow  \(sinks\)\nIf"):
+        OPENERS[TRAIN[0]](theirs)
+
+
 @pytest.mark.anyio
 async def test_an_opponent_is_checked_too(theirs, tmp_path):
     settings = {
