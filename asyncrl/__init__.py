@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from asyncrl import blocking as blocking
     from asyncrl.cluster.guest import join
     from asyncrl.cluster.pool import open_pool
     from asyncrl.data.dataset import EpisodeDataset
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from asyncrl.envs.context import RestartEnv, env_context
     from asyncrl.envs.wrappers import DiscretizeHeads, SplitHead, SumRewards, TimeLimit
     from asyncrl.errors import CallFailed, RunFailed, UsageError
+    from asyncrl.importing.convert import import_model
     from asyncrl.nets.uniform import RandomPolicy
     from asyncrl.rollouts.evaluate import open_evaluator
     from asyncrl.rollouts.evaluator import Scores
@@ -25,7 +27,11 @@ if TYPE_CHECKING:
     from asyncrl.simulators.client import connect
     from asyncrl.stats.journal import emit
     from asyncrl.storage.load_policy import load_policy
+    from asyncrl.sweeps.sweep import sweep
+    from asyncrl.tools.check_report import check
+    from asyncrl.tools.compare import compare
     from asyncrl.tools.evaluate import evaluate
+    from asyncrl.tools.plot import plot
     from asyncrl.tools.watch import watch
     from asyncrl.training.train import Result, Run, open_run, train
 
@@ -47,12 +53,15 @@ __all__ = [
     "SumRewards",
     "TimeLimit",
     "UsageError",
+    "check",
+    "compare",
     "connect",
     "emit",
     "env_context",
     "evaluate",
     "export",
     "from_minari",
+    "import_model",
     "join",
     "load_policy",
     "open_blocking_deployment",
@@ -62,7 +71,9 @@ __all__ = [
     "open_run",
     "open_sampler",
     "open_server",
+    "plot",
     "read_episodes",
+    "sweep",
     "to_columns",
     "to_minari",
     "train",
@@ -83,6 +94,7 @@ _NAMES_BY_MODULE = {
     "envs.context": ("RestartEnv", "env_context"),
     "envs.wrappers": ("DiscretizeHeads", "SplitHead", "SumRewards", "TimeLimit"),
     "errors": ("CallFailed", "RunFailed", "UsageError"),
+    "importing.convert": ("import_model",),
     "nets.uniform": ("RandomPolicy",),
     "rollouts.evaluate": ("open_evaluator",),
     "rollouts.evaluator": ("Scores",),
@@ -92,7 +104,11 @@ _NAMES_BY_MODULE = {
     "simulators.client": ("connect",),
     "stats.journal": ("emit",),
     "storage.load_policy": ("load_policy",),
+    "sweeps.sweep": ("sweep",),
+    "tools.check_report": ("check",),
+    "tools.compare": ("compare",),
     "tools.evaluate": ("evaluate",),
+    "tools.plot": ("plot",),
     "tools.watch": ("watch",),
     "training.train": ("Result", "Run", "open_run", "train"),
 }
@@ -100,6 +116,8 @@ _NAMES_BY_MODULE = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "blocking":
+            return import_module("asyncrl.blocking")
         for module, names in _NAMES_BY_MODULE.items():
             if name in names:
                 value = getattr(import_module(f"asyncrl.{module}"), name)

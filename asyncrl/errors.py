@@ -2,7 +2,8 @@
 
 import difflib
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
@@ -30,6 +31,20 @@ class RunFailed(_SafeError, RuntimeError):
 
 class CallFailed(_SafeError, RuntimeError):
     """A call into a worker raised, or its process died. The text has the remote traceback."""
+
+
+@contextmanager
+def raising_causes() -> Iterator[None]:
+    """Raise what caused a `RunFailed` in its place, so that its own traceback is all that shows."""
+    try:
+        yield
+    except RunFailed as failure:
+        cause: BaseException = failure
+        while isinstance(cause, RunFailed) and cause.__cause__:
+            cause = cause.__cause__
+    else:
+        return
+    raise cause
 
 
 def suggest(name: str, choices: Iterable[str], otherwise: str = "") -> str:

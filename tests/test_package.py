@@ -14,7 +14,10 @@ from tests.runs import ROOT
 LAYERS = [
     ["__init__", "__main__"],
     ["cli"],
+    ["blocking"],
+    ["sweeps"],
     ["tools"],
+    ["importing"],
     ["training"],
     ["simulators"],
     ["deploy"],
@@ -42,9 +45,9 @@ LAYERS = [
 def test_the_exported_names():
     types = """CallFailed DiscretizeHeads Episode EpisodeDataset Pool RandomPolicy Recording
         RestartEnv Result Run RunFailed Sampler Scores SplitHead SumRewards TimeLimit UsageError"""
-    calls = """connect emit env_context evaluate export from_minari join load_policy
-        open_blocking_deployment open_deployment open_evaluator open_pool open_run open_sampler
-        open_server read_episodes to_columns to_minari train watch"""
+    calls = """check compare connect emit env_context evaluate export from_minari import_model join
+        load_policy open_blocking_deployment open_deployment open_evaluator open_pool open_run
+        open_sampler open_server plot read_episodes sweep to_columns to_minari train watch"""
     assert asyncrl.__all__ == [*types.split(), *calls.split()]
     assert [getattr(asyncrl, name).__name__ for name in asyncrl.__all__] == asyncrl.__all__
 

@@ -15,6 +15,7 @@ from typing import Any, Self
 
 import anyio
 
+from asyncrl.actors.breakpoints import refuse_breakpoints
 from asyncrl.actors.log_relay import Relay
 from asyncrl.actors.output import guard_process
 from asyncrl.actors.specs import Actor
@@ -87,6 +88,7 @@ def run_child(backend: str, descriptors: list[int]) -> None:
     # Chained to the default action, this signal writes the stack and then ends the process.
     faulthandler.register(signal.SIGUSR1, descriptors[1], chain=True)
     guard_process(streams=False)  # Those go through the parent.
+    refuse_breakpoints()
     terminated = []
 
     def on_sigterm(*_: object) -> None:

@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import IO
 
@@ -17,13 +18,14 @@ _THREADS = Path("/proc/self/task")
 _MAX_ZOMBIES = 32
 _BIG_BLOCK = 30 << 20
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_most_cpus = sys.maxsize  # As `confine_to` has said.
 
 
 def granted_cpus() -> int:
     """Count the CPUs this process may use: its affinity, less if a cgroup's quota says so."""
     if not LINUX:
-        return os.cpu_count() or 1
-    cpus = len(os.sched_getaffinity(0))
+        return min(os.cpu_count() or 1, _most_cpus)
+    cpus = min(len(os.sched_getaffinity(0)), _most_cpus)
     for group in _cgroups("cpu"):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with suppress(OSError, ValueError):  # Not this version's file, or a quota of "max".
@@ -31,6 +33,23 @@ def granted_cpus() -> int:
                 if quota > 0:
                     cpus = min(cpus, math.ceil(quota / period))
     return cpus
+
+
+def split_cpus(count: int) -> list[frozenset[int]]:
+    """Deal this process's CPUs into `count` sets. If there are too few, each set has them all."""
+    cpus = sorted(os.sched_getaffinity(0) if LINUX else range(os.cpu_count() or 1))
+    if count > len(cpus):
+        return [frozenset(cpus)] * count
+    bounds = [len(cpus) * number // count for number in range(count + 1)]
+    return [frozenset(cpus[start:stop]) for start, stop in pairwise(bounds)]
+
+
+def confine_to(allowed: frozenset[int], count: int) -> None:
+    """Have `granted_cpus` be at most `count`; and on Linux, keep all later work on `allowed`."""
+    global _most_cpus
+    _most_cpus = count
+    if LINUX:
+        os.sched_setaffinity(0, allowed)
 
 
 def free_memory() -> int:

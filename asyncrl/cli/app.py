@@ -1,6 +1,7 @@
 """The commands and their flags. Each imports what it needs when it runs, so `--help` is quick."""
 
 import sys
+from bdb import BdbQuit
 from pathlib import Path
 from typing import Annotated
 
@@ -37,6 +38,13 @@ Configs = Annotated[
 Trust = Annotated[
     bool, typer.Option("--trust", help="Accept the code and variables that another's run names.")
 ]
+TimeLimit = Annotated[
+    float | None,
+    typer.Option(metavar="SECONDS", help="Save and exit 75 if the work is unfinished by then."),
+]
+Debug = Annotated[
+    bool, typer.Option("--debug", help="Run everything in this process, for a debugger.")
+]
 
 
 @app.command(epilog="`asyncrl settings --algo NAME` lists every setting.")
@@ -55,16 +63,16 @@ def train(
         typer.Option("--dir", metavar="DIR", help="The run's folder. A run in it is resumed."),
     ] = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="By default, a random one.")] = None,
+    seeds: Annotated[
+        str | None, typer.Option(metavar="0-4", help="Train one run for each, in DIR/seed-N.")
+    ] = None,
     config: Configs = None,
     assignments: Assignments = None,
     stop: Annotated[
         list[str] | None,
         typer.Option(metavar="KEY=VALUE", help="steps, seconds, iterations, return or any metric."),
     ] = None,
-    time_limit: Annotated[
-        float | None,
-        typer.Option(metavar="SECONDS", help="Save and exit 75 if the run is unfinished by then."),
-    ] = None,
+    time_limit: TimeLimit = None,
     restore: Annotated[
         Path | None, typer.Option(metavar="CHECKPOINT", help="Go on from another run's checkpoint.")
     ] = None,
@@ -78,6 +86,7 @@ def train(
         str | None, typer.Option(metavar="NAME", help="ray, to have Ray place the workers.")
     ] = None,
     trust: Trust = False,
+    debug: Debug = False,
     # The rest are RLlib's. The last ones ask for what is always so here, and are ignored.
     run: Annotated[str | None, typer.Option(hidden=True)] = None,
     local_dir: Annotated[Path | None, typer.Option(hidden=True)] = None,
@@ -104,6 +113,7 @@ def train(
         "simulators.listen": simulators,
         "launcher": launcher,
         "trust": trust or None,
+        "debug": debug or None,
     }
     files = [read_config(text) for text in config or []]
     layers = [
@@ -116,7 +126,58 @@ def train(
             layers.append(rllib.translate_stop(read_config(rule, "--stop")))
         else:
             layers += read_assignments("--stop", [rule], prefix="stop")
-    raise typer.Exit(run_train(layers))
+    if seeds is None:
+        raise typer.Exit(run_train(layers))
+    from asyncrl.cli.sweep import run_seeds
+
+    raise typer.Exit(run_seeds(layers, seeds))
+
+
+@app.command()
+def sweep(
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="Settings, with any sections search and sweep.")
+    ],
+    dir: Annotated[
+        Path | None,
+        typer.Option("--dir", metavar="DIR", help="By default, runs/ and the file's name."),
+    ] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Any setting, as in sweep.trials=50."),
+    ] = None,
+    time_limit: TimeLimit = None,
+) -> None:
+    """Search for the settings that learn best, or resume that search."""
+    from asyncrl.cli.sweep import run_sweep_command
+    from asyncrl.config.layers import Layer
+    from asyncrl.config.sources import read_assignments, read_config
+
+    given = {"dir": dir, "time_limit": time_limit}
+    flags = Layer("the flags", {key: value for key, value in given.items() if value is not None})
+    layers = [read_config(file), flags, *read_assignments("--set", assignments or [])]
+    raise typer.Exit(run_sweep_command(file, layers))
+
+
+@app.command("import")
+def import_model(
+    file: Annotated[Path, typer.Argument(metavar="MODEL.ZIP")],
+    env: Env = None,
+    dir: Annotated[
+        Path | None, typer.Option("--dir", metavar="DIR", help="The new run's folder.")
+    ] = None,
+    config: Configs = None,
+    assignments: Assignments = None,
+) -> None:
+    """Turn a Stable-Baselines3 model into a run."""
+    from asyncrl.cli.importing import run_import
+    from asyncrl.config.layers import Layer
+    from asyncrl.config.sources import read_assignments, read_config
+
+    given = {"env": env, "dir": dir}
+    flags = Layer("the flags", {key: value for key, value in given.items() if value is not None})
+    layers = [*map(read_config, config or []), flags, *read_assignments("--set", assignments or [])]
+    raise typer.Exit(run_import(file, layers))
 
 
 @app.command()
@@ -194,6 +255,7 @@ def evaluate(
         str | None, typer.Option(metavar="FILE_OR_JSON", help="Settings, as YAML or JSON.")
     ] = None,
     trust: Trust = False,
+    debug: Debug = False,
     # The rest are RLlib's. Nothing is rendered here anyway, so the last is ignored.
     run: Annotated[str | None, typer.Option(hidden=True)] = None,
     ignored: Annotated[bool, typer.Option("--no-render", hidden=True)] = False,
@@ -210,6 +272,7 @@ def evaluate(
         rllib.translate_config(file, run, trains=False) if run else file,
         Layer("--env", {"env": env} if env else {}),
         Layer("--trust", {"trust": True} if trust else {}),
+        Layer("--debug", {"debug": True} if debug else {}),
         *read_assignments("--set", assignments or []),
     ]
     if run:  # In RLlib, 0 is no limit.
@@ -311,15 +374,25 @@ def plot(
     ] = "env_steps",
 ) -> None:
     """Draw learning curves, with bands over seeds."""
-    from asyncrl.tools.plot import draw, read_curves
+    from asyncrl.cli.results import run_plot
 
-    if x == "steps":
-        x = "env_steps"
-    curves = read_curves(folders, metric or ["episode_return"], x)
-    draw(curves, x, out.expanduser())
-    if any(curve.is_sparse for curve in curves):
-        print("some runs have few points. For more, train with --set every.log=0.2")
-    print(f"wrote {out}")
+    run_plot(folders, out, metric or [], x)
+
+
+@app.command()
+def compare(
+    folders: Annotated[
+        list[Path], typer.Argument(metavar="DIR...", help="Runs, or folders of runs.")
+    ],
+    metric: Annotated[
+        str | None, typer.Option(metavar="NAME", help="By default, the return.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="A .png or .svg.")] = None,
+) -> None:
+    """Set experiments side by side, with intervals over their seeds."""
+    from asyncrl.cli.results import run_compare
+
+    run_compare(folders, metric, out)
 
 
 @app.command()
@@ -336,6 +409,8 @@ def main() -> None:
     del sys.argv[1:]  # They are not for an env that parses the command line too.
     try:
         app(arguments, prog_name="asyncrl")
+    except BdbQuit:  # The user has quit the debugger, which counts as Ctrl-C.
+        sys.exit(130)
     except (UsageError, RunFailed) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -16,7 +16,7 @@ import numpy as np
 from asyncrl.cli.display import show_progress
 from asyncrl.cli.process import open_console, run_interruptibly
 from asyncrl.cluster.guest import start_guest
-from asyncrl.config.layers import Layer
+from asyncrl.config.layers import Layer, merge
 from asyncrl.data.scores import Score
 from asyncrl.deploy.server import start_server
 from asyncrl.rollouts.evaluate import Request
@@ -33,18 +33,19 @@ UNFINISHED = 75
 def run_train(layers: Sequence[Layer]) -> int:
     """Train, showing progress, and print how the run ended, even if it was interrupted."""
     runs: list[Run] = []  # The newest run, once one has started.
+    debug = merge(layers).get("debug") is True
 
     async def train(given: Sequence[Layer]) -> int:
         async with start_run(given) as run:
             runs[:] = [run]
-            await show_progress(run, console)
+            await (run.wait() if debug else show_progress(run, console))
         return UNFINISHED if run.result.reason == "time_limit" else 0
 
     def on_signal(number: int) -> None:
         if runs and number == signal.SIGTERM:  # As from a scheduler, which will start us again.
             runs[0].hold_guests()
 
-    with open_console() as console:
+    with open_console(debug=debug) as console:
         status = run_interruptibly(partial(retry_with_process_per_env, train, layers), on_signal)
         for run in runs:
             console.print(describe_end(run.result))
@@ -83,7 +84,7 @@ def run_evaluate(source: Path, layers: Sequence[Layer], request: Request, *, as_
             console.print_figures(line)
         return 0
 
-    with open_console(is_result=True) as console:
+    with open_console(is_result=True, debug=merge(layers).get("debug") is True) as console:
         return run_interruptibly(evaluate)
 
 

@@ -12,6 +12,7 @@ from typing import Any, TextIO, cast
 import anyio
 from rich.console import Console
 
+from asyncrl.actors.breakpoints import refuse_breakpoints
 from asyncrl.actors.output import guard_process
 from asyncrl.actors.stream_writer import StreamWriter, hurry_stream_writers
 from asyncrl.concurrency import loop_scheduler
@@ -64,22 +65,38 @@ class _LogHandler(logging.Handler):
 
 
 @contextmanager
-def open_console(*, is_result: bool = False) -> Iterator[SafeConsole]:
+def open_console(*, is_result: bool = False, debug: bool = False) -> Iterator[SafeConsole]:
     """Open a console that has standard output to itself, and send our log to it.
 
     Whatever an env prints goes to standard error. If the output `is_result` of the command, a
-    failure to write it is an error.
+    failure to write it is an error. With `debug`, the streams stay as they are, for a debugger.
     """
     _open_closed_streams()
+    if debug:
+        yield _logging_console(sys.stdout, is_terminal=False)
+        return
+    refuse_breakpoints()
     sys.stdout.flush()
     writer = StreamWriter(os.dup(1))
     encoding = sys.stdout.encoding
     os.dup2(2, 1)  # For good, since an env's library may print even as the interpreter exits.
     sys.stdout = sys.stderr
     guard_process(streams=True)
+    file = cast(TextIO, _WriterFile(writer, encoding))
+    console = _logging_console(file, is_terminal=os.isatty(writer.descriptor))
+    try:
+        yield console
+    finally:
+        writer.drain(patiently=is_result and not _caught_signals)
+    if is_result and writer.error and not isinstance(writer.error, BrokenPipeError):
+        raise RunFailed(f"the output could not be written: {writer.error.strerror}.")
+
+
+def _logging_console(file: TextIO, *, is_terminal: bool) -> SafeConsole:
+    """Return a console on `file`, to which our log is sent."""
     console = SafeConsole(
-        file=cast(TextIO, _WriterFile(writer, encoding)),
-        force_terminal=os.isatty(writer.descriptor),
+        file=file,
+        force_terminal=is_terminal,
         markup=False,
         emoji=False,
         highlight=False,
@@ -89,12 +106,7 @@ def open_console(*, is_result: bool = False) -> Iterator[SafeConsole]:
     log.addHandler(_LogHandler(console))
     log.setLevel(logging.INFO)
     log.propagate = False
-    try:
-        yield console
-    finally:
-        writer.drain(patiently=is_result and not _caught_signals)
-    if is_result and writer.error and not isinstance(writer.error, BrokenPipeError):
-        raise RunFailed(f"the output could not be written: {writer.error.strerror}.")
+    return console
 
 
 def run_interruptibly(

@@ -315,7 +315,17 @@ def make_recipe(
             "a native vector env fails as a whole, so no action can be given faults.crash_reward. "
             "Leave that out, or use vectorize=sync."
         )
-    for key, value in (("env_config", config), ("wrappers", [args for _, args in wrappers])):
+    if settings.is_vector and settings.reset_options is not None:
+        raise UsageError(
+            "a native vector env resets its copies by itself, with no options. Leave out "
+            "reset_options, or use vectorize=sync."
+        )
+    arguments = {
+        "env_config": config,
+        "reset_options": settings.reset_options,
+        "wrappers": [own for _, own in wrappers],
+    }
+    for key, value in arguments.items():
         if names.has_unnamed(value):
             raise UsageError(f"{key} held an object that can't be stored. Give {key} again.")
     label = env.name.rpartition(":")[2].removeprefix("<unnamed ").removesuffix(">")
@@ -324,6 +334,7 @@ def make_recipe(
         source=env.value,
         config=config,
         wrappers=tuple((wrapper.value, arguments) for wrapper, arguments in wrappers),
+        reset_options=settings.reset_options,
         registry=pickle_registry(),
         is_vector=settings.is_vector,
         mask=settings.model.mask,

@@ -10,7 +10,7 @@ from gymnasium.wrappers import FrameStackObservation
 from asyncrl.algorithms.settings import SourceFactory, value_at
 from asyncrl.config import limits, names, registry
 from asyncrl.config.cluster_schema import GUEST_ROLES
-from asyncrl.config.layers import SettingLayers
+from asyncrl.config.layers import Layer, SettingLayers
 from asyncrl.config.opponents import name_opponents
 from asyncrl.config.registry import Component
 from asyncrl.config.resolve import env_preset, resolve
@@ -32,10 +32,10 @@ from asyncrl.stats.stop import metric_of
 _MAX_ROWS = 1 << 28
 _LEAST_WINDOW = 20
 _METRICS_OF_ENVS = {"env_steps", "iterations", "episodes", *AVERAGES, SUCCESS_RATE}
-_OF_ONE_INVOCATION = {"dir", "restore", "trust", "time_limit"}
+_OF_ONE_INVOCATION = {"dir", "restore", "trust", "time_limit", "debug"}
 _MAY_HOLD_CODE = {
     *("env", "env_config", "wrappers", "algo", "sinks", "eval", "replay", "policy_map", "record"),
-    "self_play",
+    *("self_play", "reset_options"),
 }
 
 
@@ -55,17 +55,17 @@ def resolve_training(
 
     eval_env = None
     if settings.eval.env is not None:
-        stored = layers.is_stored("eval.env")
-        eval_env = registry.find_env(settings.eval.env, stored=stored, key="eval.env")
+        is_stored = layers.is_stored("eval.env")
+        eval_env = registry.find_env(settings.eval.env, stored=is_stored, key="eval.env")
     sinks = [registry.find_sink(sink, stored=layers.is_stored("sinks")) for sink in settings.sinks]
     buffer = None
     if settings.replay.factory:
-        stored = layers.is_stored("replay.factory")
-        buffer = registry.find_replay(settings.replay.factory, stored=stored)
+        is_stored = layers.is_stored("replay.factory")
+        buffer = registry.find_replay(settings.replay.factory, stored=is_stored)
     writer = None
     if settings.record.writer is not None:
-        stored = layers.is_stored("record.writer")
-        writer = registry.find_writer(settings.record.writer, stored=stored)
+        is_stored = layers.is_stored("record.writer")
+        writer = registry.find_writer(settings.record.writer, stored=is_stored)
     window = settings.window or max(_LEAST_WINDOW, settings.envs)
 
     own = spec  # This host's part of the run.
@@ -80,6 +80,14 @@ def resolve_training(
     if env is None:
         _check_without_env(settings, traits)
     limits.check_network(settings)
+    stored = _stored_settings(
+        spec, eval_env=eval_env, sinks=sinks, buffer=buffer, writer=writer, window=window
+    )
+    if settings.debug:  # What it changes is for this invocation alone.
+        usual = Layer("the defaults", {"debug": False, "seed": spec.seed})
+        stored = resolve_training(
+            replace(layers, given=[*layers.given, usual]), env, algorithm
+        ).stored
     return TrainingSpec(
         **vars(own),
         takes_many_agents=traits.keeps_order or _is_plain_buffer(source),
@@ -88,9 +96,7 @@ def resolve_training(
         eval_recipe=_eval_recipe(settings, layers, env, eval_env) if env else spec.recipe,
         sinks=sinks,
         window=window,
-        stored=_stored_settings(
-            spec, eval_env=eval_env, sinks=sinks, buffer=buffer, writer=writer, window=window
-        ),
+        stored=stored,
         launched_workers=spec.workers - own.workers,
         launched_envs=settings.envs if settings.launcher else 0,
     )
@@ -208,6 +214,7 @@ def _stored_settings(
         "version": CONFIG_VERSION,
         "env": spec.code_names.get("env"),
         "env_config": settings.env_config,
+        "reset_options": settings.reset_options,
         "wrappers": spec.code_names.get("wrappers", []),
         "algo": spec.algorithm.name,
         "model": settings.model.model_dump() | {"encoder": spec.code_names["model.encoder"]},

@@ -156,7 +156,7 @@ class _Player:
 
     def _reset(self) -> Any:
         with self._instance.claiming_children():  # A simulator is often started by the first.
-            return self._env.reset(seed=self._seed)
+            return self._env.reset(seed=self._seed, **self._instance.reset_arguments())
 
     def _choose(self) -> Any:
         if not self._is_joint:

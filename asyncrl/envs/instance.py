@@ -128,6 +128,7 @@ class EnvInstance:
         self._wrap: Wrap = OwnGenerators(context.seed).around if has_own_generators else _unchanged
         self._caller = Caller(spec, context, heartbeat, self._wrap)
         self.call = self._caller.call
+        self.reset_arguments = spec.recipe.reset_arguments
         self._seed: int | None = context.seed
         self._children: set[int] = set()
         self._thread_id = 0
@@ -169,11 +170,12 @@ class EnvInstance:
         """Begin an episode. Only the first is given a seed."""
         seed = self._seed
         self._seed = None
+        arguments = self.reset_arguments()
         # Listing children is slow on some systems, so an env that began with none is spared it.
         if seed is None and not self._children:
-            return then(self._reset(), self.spaces.check_reset)
+            return then(self._reset(**arguments), self.spaces.check_reset)
         with self.claiming_children():
-            return then(self._reset(seed=seed), self.spaces.check_reset)
+            return then(self._reset(seed=seed, **arguments), self.spaces.check_reset)
 
     async def close(self) -> None:
         """Close the env, then kill whatever it started and left running."""
@@ -197,7 +199,7 @@ class EnvInstance:
 
     def _find_masks(self) -> Any:
         with self.claiming_children():
-            return self._wrap(self.env.find_masks)(self.context.seed)
+            return self._wrap(self.env.find_masks)(seed=self.context.seed, **self.reset_arguments())
 
     def _close(self) -> Any:
         return self.env.close() if hasattr(self.env, "close") else None

@@ -65,15 +65,15 @@ class JointEnv:
     def action_space(self) -> Space:
         return self._states.spaces.action
 
-    def find_masks(self, seed: int) -> Any:
+    def find_masks(self, **arguments: Any) -> Any:
         """Find out whether agents have masks in `info`, and add those to the spaces.
 
         No space tells of such a mask, so the env is reset once to look, if there could be one.
         """
-        return self._run(self._find_masks(seed))
+        return self._run(self._find_masks(arguments))
 
-    def reset(self, seed: int | None = None) -> Any:
-        return self._run(self._reset(seed))
+    def reset(self, seed: int | None = None, **arguments: Any) -> Any:
+        return self._run(self._reset({"seed": seed, **arguments}))
 
     def step(self, action: Mapping[Any, Any]) -> Any:
         return self._run(self._step(action))
@@ -93,9 +93,9 @@ class JointEnv:
         except StopIteration as stop:
             return stop.value
 
-    def _find_masks(self, seed: int) -> Calls:
+    def _find_masks(self, arguments: dict[str, Any]) -> Calls:
         if self._states.maskable:
-            result = yield self.env.reset(seed=seed)
+            result = yield self.env.reset(**arguments)
             if self._takes_turns:
                 *_, info = self.env.last()
                 infos = dict(self.env.infos) | {self.env.agent_selection: info}
@@ -105,9 +105,9 @@ class JointEnv:
             found = any(_mask_in(infos.get(agent)) is not None for agent in self._states.maskable)
             self._states = AgentStates(self.env, self._state_space, masks_in_info=found)
 
-    def _reset(self, seed: int | None) -> Calls:
+    def _reset(self, arguments: dict[str, Any]) -> Calls:
         self._states.begin_episode()
-        result = yield self.env.reset(seed=seed)
+        result = yield self.env.reset(**arguments)
         if self._takes_turns:
             yield from self._find_next_turn()
         else:
@@ -194,8 +194,8 @@ class JointEnv:
 class _AsyncJointEnv(JointEnv):
     """The `JointEnv` of an env whose `reset` or `step` is a coroutine."""
 
-    async def reset(self, seed: int | None = None) -> Any:
-        return await super().reset(seed)
+    async def reset(self, seed: int | None = None, **arguments: Any) -> Any:
+        return await super().reset(seed, **arguments)
 
     async def step(self, action: Mapping[Any, Any]) -> Any:
         return await super().step(action)

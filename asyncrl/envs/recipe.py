@@ -45,6 +45,7 @@ class EnvRecipe:
     source: EnvSpec | Factory
     config: Mapping[str, Any] = field(default_factory=dict)
     wrappers: tuple[tuple[Factory, Mapping[str, Any]], ...] = ()
+    reset_options: Mapping[str, Any] | None = None
     registry: Mapping[str, bytes] = field(default_factory=dict)
     """Pickled specs, so that a factory can `gymnasium.make` what its author registered."""
     is_vector: bool = False
@@ -77,6 +78,12 @@ class EnvRecipe:
             with suppress(Exception):  # Like the rest, it may have nothing to do with this run.
                 gymnasium.registry[name] = pickle.loads(self.registry[name])
         restore_values(self.module_values)
+
+    def reset_arguments(self) -> dict[str, Any]:
+        """Return the keywords for one call of `reset`, besides its seed."""
+        if self.reset_options is None:
+            return {}
+        return {"options": {key: _own_copy(value) for key, value in self.reset_options.items()}}
 
     def creator(self) -> Any:
         """Return the class or function that makes the env."""

@@ -1,6 +1,7 @@
 """Step envs that are each an object: in turn, or all at once if they are coroutines or threads."""
 
 import asyncio
+from bdb import BdbQuit
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -102,6 +103,9 @@ class SyncEnvs(EnvGroup):
                     finally:
                         head[CALL_SINCE] = monotonic()
                         head[CALL_KIND] = STEP
+            except BdbQuit as error:  # Or the user would have to quit once for each env.
+                self._errors.update(dict.fromkeys(slots[slots.index(slot) :], error))
+                return
             except Exception as error:
                 self._errors[slot] = error
             except (SystemExit, asyncio.CancelledError) as error:

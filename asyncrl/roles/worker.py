@@ -9,6 +9,7 @@ Beside its envs, a worker keeps three links: `InferenceClient` sends rows and ge
 
 import math
 import traceback
+from bdb import BdbQuit
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from typing import Self
 
 import anyio
 
-from asyncrl.actors import Actor, Budget, Child, Escalation, Exit, Supervisor
+from asyncrl.actors import Actor, Budget, Child, Escalation, Exit, Supervisor, breakpoints
 from asyncrl.actors.child import Terminated
 from asyncrl.actors.specs import USUAL_RESTARTS
 from asyncrl.concurrency import open_tasks
@@ -208,6 +209,10 @@ class _Worker:
             raise
         except (UsageError, Released):
             raise
+        except BdbQuit as error:
+            if not self._spec.group.worker:  # The user has left the debugger.
+                raise RunFailed("the debugger was quit") from error
+            raise UsageError(f"{handle.name} started a debugger. {breakpoints.REMEDY}") from None
         except Exception as error:
             await self._record_failure(handle, error, monotonic() - began)
             raise

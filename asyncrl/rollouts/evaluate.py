@@ -8,7 +8,7 @@ import math
 import numbers
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -26,7 +26,7 @@ from asyncrl.config.specs import RunSpec
 from asyncrl.data.episode_files import EpisodeFolder
 from asyncrl.data.scores import Score, step_limit
 from asyncrl.data.trees import Array
-from asyncrl.errors import UsageError, import_extra
+from asyncrl.errors import UsageError, import_extra, raising_causes
 from asyncrl.rollouts.evaluator import Callbacks, Evaluator, Scores
 from asyncrl.rollouts.matches import PolicyAssignment, arrange_match
 from asyncrl.rollouts.user_policy import UserPolicy, assignments_for, check_policy, settings_for
@@ -35,11 +35,16 @@ from asyncrl.storage import checkpoints
 from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.compatibility import OF_LEARNING_ONLY
 from asyncrl.storage.layout import CONFIG
-from asyncrl.storage.load_policy import check_checkpoint, policy_class
+from asyncrl.storage.load_policy import TrainedPolicy, check_checkpoint, policy_class
 from asyncrl.storage.opponents import copy_runs, load_opponents
-from asyncrl.storage.trust import TO_PLAY, is_trusted_by
+from asyncrl.storage.trust import TO_PLAY, check_trust, is_trusted_by
 
 DEFAULT_EPISODES = 10
+# What a loaded policy brings from its run, if it is given no env.
+_OF_THE_ENV = (
+    *("env", "env_config", "reset_options", "wrappers", "vectorize", "raw_returns", "check_env"),
+    *("envs", "faults", "seed", "policy_map"),
+)
 
 _OnScores = Callable[[Scores], Awaitable[None] | None]
 
@@ -65,13 +70,13 @@ class Request:
 
 
 async def evaluate_on_envs(
-    checkpoint: Checkpoint,
+    policy: Checkpoint | Any,
     given: Sequence[Layer],
     request: Request,
     on_score: Callable[[Score], None],
     on_progress: Callable[[str], None],
 ) -> Scores:
-    """Play a checkpoint on copies of its env. `on_score` gets each score, in order."""
+    """Play a checkpoint or a policy object on envs. `on_score` gets each score, in order."""
     steps = request.steps or math.inf
     episodes = request.episodes or (math.inf if request.steps else DEFAULT_EPISODES)
     folder = None if request.out is None else EpisodeFolder(request.out)
@@ -83,10 +88,11 @@ async def evaluate_on_envs(
             callbacks = replace(callbacks, on_frame=video.add)
             given = [Layer("--video", {"env_config.render_mode": "rgb_array"}), *given]
         most_envs = 1 if request.steps or request.video else math.ceil(episodes)
-        spec = _resolve_for_checkpoint(checkpoint, given, most_envs=most_envs)
-        own = _assignment_of(checkpoint, spec, given)
+        spec, own = _resolve(policy, given, most_envs=most_envs)
         assignments = [own]
         if request.against is not None:
+            if own.spaces is None:
+                raise UsageError("a match is between saved runs. Give a run or a checkpoint.")
             records = copy_runs([request.against], trust=is_trusted_by(given))
             [opponent] = load_opponents([request.against], records, stored=False, key="against")
             assignments = arrange_match(own, opponent)
@@ -111,14 +117,8 @@ async def open_evaluator(
     given = [Layer("the arguments", settings)]
     request = Request(episodes=episodes, explore=explore)
     if isinstance(policy, str | os.PathLike):
-        _, checkpoint = open_checkpoint(policy, given)
-        spec = _resolve_for_checkpoint(checkpoint, given, most_envs=int(episodes))
-        assignment = _assignment_of(checkpoint, spec, given)
-    else:
-        spec = _resolve_for_object(check_policy(policy), given, most_envs=int(episodes))
-        assignment = PolicyAssignment(
-            spaces=None, policy=spec.policy, weights={}, assigned=assignments_for(policy)
-        )
+        _, policy = open_checkpoint(policy, given)
+    spec, assignment = _resolve(policy, given, most_envs=int(episodes))
     async with _start_evaluator(spec, request) as evaluator:
         yield PolicyEvaluator(evaluator, assignment, episodes, on_scores)
 
@@ -172,8 +172,9 @@ class PolicyEvaluator:
 async def _start_evaluator(spec: RunSpec, request: Request) -> AsyncIterator[Evaluator]:
     explore = spec.settings.eval.explore if request.explore is None else request.explore
     max_steps = math.inf if request.steps else spec.settings.eval.max_steps
-    async with open_fork_server(modules_to_preload(spec.recipe.source)) as forks:
-        yield Evaluator(spec=spec, forks=forks, explore=explore, max_steps=max_steps)
+    with raising_causes() if spec.settings.debug else nullcontext():
+        async with open_fork_server(modules_to_preload(spec.recipe.source)) as forks:
+            yield Evaluator(spec=spec, forks=forks, explore=explore, max_steps=max_steps)
 
 
 def open_checkpoint(
@@ -193,6 +194,18 @@ def open_checkpoint(
     return path, checkpoint
 
 
+def _resolve(
+    policy: Checkpoint | Any, given: Sequence[Layer], *, most_envs: int
+) -> tuple[RunSpec, PolicyAssignment]:
+    """Return the envs' spec and the policy's assignment, for a checkpoint or a policy object."""
+    if isinstance(policy, Checkpoint):
+        spec = _resolve_for_checkpoint(policy, given, most_envs=most_envs)
+        return spec, _assignment_of(policy, spec, given)
+    spec = _resolve_for_object(check_policy(policy), given, most_envs=most_envs)
+    assigned = assignments_for(policy)
+    return spec, PolicyAssignment(spaces=None, policy=spec.policy, weights={}, assigned=assigned)
+
+
 def _assignment_of(
     checkpoint: Checkpoint, spec: RunSpec, given: Sequence[Layer]
 ) -> PolicyAssignment:
@@ -208,6 +221,16 @@ def _assignment_of(
 
 def _resolve_for_object(policy: Any, given: Sequence[Layer], *, most_envs: int) -> RunSpec:
     layers = SettingLayers(given=given, suggested=[settings_for(policy)])
+    if isinstance(policy, TrainedPolicy) and layers.value("env") is None:
+        stored = {key: policy.settings[key] for key in _OF_THE_ENV if key in policy.settings}
+        run, trust = checkpoints.run_of(policy.source), is_trusted_by(given)
+        check_trust(run, stored, ("env", "wrappers"), overriding(given), trust=trust)
+        layers = replace(
+            layers,
+            stored=Layer(
+                "the policy's run", stored | {"eval.explore": policy.settings["eval"]["explore"]}
+            ),
+        )
     factory = registry.Component(partial(UserPolicy, policy), "policy")
     adjust = partial(_with_most_envs, most_envs)
     return resolve(layers, Settings, env=find_env(layers), policy=factory, adjust=adjust)

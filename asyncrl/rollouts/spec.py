@@ -30,7 +30,7 @@ from asyncrl.wire import Service
 # The settings of a training run that a sampler takes too.
 _OF_A_RUN = {
     *("env", "env_config", "wrappers", "envs", "workers", "vectorize", "check_env"),
-    *("seed", "deterministic", "device", "model", "faults"),
+    *("seed", "deterministic", "device", "model", "faults", "reset_options", "debug"),
 }
 
 

@@ -2,6 +2,7 @@
 
 import math
 import socket
+from bdb import BdbQuit
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
@@ -45,7 +46,7 @@ Reply = TypeVar("Reply")
 
 HURRY = 3.0
 """Seconds that envs get to close once the caller has been cancelled."""
-_FATAL = (UsageError, RunFailed, Escalation)
+_FATAL = (UsageError, RunFailed, Escalation, BdbQuit)
 _WORKERS = "workers"
 
 

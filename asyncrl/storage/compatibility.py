@@ -65,8 +65,9 @@ def carry_over(
     has_rows = checkpoint.replay and archive.own_files(replay_folder)
     if not is_same and has_rows and replay.save and replay.keep is None:
         raise UsageError(
-            "env_config or faults.crash_reward has changed, and the saved replay has the old "
-            "env's rewards. If those still hold, as with a new port, add --set replay.keep=true. "
+            "env_config, reset_options or faults.crash_reward has changed, and the saved replay "
+            "has the old env's rewards. "
+            "If those still hold, as with a new port, add --set replay.keep=true. "
             "To refill the buffer from the new env, add --set replay.keep=false."
         )
     return replace(
@@ -92,6 +93,7 @@ def _reward_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings, besides `env`, that may change what an env pays."""
     return {
         "env_config": settings.get("env_config") or {},
+        "reset_options": settings.get("reset_options"),
         "crash_reward": (settings.get("faults") or {}).get("crash_reward"),
     }
 

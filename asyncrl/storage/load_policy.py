@@ -1,14 +1,11 @@
 """Load a trained policy from a checkpoint, with no env, learner or event loop."""
 
-import inspect
 import os
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from asyncrl.actors.output import guard_output
 from asyncrl.algorithms.joint_policy import JointPolicy, build_policy, member_spec, weights_of
@@ -22,22 +19,21 @@ from asyncrl.data.joint import split_spaces
 from asyncrl.data.policy_map import agent_name
 from asyncrl.data.protocols import AgentTemplate
 from asyncrl.data.seeds import seed_or_random
-from asyncrl.data.spaces import MASK, Spaces, has_mask
-from asyncrl.data.trees import Array, Tree, follow
-from asyncrl.envs.masks import flatten_mask, with_mask
-from asyncrl.envs.validation import Actions, BadValue, Copier
+from asyncrl.data.spaces import MASK, Spaces
+from asyncrl.data.trees import Array, Tree
 from asyncrl.envs.wrapper_statistics import FROZEN, Statistics, load_statistics, of_observations
 from asyncrl.errors import UsageError, suggest
 from asyncrl.nets.policy import OWN_NETWORK
 from asyncrl.storage import checkpoints
 from asyncrl.storage.checkpoints import Checkpoint
+from asyncrl.storage.predictor import Predictor
 from asyncrl.storage.trust import POLICY, TO_ACT, check_trust
 
 
 class TrainedPolicy:
     """A policy with a checkpoint's weights, as `load_policy` returns it.
 
-    It follows the `Policy` protocol, and adds `predict` for one observation at a time.
+    It follows the `Policy` protocol, and adds `predict` for one observation or a batch.
     """
 
     def __init__(
@@ -72,14 +68,19 @@ class TrainedPolicy:
         explore: bool | None = None,
         actor: Any = None,
         mask: Any = None,
+        is_first: Any = None,
     ) -> tuple[Any, Tree]:
         """Return an action, and the `state` to pass with the episode's next observation.
 
         `actor` is the id of the agent that is to act. It is needed if there are several policies.
         `mask` is needed if the env gave training one from outside its observation.
+
+        Given a batch, as from a vector env, it returns a batch. `is_first` then says for each
+        whether it begins an episode, so that its part of `state` is to be forgotten.
         """
         explore = self.explores if explore is None else explore
-        return self._predictors[self._policy_of(actor)](observation, state, explore, mask)
+        predictor = self._predictors[self._policy_of(actor)]
+        return predictor(observation, state, explore=explore, mask=mask, is_first=is_first)
 
     @property
     def explores(self) -> bool:
@@ -181,68 +182,18 @@ def _build_named(kind: Callable[[AgentSpec], Policy], name: str, spec: AgentSpec
     return kind(replace(spec, name=name))
 
 
-class _Predictor:
-    """Has one policy act on a single observation, by making a batch of one row of it."""
-
-    def __init__(self, policy: Policy, spaces: Spaces, optional: Collection[str]) -> None:
-        self._policy = policy
-        self._copy = Copier(spaces.observation, optional)
-        self._actions = Actions(spaces.action)
-        self._spaces = spaces
-
-    def __call__(self, observation: Any, state: Tree, explore: bool, mask: Any) -> tuple[Any, Tree]:
-        observation = self._masked(observation, mask)
-        try:
-            observation = self._copy(observation)
-        except BadValue as error:
-            raise UsageError(f"predict was given {error.value}") from None
-        false = np.zeros(1, bool)
-        rows = Rows(
-            streams=np.zeros(1, np.int64),
-            observation=observation,
-            reward=np.zeros(1),
-            is_first=np.array([state is None]),
-            is_last=false,
-            is_terminal=false,
-        )
-        if state is None:
-            state = self._policy.initial_state(1)
-        decision = self._policy.act(rows, state, explore)
-        if inspect.iscoroutine(decision):
-            decision.close()
-        if not isinstance(decision, Decision):
-            raise UsageError("this policy's act is async, so predict can't call it. Await act.")
-        return self._actions.split(decision.action)[0], decision.state
-
-    def _masked(self, observation: Any, mask: Any) -> Any:
-        """Return the observation with any action mask put where the policy expects it."""
-        key = self._spaces.mask_key
-        if mask is None and key and not (isinstance(observation, Mapping) and MASK in observation):
-            try:
-                mask = follow(observation, tuple(key.split("/")))
-            except (LookupError, TypeError):
-                raise UsageError(
-                    "this policy was trained with its env's action mask. Give that as mask=."
-                ) from None
-        if mask is None:
-            return observation
-        if not has_mask(self._spaces.observation):
-            raise UsageError("this policy was trained with no action mask. Leave out mask=.")
-        return with_mask(observation, flatten_mask(mask, self._spaces.action))
-
-
 def _optional_entries(model: Mapping[str, Any]) -> list[str]:
     return [name for name in model["critic_only"] if name.split("/")[0] != MASK]
 
 
-def _make_predictors(policy: Policy, spaces: Spaces, agent: AgentTemplate) -> dict[str, _Predictor]:
+def _make_predictors(policy: Policy, spaces: Spaces, agent: AgentTemplate) -> dict[str, Predictor]:
     """Return a predictor for each policy, by its name. A single agent's has the name ""."""
     if not isinstance(policy, JointPolicy):
-        return {"": _Predictor(policy, spaces, _optional_entries(agent.model))}
+        return {"": Predictor(policy, spaces, _optional_entries(agent.model))}
     predictors = {}
     for name, group in policy.agent_groups.items():
         optional = _optional_entries(member_spec(agent, group.spaces, name).model)
-        predictors[name] = _Predictor(policy.members[name], group.spaces, optional)
+        predictors[name] = Predictor(policy.members[name], group.spaces, optional)
     return predictors
 
 

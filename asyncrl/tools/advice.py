@@ -64,7 +64,7 @@ def algorithm_settings(result: CheckResult, algorithm: str) -> dict[str, Any]:
     """Return the settings that choose one of the algorithms that were suggested."""
     if algorithm == "ppo":
         return {}
-    return {"algo": algorithm} | ({"replay.hindsight": "true"} if result.findings.has_goals else {})
+    return {"algo": algorithm} | ({"replay.hindsight": True} if result.findings.has_goals else {})
 
 
 def _require_network(spaces: Spaces, model: dict[str, Any]) -> None:

@@ -18,11 +18,11 @@ from asyncrl.config.schema import RecordSettings, Settings
 from asyncrl.envs.heartbeat import Heartbeat
 from asyncrl.envs.spec import EnvGroupSpec
 from asyncrl.envs.watch import WatchSpec
-from asyncrl.errors import UsageError
 from asyncrl.runtime.child_process import keep_pulse
 from asyncrl.runtime.watchdog import DeadlineWatch, WorkerDied
 from asyncrl.tools.problems import Problem
 from asyncrl.tools.trial import Findings, Trial
+from asyncrl.tools.vector_trial import try_vector_env
 from asyncrl.wire import decode, encode
 
 _COPIES = 2
@@ -46,6 +46,8 @@ async def check_env(given: Sequence[Layer]) -> CheckResult:
     env = find_env(layers)
     spec = resolve(layers, Settings, env=env, adjust=_adjust_for_check)
     settings = spec.settings
+    if settings.is_vector:
+        return CheckResult(env, settings, await try_vector_env(spec, given))
     group = EnvGroupSpec(
         recipe=spec.recipe,
         indices=range(_COPIES),
@@ -62,9 +64,7 @@ async def check_env(given: Sequence[Layer]) -> CheckResult:
 
 
 def _adjust_for_check(settings: Settings) -> Settings:
-    """Refuse a vector env, and turn recording off."""
-    if settings.is_vector:
-        raise UsageError("check steps one env at a time. Leave vectorize out.")
+    """Turn recording off."""
     return settings.model_copy(update={"record": RecordSettings()})
 
 

@@ -15,7 +15,7 @@ log = logging.getLogger("asyncrl")
 
 
 async def evaluate(
-    checkpoint: str | os.PathLike[str],
+    checkpoint: str | os.PathLike[str] | Any,
     *,
     episodes: int | None = None,
     steps: int | None = None,
@@ -27,9 +27,10 @@ async def evaluate(
 ) -> Scores:
     """Play `episodes` episodes (by default 10), or `steps` steps of one env if those end sooner.
 
-    Actions are greedy unless `explore`, or the run stored that. `against` is "random", another
-    checkpoint or a scripted class; `out` a folder for the episodes, and `video` a file for a video
-    of them. `settings` override the run's.
+    `checkpoint` is a run's folder or one of its checkpoints; or a policy object, which needs an
+    `env` unless it came from `load_policy`. Actions are greedy unless `explore`, or the run stored
+    that. `against` is "random", another checkpoint or a scripted class; `out` a folder for the
+    episodes, and `video` a file for a video of them. `settings` override the run's.
     """
     request = Request(
         episodes=episodes, steps=steps, explore=explore, against=against, out=out, video=video
@@ -38,7 +39,7 @@ async def evaluate(
 
 
 async def run_evaluation(
-    source: str | os.PathLike[str],
+    source: str | os.PathLike[str] | Any,
     given: Sequence[Layer],
     request: Request,
     *,
@@ -46,6 +47,8 @@ async def run_evaluation(
     on_progress: Callable[[str], None] = log.info,
 ) -> Scores:
     """Do what `evaluate` does, for settings in layers. `on_score` gets each score, in order."""
+    if not isinstance(source, str | os.PathLike):
+        return await evaluate_on_envs(source, given, request, on_score, on_progress)
     path, checkpoint = open_checkpoint(source, given)
     layers = SettingLayers(given=given, stored=Layer("the checkpoint", checkpoint.settings))
     is_asked_for = SettingLayers(given=given).value("simulators.listen") is not None

@@ -35,8 +35,8 @@ from asyncrl.tools.problems import Problem, explain_error
 from asyncrl.wire import message
 
 # The env is played for this many steps, or for this many seconds if that is less.
-_STEPS = 2000
-_SECONDS = 5.0
+STEPS = 2000
+SECONDS = 5.0
 _COMPARED_STEPS = 50  # How many of the first results a second copy must repeat.
 _MOST_BUILDS = 5  # Of an env that keeps raising.
 _STEPS_TO_PROVE = 20  # After these, an exception is one that training could live with.
@@ -66,7 +66,7 @@ class Findings:
     """Its spaces, as `Spaces.describe` gives them, unless it could not be built."""
     is_coroutine: bool = False
     seconds: dict[str, float] = field(default_factory=dict)
-    """The mean duration of each kind of call that was completed: `start`, `reset` and `step`."""
+    """The quickest `start`, and the mean `reset` and `step`, as far as any was completed."""
     computing: float = 1.0
     """The fraction of a step's time that it spends computing, and not waiting."""
     steps: int = 0
@@ -133,14 +133,14 @@ class Trial:
         spaces = await self._build(env)
         self._spaces = spaces
         outcomes: list[_Outcome] = []
-        await self._play(env, spaces, _STEPS, outcomes)
+        await self._play(env, spaces, STEPS, outcomes)
         if is_first_build and not (self._has_errors() or self._one_per_process):
             await self._compare_with_copy(env, spaces, outcomes)
         if is_joint(spaces.observation) and not env.is_coroutine:
             # The checker plays the env as its generator is read, so that is done within a call.
             self._note(await env.call(CALL, list, problems.check_pettingzoo_api(env.env.env)))
-        if not self._episodes and self._steps >= _STEPS:
-            self._note([Problem(f"ended no episode in {_STEPS:,} random steps", _IF_ENDLESS)])
+        if not self._episodes and self._steps >= STEPS:
+            self._note([never_ends()])
 
     def _findings(self) -> Findings:
         computing = 1.0
@@ -166,9 +166,11 @@ class Trial:
 
     async def _build(self, env: EnvInstance) -> Spaces:
         """Build the env and check its interface. Return its spaces, as a reset leaves them."""
+        self._spec.recipe.creator()  # A worker imports the env's module once, for all its copies.
         began = monotonic()
         await env.build()
-        self._durations["start"].append(monotonic() - began)
+        # A constructor may import more, and so be slow only the first time.
+        self._durations["start"] = [min([monotonic() - began, *self._durations["start"]])]
         if not isinstance(env.env, JointEnv):
             problems.require_gymnasium_spaces(env.env)
             self._note(problems.check_spaces(env.env))
@@ -227,7 +229,7 @@ class Trial:
         actions = validation.Actions(spaces.action)
         checked_copy = validation.Copier(spaces.observation)
         observation = validation.example(spaces.observation)
-        deadline = monotonic() + _SECONDS
+        deadline = monotonic() + SECONDS
         is_episode_over = True
         while steps and (monotonic() < deadline or len(outcomes) < 2):
             if is_episode_over:
@@ -282,6 +284,11 @@ class Trial:
 
     def _has_errors(self) -> bool:
         return any(problem.is_error for problem in self._problems.values())
+
+
+def never_ends() -> Problem:
+    """Return the problem of an env that has been played for `STEPS` in one episode."""
+    return Problem(f"ended no episode in {STEPS:,} random steps", _IF_ENDLESS)
 
 
 def _count_waits() -> int:

@@ -29,7 +29,7 @@ from asyncrl.config.specs import TrainingSpec
 from asyncrl.config.training import resolve_training
 from asyncrl.data.logged import logged_spaces
 from asyncrl.data.spaces import Spaces
-from asyncrl.errors import SharedCopies, UsageError
+from asyncrl.errors import SharedCopies, UsageError, raising_causes
 from asyncrl.roles.env_rpc import EnvAccess
 from asyncrl.runtime.placement import modules_to_preload
 from asyncrl.secret_values import variables_in
@@ -51,7 +51,7 @@ log = logging.getLogger("asyncrl")
 T = TypeVar("T")
 
 # The settings that may hold an object with no name to store, by what needs them given again.
-_NEEDED_TO_PLAY = ("env", "env_config", "wrappers", "model")
+_NEEDED_TO_PLAY = ("env", "env_config", "reset_options", "wrappers", "model")
 _NEEDED_TO_TRAIN = ("algo", "eval", "replay", "sinks", "record", "self_play")
 
 
@@ -188,6 +188,8 @@ async def start_run(given: Sequence[Layer]) -> AsyncIterator[Run]:
             needed = f", with the token in {listener.folder / TOKEN}" if listener.token else ""
             log.info("simulators are to call %s%s", listener.address, needed)
 
+        if spec.settings.debug:
+            stack.enter_context(raising_causes())
         async with open_tasks() as tasks:
             tasks.start_soon(_drive, driver)
             try:
