@@ -17,8 +17,8 @@ _UNSCALED = 1e-30
 _LEAST_LR = 3e-5  # A schedule usually ends at 0, which would train nothing.
 _USUAL_CLIP = 0.2
 _USUAL_NOISE = 0.1
-# The file has no replay. On a few rows, a critic would soon forget what it knows of all others.
-_LEAST_WARMUP = 10_000
+_LEAST_WARMUP = 1000  # The file has no replay, so the policy must first fill one.
+_LEAST_CAPACITY = 10_000  # Ours must have room for every env's unrolls.
 
 
 def required_settings(
@@ -57,7 +57,7 @@ def suggested_settings(model: SavedModel) -> dict[str, Any]:
     translate = {"dqn": _of_dqn, "sac": _of_sac, "td3": _of_td3}[model.algorithm]
     buffer_class = model.attributes.get("replay_buffer_class") or {}
     replay = {
-        "capacity": max(int(model.number("buffer_size")), _LEAST_WARMUP),
+        "capacity": max(int(model.number("buffer_size")), _LEAST_CAPACITY),
         "hindsight": buffer_class.get("__module__") == "stable_baselines3.her.her_replay_buffer",
     }
     return settings | {"learn": learn | _of_replay(model) | translate(model), "replay": replay}
@@ -95,11 +95,14 @@ def _of_replay(model: SavedModel) -> dict[str, Any]:
 
 
 def _of_dqn(model: SavedModel) -> dict[str, Any]:
+    interval = model.number("target_update_interval") * _updates_per_step(model)
     # A target that moves `tau` of the way each time is about as old as a copy made that seldom.
-    steps_between_copies = model.number("target_update_interval") / model.number("tau")
+    interval /= model.number("tau")
+    # It moves only between bursts of updates, however short its interval is.
+    interval = max(interval, _updates_per_burst(model), 1)
     return {
         "epsilon": max(model.number("exploration_rate"), model.number("exploration_final_eps")),
-        "target_every": max(round(steps_between_copies * _updates_per_step(model)), 1),
+        "target_every": round(interval),
         "double": False,
         "huber": 1.0,
         "max_grad_norm": model.number("max_grad_norm"),
@@ -138,13 +141,22 @@ def _of_td3(model: SavedModel) -> dict[str, Any]:
     }
 
 
-def _updates_per_step(model: SavedModel) -> float:
-    """Return the gradient steps for each env step, or 1 where that depends on the episodes."""
-    gradient_steps = model.number("gradient_steps")
+def _steps_per_burst(model: SavedModel) -> float | None:
+    """Return the env steps between two bursts of updates, unless that depends on the episodes."""
     match model.value("train_freq"):
-        case Call(arguments=(int(steps), Call(arguments=("step",)))) if gradient_steps > 0:
-            return gradient_steps / (steps * model.number("n_envs"))
-    return 1.0
+        case Call(arguments=(int(steps), Call(arguments=("step",)))):
+            return steps * model.number("n_envs")
+    return None
+
+
+def _updates_per_burst(model: SavedModel) -> float:
+    gradient_steps = model.number("gradient_steps")  # -1 is one for each env step.
+    return gradient_steps if gradient_steps > 0 else _steps_per_burst(model) or 1.0
+
+
+def _updates_per_step(model: SavedModel) -> float:
+    steps = _steps_per_burst(model)
+    return _updates_per_burst(model) / steps if steps else 1.0
 
 
 def _learning_rate(model: SavedModel) -> float:

@@ -167,6 +167,11 @@ async def test_each_weight_keeps_its_own_second_moment(algorithm, tmp_path):
             {"train_ratio": 4, "target_every": 100, "epsilon": 0.07, "n_step": 1, "double": False},
         ),
         (
+            "DQN",
+            {"train_freq": 32, "gradient_steps": 16, "target_update_interval": 8},
+            {"train_ratio": 8, "target_every": 16},
+        ),
+        (
             "SAC",
             {"ent_coef": 0.3, "gradient_steps": -1, "tau": 0.02, "batch_size": 8, "n_steps": 3},
             {"alpha": 0.3, "train_ratio": 8, "tau": 0.02, "target_entropy": -3, "n_step": 3},
