@@ -1,5 +1,6 @@
 """The commands and their flags. Each imports what it needs when it runs, so `--help` is quick."""
 
+import os
 import sys
 from bdb import BdbQuit
 from pathlib import Path
@@ -9,6 +10,11 @@ import typer
 
 from asyncrl.errors import RunFailed, UsageError
 from asyncrl.safe_text import safe_text
+
+_NEEDS_POSIX = (
+    "asyncrl needs Linux or macOS. On Windows, use WSL: run `wsl --install`, and install asyncrl "
+    "in its shell."
+)
 
 app = typer.Typer(
     help="Train, evaluate and deploy reinforcement-learning policies.",
@@ -405,6 +411,9 @@ def status(dir: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 
 def main() -> None:
     """Run the command line. Exit with status 2 for a `UsageError`, and 1 for `RunFailed`."""
+    if os.name == "nt":
+        print(f"error: {_NEEDS_POSIX}", file=sys.stderr)
+        sys.exit(2)
     arguments = sys.argv[1:]
     del sys.argv[1:]  # They are not for an env that parses the command line too.
     try:

@@ -18,9 +18,9 @@ def find_id(name: str) -> tuple[Callable[..., Any], str] | None:
 
     The env's parallel form is preferred, if it has one.
     """
-    if not find_spec("pettingzoo"):
+    pettingzoo = _import_with_registry()
+    if pettingzoo is None:
         return None
-    pettingzoo = import_module("pettingzoo")
     if name.startswith("mpe/") and find_spec("mpe2"):
         import_module("mpe2")
     for kind in ("parallel", "aec"):
@@ -35,7 +35,7 @@ def find_id(name: str) -> tuple[Callable[..., Any], str] | None:
 
 def remedy(name: str) -> str:
     """Say what to install, if `name` looks like an id from a registry that is missing."""
-    if "/" in name and not find_spec("pettingzoo"):
+    if "/" in name and _import_with_registry() is None:
         return f" It may be one of PettingZoo's. {how_to_install('pettingzoo')}"
     if name.startswith("mpe/") and not find_spec("mpe2"):
         return " It needs mpe2. Install it with: pip install mpe2"
@@ -43,8 +43,9 @@ def remedy(name: str) -> str:
 
 
 def ids() -> list[str]:
-    """List the ids in PettingZoo's registry, or none if it is not installed."""
-    return list(import_module("pettingzoo").aec_registry) if find_spec("pettingzoo") else []
+    """List the ids in PettingZoo's registry, or none if there is no such registry."""
+    pettingzoo = _import_with_registry()
+    return list(pettingzoo.aec_registry) if pettingzoo else []
 
 
 def find_module(name: str) -> ModuleType | None:
@@ -57,3 +58,12 @@ def find_module(name: str) -> ModuleType | None:
         return names.load_module(name)
     except UsageError as error:
         raise UsageError(f"unknown env '{name}': {error}") from error
+
+
+def _import_with_registry() -> ModuleType | None:
+    """Import PettingZoo, unless it is missing, or is of a release from before its registry."""
+    with suppress(ImportError):
+        pettingzoo = import_module("pettingzoo")
+        if hasattr(pettingzoo, "aec_registry"):
+            return pettingzoo
+    return None
