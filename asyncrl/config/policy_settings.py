@@ -36,6 +36,8 @@ def check_policies(
                         f"policies.{name}.{section}.{key} can't differ among policies. Give it as "
                         f"{section}.{key}."
                     )
+            if "gamma" in own and usual.get("fit_gamma"):  # As for the run's, it is meant exactly.
+                own = {"fit_gamma": False} | own
             if own and schema:
                 whole = check(schema, usual | own, layers, ("policies", name, section))
                 checked[section] = whole.model_dump(include=set(own))

@@ -203,7 +203,9 @@ def _merge_and_check(
     if settings.self_play.is_on and "entropy" in learn_schema.model_fields:
         beneath["entropy"] = _SELF_PLAY_ENTROPY
     own = beneath | settings.learn
-    if "fit_gamma" in learn_schema.model_fields and _has_chosen_gamma(in_order):
+    if "fit_gamma" in learn_schema.model_fields and _has_chosen_gamma(
+        [*presets, layers.stored, Layer("the user", merge(layers.given))]
+    ):
         own["fit_gamma"] = False
     learn = check(learn_schema, own, in_order, ("learn",))
     settings = settings.model_copy(update={"learn": learn.model_dump()})

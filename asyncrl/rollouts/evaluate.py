@@ -27,6 +27,7 @@ from asyncrl.data.episode_files import EpisodeFolder
 from asyncrl.data.scores import Score, step_limit
 from asyncrl.data.trees import Array
 from asyncrl.errors import UsageError, import_extra, raising_causes
+from asyncrl.roles.env_rpc import Assignments
 from asyncrl.rollouts.evaluator import Callbacks, Evaluator, Scores
 from asyncrl.rollouts.matches import PolicyAssignment, arrange_match
 from asyncrl.rollouts.user_policy import UserPolicy, assignments_for, check_policy, settings_for
@@ -43,7 +44,7 @@ DEFAULT_EPISODES = 10
 # What a loaded policy brings from its run, if it is given no env.
 _OF_THE_ENV = (
     *("env", "env_config", "reset_options", "wrappers", "vectorize", "raw_returns", "check_env"),
-    *("envs", "faults", "seed", "policy_map"),
+    *("envs", "faults", "seed", "policy_map", "eval"),
 )
 
 _OnScores = Callable[[Scores], Awaitable[None] | None]
@@ -203,34 +204,39 @@ def _resolve(
         return spec, _assignment_of(policy, spec, given)
     spec = _resolve_for_object(check_policy(policy), given, most_envs=most_envs)
     assigned = assignments_for(policy)
+    if _brings_its_env(policy, given):
+        assigned = _attributes_to_set(policy.assigned, spec, given) | assigned
     return spec, PolicyAssignment(spaces=None, policy=spec.policy, weights={}, assigned=assigned)
 
 
 def _assignment_of(
     checkpoint: Checkpoint, spec: RunSpec, given: Sequence[Layer]
 ) -> PolicyAssignment:
-    """Return a checkpoint's assignment, with the attributes that training had set in its envs.
+    """Return a checkpoint's assignment, with the attributes that training had set in its envs."""
+    attributes = _attributes_to_set(checkpoint.assigned, spec, given)
+    return PolicyAssignment.of(checkpoint, spec.policy, attributes)
 
-    A key of `env_config` that is given now outranks an attribute of that name.
-    """
+
+def _attributes_to_set(assigned: Assignments, spec: RunSpec, given: Sequence[Layer]) -> Assignments:
+    """Return those of training's attributes that no key of `env_config`, given now, outranks."""
     env_config = merge(given).get("env_config") or {}
-    attributes = checkpoint.assigned if spec.settings.eval.attributes else {}
-    kept = {name: values for name, values in attributes.items() if name not in env_config}
-    return PolicyAssignment.of(checkpoint, spec.policy, kept)
+    attributes = assigned if spec.settings.eval.attributes else {}
+    return {name: values for name, values in attributes.items() if name not in env_config}
+
+
+def _brings_its_env(policy: Any, given: Sequence[Layer]) -> bool:
+    """Say whether a policy object is to be played as its run would be."""
+    return isinstance(policy, TrainedPolicy) and merge(given).get("env") is None
 
 
 def _resolve_for_object(policy: Any, given: Sequence[Layer], *, most_envs: int) -> RunSpec:
     layers = SettingLayers(given=given, suggested=[settings_for(policy)])
-    if isinstance(policy, TrainedPolicy) and layers.value("env") is None:
+    if _brings_its_env(policy, given):
         stored = {key: policy.settings[key] for key in _OF_THE_ENV if key in policy.settings}
         run, trust = checkpoints.run_of(policy.source), is_trusted_by(given)
         check_trust(run, stored, ("env", "wrappers"), overriding(given), trust=trust)
-        layers = replace(
-            layers,
-            stored=Layer(
-                "the policy's run", stored | {"eval.explore": policy.settings["eval"]["explore"]}
-            ),
-        )
+        stored["eval.max_steps"] = _step_limit(policy.settings, policy.recent)
+        layers = replace(layers, stored=Layer("the policy's run", stored))
     factory = registry.Component(partial(UserPolicy, policy), "policy")
     adjust = partial(_with_most_envs, most_envs)
     return resolve(layers, Settings, env=find_env(layers), policy=factory, adjust=adjust)
@@ -238,14 +244,17 @@ def _resolve_for_object(policy: Any, given: Sequence[Layer], *, most_envs: int) 
 
 def settings_for_evaluation(checkpoint: Checkpoint) -> Layer:
     """Return a checkpoint's settings, as an evaluation takes them."""
-    max_steps = checkpoint.settings["eval"].get("max_steps", EvalSettings().max_steps)
     stored = checkpoint.settings | {
         "record": None,  # Evaluation is not to mix its episodes with those that training recorded.
-        "eval.max_steps": step_limit(max_steps, checkpoint.metrics["recent"]),
+        "eval.max_steps": _step_limit(checkpoint.settings, checkpoint.metrics["recent"]),
     }
     if stored["device"] != "cpu":  # The host that trained it may have had GPUs that this one lacks.
         stored["device"] = "auto"
     return Layer("the checkpoint", stored)
+
+
+def _step_limit(settings: Mapping[str, Any], recent: dict[str, Any]) -> int:
+    return step_limit(settings["eval"].get("max_steps", EvalSettings().max_steps), recent)
 
 
 def _resolve_for_checkpoint(

@@ -24,6 +24,7 @@ from asyncrl.data.trees import Array, Tree
 from asyncrl.envs.wrapper_statistics import FROZEN, Statistics, load_statistics, of_observations
 from asyncrl.errors import UsageError, suggest
 from asyncrl.nets.policy import OWN_NETWORK
+from asyncrl.roles.env_rpc import Assignments
 from asyncrl.storage import checkpoints
 from asyncrl.storage.checkpoints import Checkpoint
 from asyncrl.storage.predictor import Predictor
@@ -57,6 +58,10 @@ class TrainedPolicy:
         self.spaces = spaces
         self.settings = settings
         self.wrapper_statistics = wrapper_statistics
+        self.assigned: Assignments = {}
+        """The attributes that training had set in its envs."""
+        self.recent: dict[str, Any] = {}
+        """The statistics of training's last episodes, as the checkpoint has them."""
         self.inner = build_policy(kind, agent, spaces)
         self._predictors = _make_predictors(self.inner, spaces, agent)
 
@@ -159,6 +164,8 @@ class TrainedPolicy:
             wrapper_statistics=self.wrapper_statistics,
             source=self.source,
         )
+        policy.assigned = self.assigned
+        policy.recent = self.recent
         policy.set_weights(weights)
         return policy
 
@@ -242,6 +249,8 @@ def open_policy(
             source=path,
         )
         policy.set_weights(checkpoint.snapshot.weights)
+    policy.assigned = checkpoint.assigned
+    policy.recent = checkpoint.metrics["recent"]
     return policy
 
 

@@ -18,7 +18,8 @@ from asyncrl.sweeps.runner import resolve_shared
 from asyncrl.sweeps.space import Range, Space, read_space, usual_space
 
 _SECTIONS = ("search", "sweep")
-_NOT_FOR_TRIALS = ("dir", "seed", "time_limit", "trust")
+_NOT_FOR_TRIALS = ("dir", "seed", "time_limit")
+_UNTYPED = ("env_config.", "reset_options.", "model.encoder_config.", "policies.")
 _EVALUATIONS = 5  # In a run, unless `eval.every_steps` is given.
 _MOST_MILESTONES = 100
 _FOR_TRIALS = {"every.log": 0.5, "keep_checkpoints": 1}  # No evaluation is to go unlogged.
@@ -64,18 +65,19 @@ class Plan:
 
     def config(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Return the shared settings with a trial's `values`, as plain data."""
-        merged = merge([*self.shared, Layer("the search", values)])
-        for key, value in merged.items():
-            # Code that was given as an object has been given a name, if it has one.
-            if names.has_unnamed(names.storable(value)) and not _is_searched(key, values):
-                merged[key] = self.spec.stored[key]
-        return dict(names.storable(merged))
+        shared = names.storable(merge(self.shared))
+        shared.pop("trust", None)
+        # Code that was given as an object has been given a name, if it has one.
+        named = Layer("the names", _names_for(shared, self.spec.stored))
+        return dict(names.storable(merge([Layer("", shared), named, Layer("the search", values)])))
 
     def identity(self) -> dict[str, Any]:
         """Return all that must be the same for a sweep to be resumed."""
         config = self.config({}) | {"env": self.spec.stored["env"]}
         for key in ("sinks", "workers", "faults", "every"):
             config.pop(key, None)
+        if self.spec.settings.faults.crash_reward is not None:
+            config["faults"] = {"crash_reward": self.spec.settings.faults.crash_reward}
         search = {
             name: vars(own) if isinstance(own, Range) else names.storable(own.values)
             for name, own in self.space.items()
@@ -105,7 +107,8 @@ async def make_plan(given: Sequence[Layer], usual_folder: Path) -> Plan:
         )
 
     if sections.get("search"):
-        space = read_space(sections["search"], dict(flatten(spec.stored)), given)
+        typed = {name: x for name, x in flatten(spec.stored) if not name.startswith(_UNTYPED)}
+        space = read_space(sections["search"], typed, given)
     else:
         fixed = merge(shared).get("learn") or {}
         space = usual_space(spec.settings.learn, fixed, on_policy=spec.traits.on_policy)
@@ -149,8 +152,15 @@ def _section_of(key: Any) -> str:
     return str(key).partition(".")[0]
 
 
-def _is_searched(section: str, values: Mapping[str, Any]) -> bool:
-    return any(_section_of(name) == section for name in values)
+def _names_for(given: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what a run would store for each setting in `given` that holds an object."""
+    own = {}
+    for key, value in given.items():
+        if isinstance(value, Mapping) and isinstance(stored.get(key), Mapping):
+            own[key] = _names_for(value, stored[key])
+        elif names.has_unnamed(value) and key in stored:
+            own[key] = stored[key]
+    return own
 
 
 def _only(layer: Layer, sections: Sequence[str]) -> Layer:

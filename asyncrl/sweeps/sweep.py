@@ -23,7 +23,7 @@ from asyncrl.data.seeds import derive_seed
 from asyncrl.errors import RunFailed, UsageError, import_extra
 from asyncrl.files import create_file, replace_file, unused_name
 from asyncrl.stats.metrics import EVAL, Row
-from asyncrl.storage.layout import metric_lines
+from asyncrl.storage.layout import FAULTS, metric_lines
 from asyncrl.sweeps.plan import Plan, make_plan
 from asyncrl.sweeps.record import TRIALS, Record, Trial, open_record
 from asyncrl.sweeps.runner import CpuShare, Runner, Watcher, open_runner, read_status
@@ -282,14 +282,15 @@ class _Search:
         earlier = read_status(folder).get("pid")
         await self._runner.train(layers, folder, share, should_stop)
         if earlier and read_status(folder).get("pid") == earlier and not self._is_finished(folder):
-            # It had nothing left to train, as it was killed during its last evaluation.
+            # It had nothing left to train, as it was stopped during its last evaluation.
             shutil.rmtree(folder)
             await self._runner.train(layers, folder, share, should_stop)
 
     def _is_finished(self, folder: Path) -> bool:
         """Say whether a run has met its stop rule, and its last weights have been evaluated."""
         status = read_status(folder)
-        return status.get("reason") in self._plan.spec.settings.limits
+        has_met_rule = status.get("reason") in self._plan.spec.settings.limits
+        return has_met_rule and bool(status.get("last_evaluation"))
 
     def _position(self, row: Mapping[str, Any]) -> int:
         """Return the env steps that a row's score belongs to."""
@@ -303,10 +304,12 @@ class _Search:
         last score at the last milestone, and at any that it stopped short of.
         """
         metric = self._evaluation.metric
-        rows = metric_lines(folder).rows()
+        rows = list(metric_lines(folder).rows())
         scores = {self._position(row): row[metric] for row in rows if row.get(metric) is not None}
-        if not scores and is_finished:
-            raise RunFailed(f"its run has no {metric}. See {folder / 'faults.jsonl'}.")
+        if is_finished:
+            is_scored = read_status(folder).get("last_evaluation") == "scored"
+            if not (is_scored and rows and rows[-1].get(metric) is not None):
+                raise RunFailed(f"its last weights got no {metric}. See {folder / FAULTS}.")
         steps = sorted(scores)
         values = [scores[step] for step in steps]
         *earlier, _ = self._plan.milestones
@@ -332,9 +335,8 @@ def _write_best(plan: Plan, winner: Finalist) -> Path:
     """Write the winner's settings. If the file there has others, it is kept under another name."""
     config = plan.config(winner.values)
     lines = [f"# The settings of {winner.name}, the winner of this sweep."]
-    for key in [key for key, value in config.items() if names.has_unnamed(value)]:
-        lines.append(f"# Give {key} again: it holds an object that has no name.")
-        del config[key]
+    for name in _remove_unnamed(config):
+        lines.append(f"# Give {name!r} again: it holds an object that has no name.")
     text = "".join(f"{line}\n" for line in lines).encode() + write_config(config)
     file = plan.folder / BEST
     with suppress(FileNotFoundError):
@@ -342,3 +344,15 @@ def _write_best(plan: Plan, winner: Finalist) -> Path:
             create_file(unused_name(file), old)
     replace_file(file, text)
     return file
+
+
+def _remove_unnamed(section: dict[Any, Any], prefix: str = "") -> list[str]:
+    """Remove the settings that can't be written in a file, and return their dotted names."""
+    removed = []
+    for key, value in list(section.items()):
+        if isinstance(value, dict) and not names.has_unnamed(list(value)):
+            removed += _remove_unnamed(value, f"{prefix}{key}.")
+        elif names.has_unnamed(value):
+            removed.append(f"{prefix}{key}")
+            del section[key]
+    return removed

@@ -410,6 +410,7 @@ class Driver:
                 "rule": str(self.coordinator.rule),
                 "reason": reason if ended else None,
                 "error": safe_text(str(error)) if error else None,
+                "last_evaluation": self._evaluations and self._evaluations.last_outcome,
                 "metrics": self.metrics.row(),
                 "tree": None if ended else str(self.system.tree()),
             }

@@ -70,6 +70,8 @@ class EvaluationLoop:
         sharing: EnvSharing | None,
         simulators: SimulatorControl | None,
     ) -> None:
+        self.last_outcome: str | None = None
+        """Once the last weights have had their turn, `scored` or `given up`."""
         self._spec = spec
         self._settings = spec.settings.eval
         self._coordinator = coordinator
@@ -134,14 +136,18 @@ class EvaluationLoop:
     async def evaluate_last(self) -> None:
         """Give the last weights their chance, if the run met a rule not about evaluation."""
         reason = str(self._coordinator.reason)
-        if not self._coordinator.has_begun or reason in _UNFINISHED or reason.startswith(EVAL):
+        if not self._coordinator.has_begun or reason in _UNFINISHED:
+            return
+        if reason.startswith(EVAL):
+            self.last_outcome = "scored"
             return
         self._periodic.cancel()
         log.info("evaluating the last weights")
         async with self._open_evaluator() as evaluator:
             if self._sharing:
                 evaluator = _in_place_of(self._sharing.choose(), evaluator)
-            await self._evaluate(evaluator, self._take_candidate())
+            has_scores = await self._evaluate(evaluator, self._take_candidate())
+            self.last_outcome = "scored" if has_scores else "given up"
 
     @asynccontextmanager
     async def _open_evaluator(self) -> AsyncIterator[Evaluator]:
@@ -175,15 +181,18 @@ class EvaluationLoop:
             env_steps=self._coordinator.newest.env_steps,
         )
 
-    async def _evaluate(self, evaluator: Evaluator, candidate: _Candidate) -> None:
-        """Play a candidate, show its results in the metrics, and offer it as the best."""
+    async def _evaluate(self, evaluator: Evaluator, candidate: _Candidate) -> bool:
+        """Play a candidate, show its results in the metrics, and offer it as the best.
+
+        Return False if the evaluation had to be given up.
+        """
         attributes = self._attributes(candidate.checkpoint)
         try:
             await self._rescore_best(evaluator, attributes)
             scores = await self._play(evaluator, candidate.checkpoint, attributes)
         except RunFailed as error:
             self._on_fault(Fault("the evaluation", f"was given up: {error}"))
-            return
+            return False
         results = _as_metrics(scores) | {f"{EVAL}env_steps": candidate.env_steps}
         self._coordinator.metrics.set_results(results, replacing=EVAL)
         row = candidate.row | results
@@ -191,7 +200,7 @@ class EvaluationLoop:
             if self._has_paid:
                 self._on_fault(Fault("the evaluation", _ZERO_SUM))
             self._coordinator.check_rule()
-            return
+            return True
         try:
             await self._best.consider(candidate.checkpoint, row, scores)
         except OSError as error:
@@ -201,6 +210,7 @@ class EvaluationLoop:
         elif not self._best.has_score(row):
             self._explain_missing_score(row, results)
         self._coordinator.check_rule()
+        return True
 
     async def _rescore_best(self, evaluator: Evaluator, attributes: Assignments) -> None:
         """Replay the best if a curriculum has moved on, as its score was on an easier env."""

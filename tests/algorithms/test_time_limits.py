@@ -5,7 +5,9 @@ import pytest
 from gymnasium import spaces
 
 import asyncrl
+from asyncrl.config.layers import Layer
 from asyncrl.config.sources import read_config, write_config
+from asyncrl.sweeps.runner import resolve_shared
 
 pytestmark = pytest.mark.anyio
 LEARN = {"warmup": 200, "target_every": 5, "n_step": 3, "lr": 0.02, "normalize_rewards": False}
@@ -63,3 +65,11 @@ async def test_it_is_kept_on_resuming_but_not_begun_in_a_run_that_has_its_gamma(
     del stored["learn"]["fit_gamma"]  # As an earlier release would have written it.
     (tmp_path / "config.yaml").write_bytes(write_config(stored))
     assert not await is_fitted(env=Steady)
+
+
+async def test_a_gamma_that_is_given_is_exact_unless_fitting_is_asked_for_too():
+    game = Layer("", {"env": "tests.games:Bidding", "algo": "dqn"})
+    both = [Layer("", {"learn.fit_gamma": True}), Layer("", {"learn.gamma": 0.999})]
+    assert (await resolve_shared([game, *both])).learn.fit_gamma
+    spec = await resolve_shared([game, Layer("", {"policies.a.learn.gamma": 0.999})])
+    assert spec.learn.fit_gamma and spec.settings.policies["a"].learn["fit_gamma"] is False

@@ -19,21 +19,21 @@ class Dial(gymnasium.Env):
     observation_space = spaces.Discrete(1)
     action_space = spaces.Box(0, 1, ())
 
-    def __init__(self, pause=0.0, broken=False, fatal=False, notes=None):
+    def __init__(self, pause=0.0, broken=False, fatal=False, notes=None, endless=False):
         if broken:
             raise OSError("no licence")
         if fatal:
             os._exit(3)
         if notes:
             (Path(notes) / str(os.getpid())).write_text(str(sorted(os.sched_getaffinity(0))))
-        self.pause = pause
+        self.pause, self.endless = pause, endless
 
     def reset(self, seed=None, options=None):
         return 0, {}
 
     def step(self, action):
         time.sleep(self.pause)
-        return 0, -abs(float(action) - 0.7), True, False, {}
+        return 0, -abs(float(action) - 0.7), not self.endless, False, {}
 
 
 class Turner(Weightless):

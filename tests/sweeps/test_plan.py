@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asyncrl import UsageError
+from asyncrl import TimeLimit, UsageError
 from asyncrl.algorithms import BUILT_IN
 from asyncrl.config.layers import Layer
 from asyncrl.config.sources import read_config
@@ -16,6 +16,7 @@ from asyncrl.sweeps.record import Trial
 from asyncrl.sweeps.sampler import draw, is_behind
 from asyncrl.sweeps.seeds import read_seeds
 from asyncrl.sweeps.space import Choices, Range
+from asyncrl.sweeps.sweep import Finalist, _write_best
 
 pytestmark = pytest.mark.anyio
 BASE = {"env": "CartPole-v1", "stop": {"steps": 1000}}
@@ -32,7 +33,7 @@ async def test_a_range_is_of_whole_numbers_only_where_the_setting_is():
         "env_config.size": {"low": 1, "high": 9},
         "env_config.noise": {"low": 0.0, "high": 1},
     }
-    space = (await plan(search=search)).space
+    space = (await plan(search=search, env_config={"noise": 0})).space
     whole = {name for name, own in space.items() if getattr(own, "is_whole", False)}
     assert whole == {"learn.epochs", "env_config.size"}
     assert space["model.hidden"] == Choices([[8], [8, 8]])
@@ -69,6 +70,20 @@ async def test_a_mistake_is_refused_before_anything_runs(tmp_path, text, message
     with pytest.raises(UsageError, match=message):
         await make_plan([Layer("", BASE), read_config(tmp_path / "sweep.yaml")], tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+async def test_the_best_file_has_every_value_that_can_be_written(tmp_path):
+    settings = {"env_config": {"map": object(), "size": 1}, "wrappers": [TimeLimit], "trust": True}
+    own = await plan(**settings, dir=tmp_path, search={"env_config.size": [1, 2]})
+    file = _write_best(own, Finalist("trial-1", {"env_config.size": 2}, [0], 0, 0))
+    values = read_config(file).values
+    assert values["env_config"] == {"size": 2} and values["wrappers"] == ["asyncrl:TimeLimit"]
+    assert "Give 'env_config.map' again" in file.read_text() and "trust" not in values
+
+
+async def test_a_reward_for_crashing_is_part_of_what_a_sweep_is():
+    plans = [await plan(faults=x) for x in ({}, {"budget": 3}, {"crash_reward": -1})]
+    assert plans[0].identity() == plans[1].identity() != plans[2].identity()
 
 
 @given(st.floats(1e-9, 1e9), st.floats(1.001, 1e3), st.floats(0, 1), st.booleans())

@@ -93,15 +93,26 @@ async def test_a_sweep_whose_trials_all_fail_gives_up_and_can_be_mended(tmp_path
     assert "learn" not in read_config(result.best).values
 
 
-async def test_a_run_that_was_killed_in_its_last_evaluation_is_not_scored_by_an_earlier(tmp_path):
+async def test_a_run_that_was_stopped_in_its_last_evaluation_is_not_scored_by_an_earlier(tmp_path):
     settings = SWEEP | {"dir": tmp_path, "sweep": SMALL | {"trials": 1}}
     await asyncrl.sweep(**settings)
     run = tmp_path / "finals/defaults/seed-100"
     status = json.loads((run / "status.json").read_text())
-    (run / "status.json").write_text(json.dumps(status | {"reason": None}))
-    (run / "metrics.jsonl").write_text("")
+    (run / "status.json").write_text(json.dumps(status | {"last_evaluation": None}))
+    stale = read_lines(run / "metrics.jsonl")[-1] | {"eval/episode_return": -9}
+    (run / "metrics.jsonl").write_text(json.dumps(stale) + "\n")
     result = await asyncrl.sweep(**settings)
     assert result.finalists[1].scores == [pytest.approx(-0.7)]
+
+
+async def test_a_run_whose_last_evaluation_is_given_up_has_no_score(tmp_path):
+    settings = SWEEP | {
+        "eval.env_config.endless": True,
+        "eval.max_steps": 5,
+        "eval.every_steps": 1000,
+    }
+    with pytest.raises(asyncrl.RunFailed, match="its last weights got no eval/episode_return"):
+        await asyncrl.sweep(**settings, dir=tmp_path, sweep=SMALL | {"trials": 1})
 
 
 async def test_another_folder_is_left_alone(tmp_path):

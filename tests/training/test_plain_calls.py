@@ -30,6 +30,23 @@ def test_a_loaded_policy_is_evaluated_as_its_run_is_but_with_its_own_weights(tmp
         asyncrl.blocking.evaluate(asyncrl.RandomPolicy(None, policy.action_space))
 
 
+class Paid(tasks.Recall):
+    wage = 1
+
+    def step(self, action):
+        return [0, 0], self.wage, True, False, {}
+
+
+@pytest.mark.anyio
+async def test_a_loaded_policy_meets_the_attributes_that_training_set(tmp_path):
+    async with asyncrl.open_run(env=Paid, **QUICK | {"stop": {}}, dir=tmp_path) as run:
+        await run.set_attr("wage", 7)
+        await run.save()
+    policy = asyncrl.load_policy(tmp_path)
+    assert (await asyncrl.evaluate(policy, workers=0)).mean_return == 7
+    assert (await asyncrl.evaluate(policy, env=Paid, workers=0)).mean_return == 1
+
+
 @pytest.mark.parametrize("has_loop", [False, True])
 def test_interrupting_a_blocking_call_saves_the_run_even_within_a_notebooks_loop(
     tmp_path, has_loop
