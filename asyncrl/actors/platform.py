@@ -44,11 +44,11 @@ def split_cpus(count: int) -> list[frozenset[int]]:
     return [frozenset(cpus[start:stop]) for start, stop in pairwise(bounds)]
 
 
-def confine_to(allowed: frozenset[int], count: int) -> None:
-    """Have `granted_cpus` be at most `count`; and on Linux, keep all later work on `allowed`."""
+def confine_to(allowed: frozenset[int] | None, count: int) -> None:
+    """Have `granted_cpus` be at most `count`; on Linux, keep all later work on any `allowed`."""
     global _most_cpus
     _most_cpus = count
-    if LINUX:
+    if LINUX and allowed:
         os.sched_setaffinity(0, allowed)
 
 

@@ -153,13 +153,16 @@ def sweep(
         typer.Option("--set", metavar="KEY=VALUE", help="Any setting, as in sweep.trials=50."),
     ] = None,
     time_limit: TimeLimit = None,
+    launcher: Annotated[
+        str | None, typer.Option(metavar="NAME", help="ray, to have Ray place the trials.")
+    ] = None,
 ) -> None:
     """Search for the settings that learn best, or resume that search."""
     from asyncrl.cli.sweep import run_sweep_command
     from asyncrl.config.layers import Layer
     from asyncrl.config.sources import read_assignments, read_config
 
-    given = {"dir": dir, "time_limit": time_limit}
+    given = {"dir": dir, "time_limit": time_limit, "launcher": launcher}
     flags = Layer("the flags", {key: value for key, value in given.items() if value is not None})
     layers = [read_config(file), flags, *read_assignments("--set", assignments or [])]
     raise typer.Exit(run_sweep_command(file, layers))

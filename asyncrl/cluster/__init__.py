@@ -17,6 +17,7 @@ The head:
 - `validation`: the checks on what an admitted guest sends.
 - `training_job` and `pool`: the two jobs.
 - `ray`: starts guests on a Ray cluster.
+- `ray_actors`: connects to Ray and calls its actors, for that and for sweeps.
 
 A guest:
 

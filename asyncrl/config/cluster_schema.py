@@ -33,7 +33,10 @@ class TlsSettings(Section):
 
 
 class RaySettings(Section):
-    """The section `cluster.ray`: where Ray is, and what each worker needs of it."""
+    """The section `cluster.ray`: where Ray is, and what each worker needs of it.
+
+    In a sweep and with `--seeds`, these are the needs of each run.
+    """
 
     address: str = "auto"
     """For `ray.init`."""

@@ -375,7 +375,7 @@ class Settings(Section):
     free one."""
     simulators: SimulatorSettings = SimulatorSettings()
     launcher: Literal["ray"] | None = None
-    """`ray`, to have Ray place the workers."""
+    """`ray`, to have Ray place the workers; or in a sweep and with `--seeds`, whole runs."""
     envs: int = Field(USUAL_ENVS, ge=0, le=MAX_ENVS)
     """Copies of the env, not counting guests'. With 0, a run waits for guests or simulators."""
     eval_envs: int = Field(0, ge=0, le=MAX_ENVS)

@@ -10,15 +10,16 @@ from pydantic import Field
 
 from asyncrl.algorithms.settings import Section
 from asyncrl.config import names
+from asyncrl.config.cluster_schema import RaySettings
 from asyncrl.config.layers import Layer, SettingLayers, check, flatten, merge
 from asyncrl.config.specs import TrainingSpec
 from asyncrl.errors import UsageError
 from asyncrl.stats.metrics import RATING
-from asyncrl.sweeps.runner import resolve_shared
+from asyncrl.sweeps.runner import ray_for_runs, resolve_shared
 from asyncrl.sweeps.space import Range, Space, read_space, usual_space
 
 _SECTIONS = ("search", "sweep")
-_NOT_FOR_TRIALS = ("dir", "seed", "time_limit")
+_NOT_FOR_TRIALS = ("dir", "seed", "time_limit", "launcher")
 _UNTYPED = ("env_config.", "reset_options.", "model.encoder_config.", "policies.")
 _EVALUATIONS = 5  # In a run, unless `eval.every_steps` is given.
 _MOST_MILESTONES = 100
@@ -55,6 +56,8 @@ class Plan:
     folder: Path
     seed: int | None
     time_limit: float | None
+    ray: RaySettings | None
+    """What each run needs of Ray, if Ray is to place them."""
     milestones: list[int]
     """The counts of env steps at which trials are compared."""
 
@@ -74,7 +77,7 @@ class Plan:
     def identity(self) -> dict[str, Any]:
         """Return all that must be the same for a sweep to be resumed."""
         config = self.config({}) | {"env": self.spec.stored["env"]}
-        for key in ("sinks", "workers", "faults", "every"):
+        for key in ("sinks", "workers", "faults", "every", "cluster"):
             config.pop(key, None)
         if self.spec.settings.faults.crash_reward is not None:
             config["faults"] = {"crash_reward": self.spec.settings.faults.crash_reward}
@@ -129,6 +132,7 @@ async def make_plan(given: Sequence[Layer], usual_folder: Path) -> Plan:
         folder=(own.dir or usual_folder).expanduser().absolute(),
         seed=own.seed,
         time_limit=own.time_limit,
+        ray=ray_for_runs(ordinary, spec),
         milestones=[steps * number // count for number in range(1, count + 1)],
     )
 

@@ -11,7 +11,8 @@ import anyio
 from asyncrl.concurrency import open_tasks
 from asyncrl.config.layers import Layer, SettingLayers
 from asyncrl.errors import RunFailed, UsageError
-from asyncrl.sweeps.runner import CpuShare, Watcher, open_runner, read_status, resolve_shared
+from asyncrl.sweeps.processes import CpuShare
+from asyncrl.sweeps.runner import Watcher, open_runner, ray_for_runs, read_status, resolve_shared
 from asyncrl.training.progress import describe_row
 
 log = logging.getLogger("asyncrl")
@@ -70,7 +71,8 @@ async def train_seeds(given: Sequence[Layer], seeds: Sequence[int], watch: Watch
             else:
                 log.info("seed %d: %s", seed, describe_row(read_status(folder)["metrics"]))
 
-    async with open_runner(spec, runs=len(seeds)) as runner, open_tasks() as helpers:
+    ray = ray_for_runs(given, spec)
+    async with open_runner(spec, runs=len(seeds), ray=ray) as runner, open_tasks() as helpers:
         log.info("%d seeds, %d at a time, in %s", len(seeds), len(runner.shares), experiment)
         helpers.start_soon(watch, runner)
         async with open_tasks() as tasks:

@@ -25,8 +25,9 @@ from asyncrl.files import create_file, replace_file, unused_name
 from asyncrl.stats.metrics import EVAL, Row
 from asyncrl.storage.layout import FAULTS, metric_lines
 from asyncrl.sweeps.plan import Plan, make_plan
+from asyncrl.sweeps.processes import CpuShare
 from asyncrl.sweeps.record import TRIALS, Record, Trial, open_record
-from asyncrl.sweeps.runner import CpuShare, Runner, Watcher, open_runner, read_status
+from asyncrl.sweeps.runner import Runner, Watcher, open_runner, read_status
 from asyncrl.sweeps.seeds import folder_of
 
 log = logging.getLogger("asyncrl")
@@ -96,7 +97,7 @@ async def run_sweep(
     finalists: list[Finalist] = []
     with open_record(plan.folder, plan.identity(), plan.seed) as record:
         async with (
-            open_runner(plan.spec, runs=runs, parallel=settings.parallel) as runner,
+            open_runner(plan.spec, runs=runs, ray=plan.ray, parallel=settings.parallel) as runner,
             open_tasks() as helpers,
         ):
             if watch:

@@ -17,7 +17,7 @@ from anyio.to_thread import run_sync
 
 from asyncrl.actors import ForkServer, Node, open_fork_server
 from asyncrl.cluster.endpoint import Endpoint, open_endpoint
-from asyncrl.cluster.ray import connect_to_ray
+from asyncrl.cluster.ray_actors import connect_to_ray
 from asyncrl.concurrency import open_tasks
 from asyncrl.config import registry
 from asyncrl.config.layers import Layer, SettingLayers, check, differences, merge

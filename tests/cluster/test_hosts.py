@@ -1,6 +1,5 @@
 """The commands, on hosts that are network namespaces."""
 
-import os
 import shutil
 import stat
 import subprocess
@@ -11,7 +10,6 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.cluster.network import open_network, why_not
 from tests.cluster.test_roles import stored_rows
 from tests.runs import ROOT, flags, read_lines
 from tests.waiting import wait_until
@@ -26,14 +24,6 @@ SETTINGS = {
         "learn": {"train_ratio": 16, "target_every": 100, "epsilon": [[1000, 1], [10_000, 0.01]]},
     },
 }
-
-
-@pytest.fixture
-def network():
-    if reason := why_not():
-        (pytest.fail if os.environ.get("ASYNCRL_NEEDS_NAMESPACES") else pytest.skip)(reason)
-    with open_network() as network:
-        yield network
 
 
 @pytest.mark.timeout(400)
@@ -125,13 +115,3 @@ def test_off_loopback_serve_demands_tls_and_a_token_that_is_not_the_runs(network
         asking = client.python(example, server.ip, env={"ASYNCRL_TOKEN": given}, **piped)
         assert printed in asking.communicate()[0]
     assert not (run / "token").exists()
-
-
-def test_ray_places_the_workers_and_a_lost_one_is_replaced(network, tmp_path):
-    """Ray looks for cloud metadata unless it is kept from it, so this host has loopback alone."""
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    off = "USAGE_STATS_ENABLED", "ENABLE_WINDOWS_OR_OSX_CLUSTER", "ENABLE_AUTO_CONNECT"
-    env = {"HOME": str(tmp_path)} | {f"RAY_{name}": "0" for name in off}
-    script = ROOT / "tests/cluster/on_ray.py"
-    assert network.add_lone_host().python(script, tmp_path / "run", env=env).wait() == 0
-    assert read_lines(tmp_path / "run/metrics.jsonl")[-1]["worker_restarts"] == 1

@@ -19,20 +19,20 @@ class Dial(gymnasium.Env):
     observation_space = spaces.Discrete(1)
     action_space = spaces.Box(0, 1, ())
 
-    def __init__(self, pause=0.0, broken=False, fatal=False, notes=None, endless=False):
+    def __init__(self, pause=0.0, broken=False, fatal=False, notes=None, endless=False, brake=None):
         if broken:
             raise OSError("no licence")
         if fatal:
             os._exit(3)
         if notes:
             (Path(notes) / str(os.getpid())).write_text(str(sorted(os.sched_getaffinity(0))))
-        self.pause, self.endless = pause, endless
+        self.pause, self.endless, self.brake = pause, endless, brake
 
     def reset(self, seed=None, options=None):
         return 0, {}
 
     def step(self, action):
-        time.sleep(self.pause)
+        time.sleep(1 if self.brake and Path(self.brake).exists() else self.pause)
         return 0, -abs(float(action) - 0.7), not self.endless, False, {}
 
 
