@@ -353,5 +353,5 @@ def make_cues():
     return Cues(length=3)
 
 
-def make_trouble(command):
-    raise AssertionError(command)
+def make_cues_indirectly():
+    return make_cues()

@@ -81,7 +81,7 @@ def find_env(env: Any, *, stored: bool, key: str = "env", to_factory: bool = Tru
     """Find an env's registered spec or its factory, given an id, a name, a module or either one.
 
     `key` is the setting to name in errors. `to_factory` says whether a stored name may be followed
-    to a function that makes an env.
+    to a function in the user's own files.
     """
     if env is None:
         raise UsageError(NO_ENV)
@@ -399,8 +399,8 @@ def _find(
 ) -> Component:
     """Find the class or function that the setting `key` gives, by name or as itself.
 
-    A stored name is followed only to a class with `methods`, or with `to_factory` to a function of
-    the user's that makes an env. Anything else may still be given by the user, but is marked as
+    A stored name is followed only to a class with `methods`, or with `to_factory` to a function in
+    the user's own files. Anything else may still be given by the user, but is marked as
     unnamed, so that it must be given each time.
     """
     if names.is_unnamed(given):
@@ -410,7 +410,7 @@ def _find(
     value = names.load_object(given) if isinstance(given, str) else given
     if not callable(value):
         raise UsageError(f"{key} should name a class or a function, but {given!r} is neither.")
-    is_safe_to_follow = _is_class_with(value, methods) or (to_factory and _is_env_factory(value))
+    is_safe_to_follow = _is_class_with(value, methods) or (to_factory and _is_users_function(value))
     if stored and not is_safe_to_follow:
         raise UsageError(
             f"the stored name {given} is not a class with {' and '.join(methods)} methods, so it "
@@ -437,18 +437,9 @@ def _is_class_with(value: Any, methods: tuple[str, ...]) -> bool:
     return isinstance(value, type) and all(hasattr(value, method) for method in methods)
 
 
-def _is_env_factory(value: Any) -> bool:
-    """Say whether `value` is a function of the user's own, whose code names what makes an env."""
-    if not (isinstance(value, FunctionType) and is_users_module(value.__module__)):
-        return False
-    used = value.__code__.co_names
-    named = [value.__globals__.get(name) for name in used]
-    modules = [each for each in named if isinstance(each, ModuleType)]
-    named += [vars(module).get(name) for module in modules for name in used]
-    return any(
-        each is gymnasium.make or each is gymnasium.make_vec or _is_class_with(each, _ENV_METHODS)
-        for each in named
-    )
+def _is_users_function(value: Any) -> bool:
+    """Say whether `value` is a function in the user's own files, and not in a library."""
+    return isinstance(value, FunctionType) and is_users_module(value.__module__)
 
 
 def _load_module(key: str, name: str, *, stored: bool) -> ModuleType:

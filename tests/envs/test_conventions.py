@@ -204,13 +204,15 @@ async def test_an_envs_log_records_reach_the_scripts_handlers(caplog):
     assert said == [f"env {index} is built" for index in range(3)]
 
 
-@pytest.mark.parametrize("env", ["tests.cues:make_cues", cues.make_cues])
+@pytest.mark.parametrize("env", ["tests.cues:make_cues_indirectly", cues.make_cues])
 async def test_an_envs_factory_is_found_again_by_its_name(tmp_path, env):
     await asyncrl.train(env=env, dir=tmp_path, stop={"iterations": 1}, **QUICK)
     assert (await asyncrl.evaluate(tmp_path)).lengths == [3] * 10
 
 
-@pytest.mark.parametrize("name", ["tests.cues:make_trouble", "gymnasium:make", "os:getcwd"])
-def test_no_other_function_is_followed_from_a_stored_name(name):
+@pytest.mark.parametrize(
+    "name", ["tests.cues:logging.basicConfig", "gymnasium:make", "asyncrl:train", "os:getcwd"]
+)
+def test_no_function_of_a_library_is_followed_from_a_stored_name(name):
     with pytest.raises(asyncrl.UsageError, match="is not followed"):
         find_env(name, stored=True)

@@ -104,6 +104,16 @@ async def test_a_folder_in_use_is_refused(tmp_path):
         assert (await run.save()).is_dir()
 
 
+async def test_a_strangers_run_does_not_call_a_function_of_the_users(tmp_path):
+    await asyncrl.train(**HERE, dir=tmp_path / "run", stop={"iterations": 1})
+    (tmp_path / "chores.py").write_text("def tidy(path):\n    open(path, 'w').close()\n")
+    config = {"env": f"{tmp_path}/chores.py:tidy", "env_config": {"path": str(tmp_path / "made")}}
+    (tmp_path / "run/config.yaml").write_text(json.dumps(config))
+    with pytest.raises(asyncrl.UsageError, match="you have not made or accepted"):
+        await asyncrl.train(dir=tmp_path / "run")
+    assert not (tmp_path / "made").exists()
+
+
 async def test_a_stored_name_is_not_followed_to_a_function(tmp_path):
     await asyncrl.train(**HERE, dir=tmp_path / "run", stop={"iterations": 1})
     config = {"env": "os:mkdir", "env_config": {"path": str(tmp_path / "made")}}
