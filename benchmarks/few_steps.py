@@ -1,6 +1,6 @@
 """Measure how few steps off-policy learning needs: python benchmarks/few_steps.py PART...
 
-Every run has default settings, with presets off. See docs/performance.md for what each part does.
+Every run has default settings, with presets off. See docs/algorithms.md and docs/performance.md.
 Two runs go at a time, with a thread each. They are kept in --dir, and none is trained twice.
 """
 

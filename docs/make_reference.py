@@ -15,13 +15,13 @@ HEAD = """# Every setting
 [Commands and settings](settings.md) says how to give them. A default of `null` is unset.
 [Samplers](agents.md#sampling), [guests](clusters.md#a-guest), [`serve`](deployment.md#serving),
 [deployments](deployment.md#a-deployment) and agents that learn from
-[sequences](algorithms.md#samples) have a few more.
+[sequences](replay.md#samples) have a few more.
 """
 PAGES = {
     "init": "agents.md#starting-from-another-run",
-    "model": "algorithms.md#models",
+    "model": "models.md#models",
     "inference": "architecture.md#links-and-placement",
-    "replay": "algorithms.md#replay",
+    "replay": "replay.md#replay",
     "learner": "architecture.md#links-and-placement",
     "eval": "data.md#evaluation",
     "report": "agents.md#reports-and-sinks",
@@ -53,7 +53,7 @@ def render() -> str:
     for name in BUILT_IN:
         entries = list_settings(find_algorithm(name, stored=False))
         own = [entry for entry in entries if entry not in shared and entry.name != "algo"]
-        parts.append(table(name.upper(), "algorithms.md", own))
+        parts.append(table(name.upper(), f"algorithms.md#{name}", own))
     return "\n".join(parts)
 
 

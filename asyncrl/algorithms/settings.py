@@ -161,7 +161,7 @@ class ModelSettings(Section):
     ignore: list[Annotated[str, Field(coerce_numbers_to_str=True)]] = []
     """Entries that no network is to see, as in `[mission, arm/serial]`."""
     critic_only: list[Annotated[str, Field(coerce_numbers_to_str=True)]] = []
-    """Entries that only [a critic](algorithms.md#a-critic-that-sees-more) sees, in training."""
+    """Entries that only [a critic](models.md#a-critic-that-sees-more) sees, in training."""
     critic_state: bool = False
     """With many agents, [the critics also see](many-agents.md#a-critic-that-sees-the-state)
     the env's `state()`."""

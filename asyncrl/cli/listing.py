@@ -1,5 +1,6 @@
 """`asyncrl settings`: each setting's name, default and meaning."""
 
+import re
 import shutil
 import textwrap
 from collections.abc import Sequence
@@ -8,6 +9,8 @@ from asyncrl.config.layers import suggest_synonym
 from asyncrl.config.reference import list_settings
 from asyncrl.config.registry import find_algorithm, find_env
 from asyncrl.errors import UsageError, suggest
+
+_LINK = re.compile(r"\[([^]]+)\]\(([\w-]+\.md)[^)]*\)")  # To the manual, in Markdown.
 
 
 def describe_settings(algo: str, env: str | None, wanted: Sequence[str]) -> str:
@@ -30,7 +33,6 @@ def describe_settings(algo: str, env: str | None, wanted: Sequence[str]) -> str:
     lines = []
     for entry in chosen:
         lines.append(f"{entry.name}={entry.default}")
-        lines += textwrap.wrap(
-            entry.meaning, width, initial_indent=indent, subsequent_indent=indent
-        )
+        meaning = _LINK.sub(r"\1 (docs/\2)", entry.meaning)
+        lines += textwrap.wrap(meaning, width, initial_indent=indent, subsequent_indent=indent)
     return "\n".join(lines)

@@ -71,7 +71,7 @@ def _relieve_learner(spec: TrainingSpec, *, has_room: bool, has_slow_updates: bo
     if has_room and settings.learner.threads and not settings.deterministic:
         ways.append("set learner.threads=null, so that it may use every CPU")
     work = "epochs" if spec.traits.on_policy else "train_ratio"
-    if work in settings.learn:
+    if work in settings.learn and settings.learn.get("online", True):  # Offline, it has no ratio.
         ways.append(f"lower learn.{work}")
     shares_batches = declared(spec.algorithm, "shares_batches")
     first_gpu = int(settings.device.partition(":")[2] or 0)

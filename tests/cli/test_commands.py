@@ -88,6 +88,7 @@ def test_bad_input_exits_2_and_leaves_nothing(tmp_path, arguments, complaint):
 
 def test_settings_lists_a_section_and_knows_another_librarys_names():
     assert "faults.step_timeout=60" in call("settings", "faults")[0]
+    assert "a critic (docs/models.md) sees" in call("settings", "critic_only")[0]
     assert "Did you mean 'learn.unroll'?" in call("settings", "n_steps", status=2)[1]
 
 

@@ -2,6 +2,7 @@
 
 import re
 import time
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -77,6 +78,15 @@ def test_what_a_busy_learner_is_told_to_change_can_be_changed(monkeypatch, algo,
     assert "was the learner" in advice
     for key in re.findall(r"(?:raise|lower) ([\w.]+)", advice):
         make_spec(algo, {"device": device, key: 2})
+
+
+def test_an_offline_learner_is_not_told_to_lower_a_ratio_that_it_ignores():
+    online = make_spec("iql", {})
+    learn = online.settings.learn | {"online": False}
+    offline = replace(online, settings=online.settings.model_copy(update={"learn": learn}))
+    shares = dict(zip(NAMES, (0.1, 0.1, 0.9), strict=False))
+    assert "train_ratio" in find_bottleneck(online, shares, 1, 10)
+    assert "train_ratio" not in find_bottleneck(offline, shares, 1, 10)
 
 
 def test_a_gpu_is_advised_only_where_there_is_one_and_it_would_help(monkeypatch):
