@@ -28,12 +28,16 @@ log = logging.getLogger("asyncrl")
 
 RECORD_FORMAT = 1
 _HIDDEN = "<hidden>"
-_NAME_OF_A_SECRET = re.compile(
-    r"(password|passwd|secret|token|credentials?|authorization|(api|access|secret|private).?key)$",
-    re.IGNORECASE,
+_SECRET_WORDS = (
+    r"passwords?|passwd|secrets?|token|credentials?|authorization"
+    r"|(?:api|access|secret|private).?keys?"
 )
-_URL_PASSWORD = re.compile(r"(://[^/@:\s]*:)([^/\s]+)@")
-_URL_QUERY = re.compile(r"([?&][\w-]*(?:key|token|secret|password)=)([^&\s]+)", re.IGNORECASE)
+_NAME_OF_A_SECRET = re.compile(rf"(?:{_SECRET_WORDS})$", re.IGNORECASE)
+# In each of these, the first group is kept, and the second is the credential.
+_WITHIN_TEXT = (
+    re.compile(r"(://)([^/@\s]*:[^\s]+|[^/\s]+)(?=@)"),  # A URL's login.
+    re.compile(rf"((?:{_SECRET_WORDS}|[?&][\w-]*key)=)([^&\s]+)", re.IGNORECASE),
+)
 _SEED_FOLDER = re.compile(r"(seed[-_]?)?\d+")
 _SWEEP_FOLDERS = ("trials", "finals")
 
@@ -82,22 +86,27 @@ def _describe(folder: Path, earlier: tuple[TrackerRun, ...]) -> RunDescription:
     return RunDescription(folder=folder, name=name, group=group, settings=settings, earlier=earlier)
 
 
-def _without_secrets(value: Any, name: str = "") -> Any:
-    """Return the setting `name` with its secrets hidden.
+def _without_secrets(value: Any, *, is_secret: bool = False) -> Any:
+    """Return settings with their secrets hidden. `is_secret` says that a name above marks one.
 
     `${env:NAME}` is stored as it is, and so gives nothing away. But a tracker is seen by more
     people than a folder, so what looks like a credential that was written out is hidden too.
     """
     if isinstance(value, Mapping):
-        return {safe_text(str(key)): _without_secrets(own, str(key)) for key, own in value.items()}
+        return {
+            safe_text(str(key)): _without_secrets(
+                own, is_secret=is_secret or bool(_NAME_OF_A_SECRET.search(str(key)))
+            )
+            for key, own in value.items()
+        }
     if isinstance(value, list | tuple):
-        return [_without_secrets(item, name) for item in value]
+        return [_without_secrets(item, is_secret=is_secret) for item in value]
+    if is_secret and not isinstance(value, bool | None):
+        return safe_text(_hidden(str(value)))
     if not isinstance(value, str):
         return value
-    if _NAME_OF_A_SECRET.search(name):
-        return safe_text(_hidden(value))
-    value = _URL_PASSWORD.sub(lambda found: f"{found[1]}{_hidden(found[2])}@", value)
-    value = _URL_QUERY.sub(lambda found: found[1] + _hidden(found[2]), value)
+    for pattern in _WITHIN_TEXT:
+        value = pattern.sub(lambda found: found[1] + _hidden(found[2]), value)
     return safe_text(value)
 
 

@@ -217,10 +217,29 @@ def test_secrets_are_hidden_in_the_settings(tmp_path):
         "env_config.pasted": "use ${env:SIMULATOR_KEY}",
         "env_config.api_key": "<hidden>",
         "env_config.token": "${env:OTHER}",
-        "env_config.url": "https://me:<hidden>@host/a?level=2&access_token=<hidden>",
+        "env_config.url": "https://<hidden>@host/a?level=2&access_token=<hidden>",
         "env_config.max_tokens": 5,
         "wrappers": [{"m:Login": {"password": "<hidden>"}}],
     }
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"credentials": {"user": "u", "key": "8675309"}},
+        {"password": 8675309},
+        {"secrets": {"db": ["8675309"]}},
+        {"url": "https://8675309@host/"},
+        {"url": "postgres://me:a/8675309@host/db"},
+        {"url": "https://host/?key=8675309"},
+        {"arguments": ["--token=8675309"]},
+        {"database": "host=h password=8675309 port=1"},
+    ],
+)
+def test_a_credential_is_hidden_however_it_is_written(tmp_path, given):
+    invoke(Fake, tmp_path, env_config=given)
+    sent = str(Fake.description.settings)
+    assert "<hidden>" in sent and "8675309" not in sent
 
 
 def test_a_misspelt_sink_is_explained():
