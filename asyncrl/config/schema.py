@@ -127,6 +127,9 @@ class EvalSettings(Section):
     """Give the envs of `evaluate` and `every_steps` the attributes that were set in training."""
     every_steps: int | None = Field(None, ge=1)
     """Env steps between evaluations, of which the best is kept in `best/`."""
+    backlog: int = Field(0, ge=0, le=100)
+    """How many evaluations may wait while one plays, each with the weights of its own moment. Any
+    more are merged into one."""
     episodes: int = Field(10, ge=1, le=MAX_ENVS)
     """In each evaluation."""
     max_steps: int = Field(30_000, ge=1)

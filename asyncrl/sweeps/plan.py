@@ -23,7 +23,8 @@ _NOT_FOR_TRIALS = ("dir", "seed", "time_limit", "launcher")
 _UNTYPED = ("env_config.", "reset_options.", "model.encoder_config.", "policies.")
 _EVALUATIONS = 5  # In a run, unless `eval.every_steps` is given.
 _MOST_MILESTONES = 100
-_FOR_TRIALS = {"every.log": 0.5, "keep_checkpoints": 1}  # No evaluation is to go unlogged.
+# However quickly a run trains, it must be scored at each milestone.
+_FOR_TRIALS = {"eval.backlog": 2 * _EVALUATIONS, "every.log": 0.5, "keep_checkpoints": 1}
 
 
 class SweepSettings(Section):

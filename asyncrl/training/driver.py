@@ -159,6 +159,7 @@ class Driver:
                 self.coordinator,
                 self.saver,
                 on_fault=self.logger.add_fault,
+                add_row=self._add_row,
                 sharing=sharing,
                 simulators=simulators if settings.evaluates_on_simulators else None,
             )

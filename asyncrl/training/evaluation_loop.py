@@ -1,6 +1,7 @@
 """The evaluation loop: play a run's newest weights every `eval.every_steps` env steps."""
 
 import logging
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ import anyio
 import numpy as np
 
 from asyncrl.actors import open_fork_server
+from asyncrl.concurrency import open_tasks
 from asyncrl.config.schema import EvalSettings
 from asyncrl.config.specs import TrainingSpec
 from asyncrl.data.games import sides_of
@@ -55,9 +57,9 @@ class _Candidate:
 class EvaluationLoop:
     """Evaluates the newest weights when that is due, and offers them as the best checkpoint.
 
-    Learning goes on meanwhile, so evaluations that fall due during another become one. With
-    `sharing`, each takes the place of some training envs. With `simulators`, those play it.
-    Otherwise it has envs of its own.
+    Learning goes on meanwhile, so evaluations that fall due during another become one, unless
+    `eval.backlog` lets them wait. With `sharing`, each takes the place of some training envs. With
+    `simulators`, those play it. Otherwise it has envs of its own.
     """
 
     def __init__(
@@ -67,6 +69,7 @@ class EvaluationLoop:
         saver: Saver,
         *,
         on_fault: Callable[[Fault], None],
+        add_row: Callable[[], None],
         sharing: EnvSharing | None,
         simulators: SimulatorControl | None,
     ) -> None:
@@ -83,6 +86,8 @@ class EvaluationLoop:
         self._has_summed = False  # And likewise the sum over an episode's agents.
         coordinator.subscribe(lambda stats: self._hear_of_games(stats.agent_returns))
         self._periodic = anyio.CancelScope()
+        self._queue: deque[_Candidate] = deque()  # The first is being played.
+        self._add_row = add_row
         self._on_fault = on_fault
         # Training finds out by itself if its own env is written wrongly.
         self._is_env_proven = self._settings.env is None and not self._settings.env_config
@@ -109,29 +114,45 @@ class EvaluationLoop:
             await self._evaluate_periodically()
 
     async def _evaluate_periodically(self) -> None:
-        """The untrained weights go first, to show a wrong setting."""
+        await self._coordinator.wait_until(lambda: self._coordinator.has_begun)
+        async with self._open_evaluator() as evaluator, open_tasks() as tasks:
+            tasks.start_soon(self._queue_candidates)
+            while True:
+                await self._coordinator.wait_until(lambda: self._queue)
+                if self._sharing is None:
+                    await self._evaluate_first(evaluator)
+                else:
+                    async with self._sharing.release() as indices:
+                        await self._evaluate_first(_in_place_of(indices, evaluator))
+                self._coordinator.notify()
+
+    async def _queue_candidates(self) -> None:
+        """Take the weights when that is due. The untrained go first, to show a wrong setting."""
         coordinator = self._coordinator
         counts = coordinator.metrics.counts
         every = self._settings.every_steps or 1
-        await coordinator.wait_until(lambda: coordinator.has_begun)
         due_at = 0
         last_iteration = -1
 
         def is_due() -> bool:
-            return counts["env_steps"] >= due_at and counts["iterations"] > last_iteration
+            has_room = len(self._queue) <= self._settings.backlog and not coordinator.reason
+            is_newer = counts["iterations"] > last_iteration
+            return has_room and is_newer and counts["env_steps"] >= due_at
 
-        async with self._open_evaluator() as evaluator:
-            while True:
-                await coordinator.wait_until(is_due)
-                due_at = (counts["env_steps"] // every + 1) * every
-                await coordinator.refresh_snapshot()
-                last_iteration = counts["iterations"]
-                candidate = self._take_candidate()
-                if self._sharing is None:
-                    await self._evaluate(evaluator, candidate)
-                else:
-                    async with self._sharing.release() as indices:
-                        await self._evaluate(_in_place_of(indices, evaluator), candidate)
+        while True:
+            await coordinator.wait_until(is_due)
+            due_at = (counts["env_steps"] // every + 1) * every
+            await coordinator.refresh_snapshot()
+            last_iteration = counts["iterations"]
+            self._queue.append(self._take_candidate())
+            coordinator.notify()
+
+    async def _evaluate_first(self, evaluator: Evaluator) -> None:
+        """Evaluate the first candidate in the queue, and remove it."""
+        await self._evaluate(evaluator, self._queue[0])
+        self._queue.popleft()
+        if self._settings.backlog:  # The next may replace its results before a row is due.
+            self._add_row()
 
     async def evaluate_last(self) -> None:
         """Give the last weights their chance, if the run met a rule not about evaluation."""
@@ -146,6 +167,8 @@ class EvaluationLoop:
         async with self._open_evaluator() as evaluator:
             if self._sharing:
                 evaluator = _in_place_of(self._sharing.choose(), evaluator)
+            while self._settings.backlog and self._queue:
+                await self._evaluate_first(evaluator)
             has_scores = await self._evaluate(evaluator, self._take_candidate())
             self.last_outcome = "scored" if has_scores else "given up"
 

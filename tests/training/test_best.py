@@ -16,6 +16,7 @@ from asyncrl.storage import checkpoints
 from asyncrl.training.best import BestCheckpoint
 from tests.runs import call, in_turn, on_asyncio, on_trio, read_lines
 from tests.shops import Clerk, Shop, SlowShop, UnevenShop
+from tests.sweeps.test_sweep import RUN
 from tests.waiting import until
 
 pytestmark = pytest.mark.anyio
@@ -122,6 +123,21 @@ async def test_training_keeps_the_best_checkpoint(tmp_path, monkeypatch, workers
     assert [run.result.best] == [again.best] == checkpoints.numbered(tmp_path / "best")
     assert checkpoints.metrics_of(again.best)["eval/episode_return"] == 10 * action
     assert checkpoints.find(tmp_path / "best").snapshot.weights["action"] == action
+
+
+@in_turn("backlog", [0, 5])
+async def test_evaluations_that_training_outruns_are_merged_unless_they_may_wait(tmp_path, backlog):
+    own = {"every_steps": 100, "episodes": 1, "backlog": backlog, "env_config": {"pause": 0.7}}
+    result = await asyncrl.train(
+        **RUN | {"stop": {"steps": 400}, "workers": 1},
+        env_config={"pause": 0.001},
+        eval=own,
+        eval_envs=1,
+        dir=tmp_path,
+    )
+    scored = {row.get("eval/env_steps") for row in read_lines(tmp_path / "metrics.jsonl")} - {None}
+    assert result.metrics["eval/env_steps"] >= 400
+    assert ({steps // 100 for steps in scored} == {0, 1, 2, 3, 4}) == bool(backlog)
 
 
 @on_asyncio
