@@ -3,7 +3,7 @@
 Each `find_` function takes a name or the object itself, and returns a `Component`: the object, with
 the name to store. `stored` says that the name comes from a run's files or a guest's head, and not
 from the user. Anyone may have written it then, so it is followed only to a class of the right kind,
-or to a function of the user's own that makes an env. Whether its module may be imported at all is
+or to a function in the user's own files, for an env. Whether its module may be imported at all is
 decided earlier, in `storage/trust.py`.
 """
 
@@ -413,8 +413,9 @@ def _find(
     is_safe_to_follow = _is_class_with(value, methods) or (to_factory and _is_users_function(value))
     if stored and not is_safe_to_follow:
         raise UsageError(
-            f"the stored name {given} is not a class with {' and '.join(methods)} methods, so it "
-            f"is not followed. If you trust it, give it again, with {_how_to_give(key)}."
+            f"the stored name {given} is not a class with {' and '.join(methods)} methods"
+            f"{', nor a function in your own files' if to_factory else ''}, so it is not followed. "
+            f"If you trust it, give it again, with {_how_to_give(key)}."
         )
     if not isinstance(given, str):
         return Component(value, names.name_of(value, is_factory=is_safe_to_follow))

@@ -17,8 +17,11 @@ from asyncrl.envs.recipe import EnvRecipe
 from asyncrl.storage.folder import is_live
 from asyncrl.training.train import retry_with_process_per_env, start_run
 
+log = logging.getLogger("asyncrl")
+
 POLL = 0.5  # Seconds between looks at a run's folder.
 GRACE = 60.0  # Seconds that a run gets to save, once it is told to stop.
+_USUAL_WAIT = 10.0  # Seconds in which a run ends whose parent has just been killed.
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,6 @@ class RunRequest:
     folder: Path
     recipe: EnvRecipe
     share: CpuShare
-    lock_timeout: float = 10.0
-    """Seconds to wait for the folder, in which a run may be ending whose parent was killed."""
 
 
 class RunProcess(Protocol):
@@ -62,9 +63,7 @@ async def open_local_starter() -> AsyncIterator[Starter]:
 
     @asynccontextmanager
     async def start(request: RunRequest) -> AsyncIterator[RunProcess]:
-        with anyio.move_on_after(request.lock_timeout):
-            while is_live(request.folder):
-                await anyio.sleep(POLL)
+        await _wait_until_unused(request.folder)
         work = partial(_train_in_child, request)
         async with forks.open_process(work, Actor(request.folder.name), grace=GRACE) as process:
             yield process
@@ -73,6 +72,17 @@ async def open_local_starter() -> AsyncIterator[Starter]:
     preload = [__name__, "asyncrl.algorithms.ppo"] if LINUX else [__name__]
     async with open_fork_server(preload) as forks:
         yield start
+
+
+async def _wait_until_unused(folder: Path) -> None:
+    """Wait for any earlier run in the folder to end. That it is there is no fault of this one."""
+    with anyio.move_on_after(_USUAL_WAIT):
+        while is_live(folder):
+            await anyio.sleep(POLL)
+    if is_live(folder):
+        log.warning("waiting for %s, which another process is using", folder)
+    while is_live(folder):
+        await anyio.sleep(POLL)
 
 
 async def _train_in_child(request: RunRequest, actor: Actor) -> None:

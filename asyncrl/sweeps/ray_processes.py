@@ -8,12 +8,12 @@ import logging
 import os
 import pickle
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager
-from dataclasses import dataclass, replace
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import ExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import anyio
 import cloudpickle
@@ -22,14 +22,24 @@ from anyio.from_thread import start_blocking_portal
 from asyncrl.actors import ProcessDied
 from asyncrl.cluster import ray_actors
 from asyncrl.concurrency import open_tasks
+from asyncrl.config import registry
 from asyncrl.config.cluster_schema import RaySettings
 from asyncrl.errors import RunFailed, UsageError
-from asyncrl.sweeps.processes import GRACE, RunProcess, RunRequest, Starter, open_local_starter
+from asyncrl.secret_values import fill_secrets, variables_in
+from asyncrl.storage.layout import STATUS
+from asyncrl.sweeps.processes import (
+    GRACE,
+    POLL,
+    RunProcess,
+    RunRequest,
+    Starter,
+    open_local_starter,
+)
 
 log = logging.getLogger("asyncrl")
 
-_ATTEMPTS = 4  # At one run, if Ray keeps losing its actor.
-_LOST_LOCK_TIMEOUT = 120.0  # NFS keeps a dead host's locks for 90 s, by default.
+_ATTEMPTS = 4  # At one run, if its actor or its process keeps dying.
+_LONGEST_CACHING = 90.0  # Seconds. By default, NFS may show a folder as it was 60 s ago.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,12 +50,27 @@ class _Order:
     path: list[str]
     marker: Path
     """A new file beside the run's folder. A node that lacks it has another filesystem."""
+    variables: list[str]
+    """The environment variables that the runs need."""
+    sinks: list[str]
+    """And the built-in sinks, each of which needs an extra."""
     request: bytes
 
 
+@dataclass(frozen=True)
+class _End:
+    """How a run's process ended."""
+
+    failure: UsageError | RunFailed | ProcessDied | None
+    status: bytes | None
+    """The run's `status.json`, as its node last saw it."""
+
+
 @asynccontextmanager
-async def open_ray_starter(needs: RaySettings) -> AsyncIterator[Starter]:
+async def open_ray_starter(needs: RaySettings, stored: Mapping[str, Any]) -> AsyncIterator[Starter]:
     """Yield a starter of runs on Ray, to which this process has connected.
+
+    `stored` are the settings that the runs share, as a run would store them.
 
     A node that can't run them ends the whole block, since that says nothing of any run's settings.
     """
@@ -60,7 +85,7 @@ async def open_ray_starter(needs: RaySettings) -> AsyncIterator[Starter]:
 
     @asynccontextmanager
     async def start(request: RunRequest) -> AsyncIterator[RunProcess]:
-        run = _RemoteRun(request, needs, end_all)
+        run = _RemoteRun(request, needs, stored, end_all)
         async with open_tasks() as tasks:
             tasks.start_soon(run.attend)
             yield run
@@ -77,11 +102,13 @@ class _RemoteRun:
         self,
         request: RunRequest,
         needs: RaySettings,
+        stored: Mapping[str, Any],
         end_all: Callable[[Exception], Awaitable[NoReturn]],
     ) -> None:
         self.pid: int | None = None
         self._request = request
         self._needs = needs
+        self._stored = stored
         self._end_all = end_all
         self._ended = anyio.Event()
         self._failure: Exception | None = None
@@ -101,7 +128,6 @@ class _RemoteRun:
                 self._failure = loss
                 if attempt < _ATTEMPTS:
                     log.warning("%s %s. It goes on in a new actor", self._request.folder, loss)
-                    self._request = replace(self._request, lock_timeout=_LOST_LOCK_TIMEOUT)
                 elif self.pid is None:
                     await self._end_all(
                         RunFailed(
@@ -112,17 +138,23 @@ class _RemoteRun:
         self._ended.set()
 
     async def _run_in_new_actor(self) -> Exception | None:
-        """Return the run's own failure, if any. Raise `ProcessDied` if Ray loses the actor."""
+        """Return the run's own failure, if any.
+
+        Raise `ProcessDied` if Ray loses the actor, or if the run's process dies, as it does first
+        when a node shuts down.
+        """
         actor = ray_actors.start_actor(_RunActor, self._needs)
         try:
             public_key = await ray_actors.wait_for_result(actor.public_key.remote())
-            parent = self._request.folder.parent
-            parent.mkdir(parents=True, exist_ok=True)
-            with NamedTemporaryFile(dir=parent, prefix=".ray-") as marker:
+            folder = self._request.folder
+            folder.mkdir(parents=True, exist_ok=True)
+            with NamedTemporaryFile(dir=folder.parent, prefix=".ray-") as marker:
                 order = _Order(
                     cwd=Path.cwd(),
                     path=list(map(str, sys.path)),
                     marker=Path(marker.name),
+                    variables=[name for name in variables_in(self._stored) if name in os.environ],
+                    sinks=[name for name in self._stored["sinks"] if name.isalpha()],
                     request=cloudpickle.dumps(self._request),
                 )
                 encrypted = ray_actors.encrypt(pickle.dumps(order), public_key)
@@ -131,12 +163,17 @@ class _RemoteRun:
                 await self._end_all(started)
             self.pid = started
             try:
-                failure: Exception | None = await ray_actors.wait_for_result(actor.wait.remote())
+                end: _End = await ray_actors.wait_for_result(actor.wait.remote())
             finally:
                 await ray_actors.wait_for_end(actor.stop.remote(), GRACE)
-            return failure
         finally:
             ray_actors.kill_actor(actor)
+        if isinstance(end.failure, ProcessDied):
+            raise end.failure
+        with anyio.move_on_after(_LONGEST_CACHING):
+            while _read_status(folder) != end.status:
+                await anyio.sleep(POLL)
+        return end.failure
 
 
 class _RunActor:
@@ -152,32 +189,57 @@ class _RunActor:
     def start(self, encrypted: ray_actors.Encrypted) -> int | UsageError | None:
         """Start the run, and return its process's id."""
         order: _Order = pickle.loads(self._recipient.decrypt(encrypted))
-        for folder, is_shared in (
-            (order.marker.parent, order.marker.exists()),
-            (order.cwd, order.cwd.is_dir()),
-        ):
-            if not is_shared:
-                return UsageError(
-                    f"Ray's node {os.uname().nodename} doesn't share {folder}. Put the current "
-                    "folder and --dir on a filesystem that all nodes have at the same path."
-                )
-        os.chdir(order.cwd)
-        sys.path += [entry for entry in order.path if entry not in sys.path]
-        request = pickle.loads(order.request)
+        try:
+            request = _prepare_node(order)
+        except UsageError as error:
+            return UsageError(f"Ray's node {os.uname().nodename} can't train these runs: {error}")
+        self._folder = request.folder
         self._portal = self._stack.enter_context(start_blocking_portal())
         in_portal = self._portal.wrap_async_context_manager
         starter = self._stack.enter_context(in_portal(open_local_starter()))
         self._process = self._stack.enter_context(in_portal(starter(request)))
         return self._process.pid
 
-    def wait(self) -> Exception | None:
-        """Wait for the run's end, and return what it failed with."""
+    def wait(self) -> _End:
+        """Wait for the run's end."""
+        failure: UsageError | RunFailed | ProcessDied | None = None
         try:
             self._portal.call(self._process.wait)
-        except (UsageError, RunFailed, ProcessDied) as error:
-            return error
-        return None
+        except ProcessDied as death:
+            failure = death
+        except (UsageError, RunFailed) as error:
+            failure = type(error)(f"on {os.uname().nodename}, {error}")
+        return _End(failure, _read_status(self._folder))
 
     def stop(self) -> None:
         """Have the run save and stop, unless it has ended."""
         self._stack.close()
+
+
+def _prepare_node(order: _Order) -> RunRequest:
+    """Make this process like the sweep's own. Raise `UsageError` if the node lacks anything."""
+    is_shared = {order.cwd: order.cwd.is_dir(), order.marker.parent: order.marker.exists()}
+    for folder in is_shared:
+        if not is_shared[folder]:
+            raise UsageError(
+                f"it doesn't share {folder}. Put the current folder and --dir on a filesystem "
+                "that all nodes have at the same path."
+            )
+    os.chdir(order.cwd)
+    sys.path += [entry for entry in order.path if entry not in sys.path]
+    os.environ.pop("OMP_NUM_THREADS", None)  # Ray sets it, but a run deals out its own threads.
+    fill_secrets([f"${{env:{name}}}" for name in order.variables])
+    for sink in order.sinks:
+        registry.find_sink(sink, stored=False)
+    try:
+        request: RunRequest = pickle.loads(order.request)
+        request.recipe.creator()
+    except ImportError as error:
+        raise UsageError(f"{error}. Install the same packages on every node.") from None
+    return request
+
+
+def _read_status(folder: Path) -> bytes | None:
+    with suppress(FileNotFoundError):
+        return (folder / STATUS).read_bytes()
+    return None

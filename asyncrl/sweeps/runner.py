@@ -49,10 +49,10 @@ class Runner:
         folder: Path,
         share: CpuShare,
         should_stop: Callable[[Row], bool] = lambda row: False,
-    ) -> None:
+    ) -> bool:
         """Train or resume one run, until it ends or `should_stop` says so of its newest metrics.
 
-        Raise `UsageError` or `RunFailed` if it can't go on.
+        Return whether it ended by itself. Raise `UsageError` or `RunFailed` if it can't go on.
         """
         request = RunRequest(layers=layers, folder=folder, recipe=self._recipe, share=share)
         self.rows[folder] = None
@@ -61,13 +61,13 @@ class Runner:
                 while True:
                     with anyio.move_on_after(POLL):
                         await process.wait()
-                        return
+                        return True
                     status = read_status(folder)
                     # The status may be an earlier invocation's.
                     if process.pid and status.get("pid") == process.pid:
                         self.rows[folder] = status["metrics"]
                         if should_stop(status["metrics"]):
-                            return
+                            return False
         except ProcessDied as death:
             raise RunFailed(f"its process {death}") from death
         finally:
@@ -91,7 +91,7 @@ async def open_runner(
         await ray_actors.connect_to_ray(ray)
         count = min(parallel or ray_actors.count_places(ray) or 1, runs)
         ray_actors.warn_if_short_of_places(ray, count, "runs at once")
-        async with open_ray_starter(ray) as start:
+        async with open_ray_starter(ray, spec.stored) as start:
             yield Runner(start, spec.recipe, [CpuShare(max(int(ray.cpus), 1))] * count)
         return
     cpus = granted_cpus()

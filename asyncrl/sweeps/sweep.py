@@ -280,9 +280,8 @@ class _Search:
         if self._is_finished(folder):
             return
         layers = self._plan.layers(values, seed)
-        earlier = read_status(folder).get("pid")
-        await self._runner.train(layers, folder, share, should_stop)
-        if earlier and read_status(folder).get("pid") == earlier and not self._is_finished(folder):
+        has_ended = await self._runner.train(layers, folder, share, should_stop)
+        if has_ended and not self._is_finished(folder):
             # It had nothing left to train, as it was stopped during its last evaluation.
             shutil.rmtree(folder)
             await self._runner.train(layers, folder, share, should_stop)

@@ -1,7 +1,9 @@
 """The commands with `--launcher ray`, on a cluster of several nodes that they reach by address."""
 
 import json
+import os
 import secrets
+import signal
 import subprocess
 import sys
 
@@ -9,9 +11,11 @@ import pytest
 
 from asyncrl.cluster.ray_actors import Recipient, encrypt
 from asyncrl.config.sources import read_config
+from asyncrl.storage import checkpoints
 from asyncrl.storage.folder import is_live
+from asyncrl.sweeps.runner import read_status
 from tests.runs import CHECKED, ROOT, flags, read_lines
-from tests.sweeps.test_sweep import SMALL, SWEEP, trials_of
+from tests.sweeps.test_sweep import RUN, SMALL, SWEEP, trials_of
 from tests.waiting import wait_until
 
 PIPED = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
@@ -24,7 +28,9 @@ class Cluster:
     def __init__(self, host, home):
         (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         off = "USAGE_STATS_ENABLED", "ENABLE_WINDOWS_OR_OSX_CLUSTER", "ENABLE_AUTO_CONNECT"
-        self.env = {"HOME": str(home), "RAY_AUTH_MODE": "token"} | {f"RAY_{name}": "0" for name in off}
+        self.env = {"HOME": str(home), "RAY_AUTH_MODE": "token"} | {
+            f"RAY_{name}": "0" for name in off
+        }
         (home / ".ray").mkdir()
         (home / ".ray/auth_token").write_text(secrets.token_hex(32))
         self.host = host
@@ -81,9 +87,7 @@ def test_a_run_goes_on_without_a_removed_node_and_takes_up_a_new_one(cluster, tm
 
 @pytest.mark.slow
 @pytest.mark.timeout(400)
-def test_a_sweep_loses_no_trial_with_a_node_and_refuses_a_folder_that_is_not_shared(
-    cluster, tmp_path
-):
+def test_runs_outlive_their_node_and_a_node_that_lacks_something_is_refused(cluster, tmp_path):
     brake = tmp_path / "brake"
     brake.touch()
     (tmp_path / "own.py").write_text("from tests.sweeps.dials import Dial\n")
@@ -102,6 +106,24 @@ def test_a_sweep_loses_no_trial_with_a_node_and_refuses_a_folder_that_is_not_sha
         assert trial["state"] == "complete"
         assert trial["curves"][0][-1] == pytest.approx(score, abs=1e-3)
     assert "launcher" not in read_config(folder / "best.yaml").values
+
+    # A run that is killed goes on, one that is cut short saves, and a node's lack ends it all.
+    run = tmp_path / "seeds/seed-0"
+    own = RUN | {"env_config": {"pause": 0.1}, "stop": {"steps": 5000}, "every.log": 0.2}
+    arguments = "train", "--seeds", 0, "--dir", run.parent, *flags(own)
+    seeds = cluster.command(*arguments)
+    first = wait_until(lambda: read_status(run).get("pid"), PATIENCE)
+    os.kill(first, signal.SIGKILL)
+    wait_until(lambda: read_status(run)["pid"] != first, PATIENCE)
+    wait_until(lambda: read_status(run)["metrics"]["iterations"], PATIENCE)
+    seeds.send_signal(signal.SIGINT)
+    out, _ = seeds.communicate()
+    assert read_status(run)["reason"] == "interrupted" and checkpoints.numbered(run), out
+
+    cluster.env["ONLY_HERE"] = "a value"
+    seeds = cluster.command(*arguments, "--set", "env_config.notes=${env:ONLY_HERE}")
+    out, _ = seeds.communicate()
+    assert seeds.returncode == 2 and "can't train these runs" in out and "ONLY_HERE" in out, out
 
     private = tmp_path / "private"
     private.mkdir()
