@@ -16,7 +16,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
 from itertools import chain
-from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 import torch
@@ -162,7 +170,7 @@ class Guards:
                 self._explore(member, names, label)
         elif isinstance(value, FunctionType):
             for cell in value.__closure__ or () if is_new else ():
-                self._getters.append(partial(getattr, cell, "cell_contents", None))
+                self._getters.append(partial(_contents_of, cell))
                 self._values.append(self._getters[-1]())
             self._explore_attributes([vars(value)], names)
         elif isinstance(value, MethodType | staticmethod | classmethod):
@@ -212,6 +220,14 @@ class Guards:
         for hooks in (*forward, module._backward_pre_hooks, module._backward_hooks):
             self._explore(hooks, (), "a hook")
         self._explore_attributes(_own_namespaces(type(module)), ("forward",))
+
+
+def _contents_of(cell: CellType) -> Any:
+    """Return the value of a closure's variable, or None if it has none yet."""
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
 
 
 def _state_of(tensor: Tensor) -> Any:
