@@ -108,7 +108,7 @@ class Uncancellable(Sound):
 
 @pytest.fixture
 def try_env(monkeypatch):
-    monkeypatch.setattr("asyncrl.tools.trial._STEPS", 60)
+    monkeypatch.setattr("asyncrl.tools.trial.STEPS", 60)
 
     async def try_env(env, **config):
         spec = EnvGroupSpec(
