@@ -6,6 +6,9 @@ import anyio
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from gymnasium.envs.registration import find_highest_version
+
+TAXI = f"Taxi-v{find_highest_version(None, 'Taxi')}"  # Each Gymnasium has only one version of it.
 
 
 class Recall(gymnasium.Env):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ruamel.yaml import YAML
-from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.composer import Composer
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
@@ -47,6 +47,24 @@ class _Extent(NamedTuple):
     """Its characters, and one more for each value."""
     height: int
     """The levels of nesting within it."""
+
+
+class _TooDeep(Exception):
+    """The composer has met a node that is nested over `MAX_DEPTH` deep."""
+
+
+class _Composer(Composer):
+    """Gives up at the first node that is too deep, before the rest of the text is scanned."""
+
+    _open_nodes = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self._open_nodes > MAX_DEPTH:
+            raise _TooDeep
+        self._open_nodes += 1
+        node = super().compose_node(parent, index)
+        self._open_nodes -= 1
+        return node
 
 
 class _Constructor(SafeConstructor):
@@ -96,8 +114,8 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _parse_yaml(text: str | bytes, source: str) -> Document:
     yaml = YAML(typ="safe", pure=True)
+    yaml.Composer = _Composer
     yaml.Constructor = _Constructor
-    yaml.max_depth = MAX_DEPTH + 1
     try:
         root = yaml.compose(text)
         if root is None:
@@ -107,7 +125,7 @@ def _parse_yaml(text: str | bytes, source: str) -> Document:
         return Document(yaml.constructor.construct_document(root), lines)
     except UsageError:
         raise
-    except MaxDepthExceededError:
+    except _TooDeep:
         raise _too_large(source) from None
     except (YAMLError, ValueError, TypeError, LookupError) as error:
         raise _not_valid(source, error) from None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
@@ -12,7 +12,9 @@ from asyncrl.data.trees import Array, Path, Tree, path_name
 from asyncrl.errors import UsageError
 
 Space = spaces.Space[Any]
-LeafSpace = spaces.Box | spaces.Discrete[Any] | spaces.MultiDiscrete[Any] | spaces.MultiBinary
+LeafSpace: TypeAlias = (  # In quotes, since an older Gymnasium's classes take no subscript.
+    "spaces.Box | spaces.Discrete[Any] | spaces.MultiDiscrete[Any] | spaces.MultiBinary"
+)
 NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 """The spaces of numbers. A value of any other is held as one object."""
 MASK = "action_mask"
@@ -207,7 +209,9 @@ def _restore(description: dict[str, Any]) -> Space:
             return spaces.Tuple(map(_restore, parts))
         case {"type": "Box", "low": low, "high": high}:
             return spaces.Box(low.copy(), high.copy(), low.shape, low.dtype.type)
-        case {"type": "Discrete", "n": n, "start": start}:
+        case {"type": "Discrete", "n": n, "start": start} if n.dtype == np.int64:
+            return spaces.Discrete(n, start=start)
+        case {"type": "Discrete", "n": n, "start": start}:  # Only Gymnasium 1.2.2 on makes these.
             return spaces.Discrete(n, start=start, dtype=n.dtype)
         case {"type": "MultiDiscrete", "nvec": nvec, "start": start}:
             return spaces.MultiDiscrete(nvec, nvec.dtype, start=start)

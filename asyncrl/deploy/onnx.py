@@ -21,6 +21,7 @@ from asyncrl.storage.load_policy import TrainedPolicy
 _ROWS = 16  # In each batch of the check.
 _STEPS = 3  # Of the check, so that a memory is carried from one to the next.
 _TOLERANCE = 1e-3
+_MOST_ROWS = 2**31 - 1  # Without a bound, torch 2.7 can't prove that a slice takes all the rows.
 
 
 class _Signature:
@@ -104,7 +105,7 @@ def _count_misses(data: bytes, policy: Known, space: Space, signature: _Signatur
 
 def _export(graph: PolicyGraph, sample: tuple[torch.Tensor, ...], signature: _Signature) -> bytes:
     """Trace `graph` on `sample`, and return it as ONNX that takes batches of any size."""
-    batch = torch.export.Dim("batch")
+    batch = torch.export.Dim("batch", max=_MOST_ROWS)
     try:
         with _quietly():
             program = torch.onnx.export(
@@ -113,6 +114,7 @@ def _export(graph: PolicyGraph, sample: tuple[torch.Tensor, ...], signature: _Si
                 input_names=signature.input_names,
                 output_names=signature.output_names,
                 dynamic_shapes=(tuple({0: batch} for _ in sample),),
+                dynamo=True,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:

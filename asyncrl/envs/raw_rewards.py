@@ -30,7 +30,7 @@ class _SingleMeter(_Meter, gymnasium.RewardWrapper[Any, Any]):
         return reward
 
 
-class _VectorMeter(_Meter, gymnasium.vector.VectorRewardWrapper[Any, Any, Any]):
+class _VectorMeter(_Meter, gymnasium.vector.VectorRewardWrapper):
     def rewards(self, rewards: Any) -> Any:
         self.raw_totals += as_array(rewards).reshape(-1)
         return rewards

@@ -18,6 +18,8 @@ def library(values: Values) -> Any:
 
 def like(array: Array, values: Values) -> Values:
     """Return `array` in the library, and on the device, of `values`."""
+    if isinstance(values, np.ndarray):
+        return np.asarray(array)
     return library(values).asarray(array, device=values.device)
 
 

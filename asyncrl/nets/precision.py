@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 
+from asyncrl.engine.target import this_cpu
+
 
 def has_bfloat16(model: Mapping[str, Any]) -> bool:
     """Say whether `model.bfloat16` is set, and this machine's CPU has the instructions."""
-    capabilities = torch.cpu.get_capabilities()
-    return bool(model["bfloat16"] and any(map(capabilities.get, ("avx512_bf16", "amx_bf16"))))
+    cpu = this_cpu()
+    return bool(model["bfloat16"]) and (cpu.has("avx512bf16") or cpu.has("amx-bf16"))
 
 
 def in_bfloat16() -> torch.autocast:

@@ -18,6 +18,7 @@ from asyncrl.algorithms import BUILT_IN
 from tests import cues
 from tests.calling.clients import play_episode, simulating
 from tests.runs import ROOT, launch, on_trio, read_lines
+from tests.tasks import TAXI
 from tests.waiting import PATIENCE, pid_of, until, wait_until
 
 pytestmark = pytest.mark.anyio
@@ -85,14 +86,14 @@ async def test_they_train_beside_envs_with_tls_and_outlive_their_role(tmp_path):
 
 
 async def test_an_env_may_give_only_the_spaces_and_its_mask_comes_in_info(tmp_path):
-    settings = CALLED | {"env": "Taxi-v4", "envs": 0, "dir": tmp_path, "stop.steps": 300}
+    settings = CALLED | {"env": TAXI, "envs": 0, "dir": tmp_path, "stop.steps": 300}
 
     class Strict(gymnasium.Wrapper):
         def step(self, action):
             assert self.unwrapped.action_mask(self.unwrapped.s)[action]
             return super().step(action)
 
-    with simulating(tmp_path, lambda: Strict(gymnasium.make("Taxi-v4"))):
+    with simulating(tmp_path, lambda: Strict(gymnasium.make(TAXI))):
         result = await asyncrl.train(**settings)
     assert result.metrics["trained_steps"] > 200
 

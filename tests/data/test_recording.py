@@ -2,7 +2,6 @@ import shutil
 from dataclasses import replace
 
 import h5py
-import minari
 import numpy as np
 import pytest
 import torch
@@ -175,8 +174,10 @@ def test_a_damaged_file_is_named(tmp_path, where, is_cut):
 
 
 @pytest.fixture
-def local_minari(tmp_path, monkeypatch):
+def minari(tmp_path, monkeypatch):
+    """Minari, with no datasets. It needs NumPy 2, so `make test-lowest` goes without it."""
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+    return pytest.importorskip("minari")
 
 
 class Gallery(Shop):
@@ -194,7 +195,7 @@ class Gallery(Shop):
         return super().reset(**arguments)[0], {"stock": {"a": 0}, "note": "é", "odd": None}
 
 
-def test_minari_reads_what_we_export_and_gives_all_of_it_back(tmp_path, local_minari):
+def test_minari_reads_what_we_export_and_gives_all_of_it_back(tmp_path, minari):
     env = Gallery(length=3, actions=HEADS, render_mode="rgb_array")
     record(tmp_path / "a", episodes=2, steps=3, env=env, states="books", frames=True)
     asyncrl.to_minari(tmp_path / "a", "shop/test-v0")
@@ -216,7 +217,7 @@ def test_minari_reads_what_we_export_and_gives_all_of_it_back(tmp_path, local_mi
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_dataset_of_minaris_survives_the_way_here_and_back(tmp_path, local_minari):
+def test_a_dataset_of_minaris_survives_the_way_here_and_back(tmp_path, minari):
     rng, buffers = np.random.default_rng(0), []
     for steps in (1, 4):
         ends = np.arange(steps) == steps - 1
@@ -253,7 +254,7 @@ def test_a_dataset_of_minaris_survives_the_way_here_and_back(tmp_path, local_min
     assert next(asyncrl.read_episodes(tmp_path / "b")).rewards.tolist() == [9]
 
 
-def test_a_failed_export_leaves_nothing_in_minari(tmp_path, local_minari):
+def test_a_failed_export_leaves_nothing_in_minari(tmp_path, minari):
     record(tmp_path / "a", episodes=2)
     first = next(asyncrl.read_episodes(tmp_path / "a"))
     other = Spaces(first.spaces.observation, spaces.Discrete(9))

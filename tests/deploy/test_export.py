@@ -41,7 +41,9 @@ def test_onnxruntime_plays_an_episode_as_the_policy_does(tmp_path, name):
         got = dict(zip(output_names, session.run(None, feed | memory), strict=True))
         action, state = policy.predict(observation, state)
         for path, value in tree_leaves(action, ("action",)):
-            np.testing.assert_allclose(got[path_name(path)][0], value, atol=1e-4, strict=True)
+            exported, wanted = np.asarray(got[path_name(path)][0]), np.asarray(value)
+            np.testing.assert_allclose(exported, wanted, atol=1e-4)
+            assert exported.shape == wanted.shape and exported.dtype == wanted.dtype
         if memory:
             memory = {"state": got["next_state"]}
         observation = env.step(action)[0]

@@ -159,7 +159,9 @@ def test_activations_are_exact_over_all_sizes_and_keep_a_nan(target, activation)
     layer = nn.Linear(1, 1)
     layer.load_state_dict({"weight": torch.ones(1, 1), "bias": torch.zeros(1)})
     y = dense(x, [layer], activation, Engine(target=target), activate_last=True)
-    expected = getattr(nn.functional, activation)(x.double()).float()
+    # Older releases of torch compute ELU as exp(x) - 1, which is not exact near 0.
+    exact = {"tanh": torch.tanh, "relu": torch.relu, "elu": lambda x: x.where(x > 0, x.expm1())}
+    expected = exact[activation](x.double()).float()
     torch.testing.assert_close(y, expected, rtol=4e-7, atol=0, equal_nan=True)
 
 

@@ -1,5 +1,7 @@
 """Values that pass to and from an env are copied, coerced to their space and checked."""
 
+import inspect
+
 import numpy as np
 import pytest
 import torch
@@ -87,7 +89,7 @@ def test_nothing_else_is_a_reward(value):
 def test_spaces_are_stored_whole_and_in_order():
     space = spaces.Dict(
         [
-            ("z", spaces.Tuple([BYTES, spaces.Discrete(2, start=3, dtype=np.int8)])),
+            ("z", spaces.Tuple([BYTES, spaces.Discrete(2, start=3)])),
             ("a", spaces.MultiDiscrete([[2, 3]], start=[[1, 1]])),
             ("m", spaces.MultiBinary([2, 3])),
             ("s", spaces.Box(-np.inf, 0, (), np.float64)),
@@ -95,6 +97,16 @@ def test_spaces_are_stored_whole_and_in_order():
     )
     restored = Spaces.restore(decode(encode(Spaces(space, PAIR).describe())))
     assert restored == Spaces(space, PAIR) and list(restored.observation) == list("zams")
+
+
+@pytest.mark.skipif(
+    "dtype" not in inspect.signature(spaces.Discrete).parameters,
+    reason="a Discrete has a dtype of its own only from Gymnasium 1.2.2",
+)
+def test_a_discrete_space_is_stored_with_its_dtype():
+    space = spaces.Discrete(2, start=3, dtype=np.int8)
+    restored = Spaces.restore(decode(encode(Spaces(space, PAIR).describe())))
+    assert restored.observation == space and restored.observation.dtype == np.int8
 
 
 numbers = st.floats() | st.integers(-9, 9) | st.sampled_from([None, "1", True, 1e300])

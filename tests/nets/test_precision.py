@@ -11,6 +11,7 @@ from asyncrl.algorithms.ppo import PPO
 from asyncrl.config.schema import ModelSettings
 from asyncrl.data import AgentSpec, Rows
 from asyncrl.data.trees import tree_map
+from asyncrl.engine.target import Target
 from asyncrl.nets.dense import dense
 from asyncrl.nets.observed import Observed
 from tests.tasks import Spot
@@ -18,9 +19,13 @@ from tests.tasks import Spot
 STACK, PHOTO = (spaces.Box(0, 255, shape, np.uint8) for shape in [(4, 44, 44), (40, 48, 3)])
 
 
+def pretend_cpu_has(features, monkeypatch):
+    monkeypatch.setattr("asyncrl.nets.precision.this_cpu", lambda: Target("", features, "none"))
+
+
 @pytest.fixture(autouse=True)
 def cpu_with_bfloat16(monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    pretend_cpu_has("+avx2,+avx512bf16", monkeypatch)
 
 
 class HalfProducts(TorchDispatchMode):
@@ -75,7 +80,7 @@ def test_only_pictures_are_rounded_to_bfloat16(space, model, expected, monkeypat
 
 
 def test_a_cpu_without_the_instructions_keeps_to_float32(monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": False})
+    pretend_cpu_has("+avx2,-avx512bf16", monkeypatch)
     agent = PPO(make_spec(PHOTO))
     with HalfProducts() as products:
         run_network(agent, sample(PHOTO))

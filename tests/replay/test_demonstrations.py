@@ -112,6 +112,7 @@ async def test_a_share_of_each_batch_is_logged_steps_and_all_of_them_come(
     if case == "passing through":
         monkeypatch.setattr("asyncrl.replay.demonstrations.MOST_BYTES", 12 * 56)
     if case == "minari":
+        pytest.importorskip("minari")
         monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
         to_minari(source, source := "tests/numbered-v0")
     monkeypatch.setattr(Witness, "seen", set())
@@ -215,6 +216,8 @@ async def test_iql_is_scored_by_its_env_and_then_learns_from_it(tmp_path):
     ],
 )
 async def test_what_cannot_be_learned_from_is_refused(tmp_path, monkeypatch, settings, complaint):
+    if "Minari" in complaint:
+        pytest.importorskip("minari")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
     write_numbered(data := tmp_path / "episodes", 2)
     with pytest.raises(asyncrl.UsageError, match=complaint):

@@ -79,7 +79,7 @@ def test_interrupting_a_blocking_call_saves_the_run_even_within_a_notebooks_loop
     [
         {"env": tasks.Recall, "model.memory": "lstm", "env_config": {"continuous": True}},
         {"env": tasks.Nested, "env_config": {"masked": True}},
-        {"env": "Taxi-v4"},
+        {"env": tasks.TAXI},
     ],
 )
 def test_a_batch_is_predicted_as_its_rows_would_be(tmp_path, settings):
