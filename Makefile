@@ -1,8 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+LOWEST_VENV ?= .venv-lowest
+LOWEST_SLOW_TESTS = tests/algorithms/test_ppo.py tests/cli/test_commands.py \
+	tests/deploy/test_export.py tests/envs/test_conventions.py tests/storage/test_formats.py \
+	tests/training/test_statistics.py tests/training/test_trackers.py
 
-.PHONY: quickstart test test-slow test-all lint benchmark gpu-check
+.PHONY: quickstart test test-slow test-all test-lowest lint benchmark gpu-check
 
 quickstart: $(VENV)/installed
 	rm -rf runs/quickstart
@@ -16,6 +20,12 @@ test-slow: $(VENV)/installed-dev
 	$(BIN)/pytest -n 3 -m 'slow and not gpu'
 
 test-all: test test-slow
+
+# The oldest release of each dependency that pyproject.toml admits. It needs Python 3.11, and on
+# Linux downloads several GB for torch. The slow tests are those that lean most on a dependency.
+test-lowest: $(LOWEST_VENV)/installed-lowest
+	$(LOWEST_VENV)/bin/pytest -n 3 -m 'not slow and not gpu'
+	$(LOWEST_VENV)/bin/pytest -n 3 -m 'slow and not gpu' $(LOWEST_SLOW_TESTS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -40,4 +50,9 @@ $(VENV)/installed: pyproject.toml constraints.txt
 $(VENV)/installed-%: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[$*]'
+	touch $@
+
+$(LOWEST_VENV)/installed-lowest: pyproject.toml constraints-lowest.txt
+	test -x $(LOWEST_VENV)/bin/pip || $(PYTHON) -m venv $(LOWEST_VENV)
+	$(LOWEST_VENV)/bin/pip install --quiet -c constraints-lowest.txt -e '.[test]'
 	touch $@
