@@ -1,7 +1,6 @@
 import shutil
 from dataclasses import replace
 
-import h5py
 import numpy as np
 import pytest
 import torch
@@ -218,6 +217,7 @@ def test_minari_reads_what_we_export_and_gives_all_of_it_back(tmp_path, minari):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_dataset_of_minaris_survives_the_way_here_and_back(tmp_path, minari):
+    h5py = pytest.importorskip("h5py")
     rng, buffers = np.random.default_rng(0), []
     for steps in (1, 4):
         ends = np.arange(steps) == steps - 1
