@@ -60,7 +60,7 @@ class QTable:
 
 async def main():
     result = await asyncrl.train(
-        env="CliffWalking-v1",
+        env="CliffWalking",
         wrappers=[{"TimeLimit": {"max_episode_steps": 100}}],
         algo=QTable,
         envs=4,

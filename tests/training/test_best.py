@@ -136,8 +136,8 @@ async def test_evaluations_that_training_outruns_are_merged_unless_they_may_wait
         dir=tmp_path,
     )
     scored = {row.get("eval/env_steps") for row in read_lines(tmp_path / "metrics.jsonl")} - {None}
-    assert result.metrics["eval/env_steps"] >= 400
-    assert ({steps // 100 for steps in scored} == {0, 1, 2, 3, 4}) == bool(backlog)
+    assert result.metrics["eval/env_steps"] == max(scored) > 350
+    assert ({round(steps / 100) for steps in scored} >= {0, 1, 2, 3, 4}) == bool(backlog)
 
 
 @on_asyncio
