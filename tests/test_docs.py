@@ -26,8 +26,8 @@ WRITTEN = "".join(text for path, text in PAGES.items() if path.name != "referenc
 """The pages that are not generated from the code."""
 
 
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
+def blocks(language, page=README):
+    return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
 
 
 @pytest.mark.slow
@@ -42,6 +42,27 @@ def test_the_readmes_commands_and_programs_run(tmp_path):
     (tmp_path / "readme.py").write_text("\n".join(blocks("python")))
     assert float(call(program=tmp_path / "readme.py", cwd=tmp_path)[0].split()[0]) > 200
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+def test_the_tutorials_files_and_commands_run_and_the_room_reaches_its_target(tmp_path):
+    """Only the sweep is made smaller. Each file's first line is a comment with its name."""
+    page = PAGES[ROOT / "docs/tutorial.md"]
+    for text in blocks("python", page) + blocks("yaml", page):
+        (tmp_path / text.split()[1]).write_text(text)
+    small = "--set", "sweep={trials: 2, seeds: 1, leaders: 1, final_seeds: 1}", "--set", "seed=0"
+    install, *commands = map(shlex.split, "".join(blocks("sh", page)).splitlines())
+    assert install[0] == "pip"
+    for program, *arguments in commands:
+        if program == "python":
+            out, _ = call(program=tmp_path / arguments[0], cwd=tmp_path)
+        else:
+            call(*arguments, *(small if arguments[0] == "sweep" else ()), cwd=tmp_path)
+    target, reached = map(float, re.findall(r"\d+\.\d", out))
+    assert abs(reached - target) < 1.5  # Untrained, it is about 9 degrees too warm.
+    for picture in re.findall(r"\(tutorial-(\w+\.png)\)", page):
+        assert (tmp_path / picture).read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_reference_is_what_the_settings_make_and_each_has_a_meaning():

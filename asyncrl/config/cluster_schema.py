@@ -33,15 +33,13 @@ class TlsSettings(Section):
 
 
 class RaySettings(Section):
-    """The section `cluster.ray`: where Ray is, and what each worker needs of it.
-
-    In a sweep and with `--seeds`, these are the needs of each run.
-    """
+    """The section `cluster.ray`: where Ray is, and what each worker needs of it."""
 
     address: str = "auto"
     """For `ray.init`."""
     cpus: NonNegativeFloat = 1.0
-    """CPUs for each worker."""
+    """CPUs for each worker. In a sweep and with `--seeds`, this and the next three are for each
+    run."""
     gpus: NonNegativeFloat = 0.0
     """GPUs for each worker."""
     memory: int | None = Field(None, ge=1)
