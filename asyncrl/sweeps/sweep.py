@@ -23,6 +23,7 @@ from asyncrl.data.seeds import derive_seed
 from asyncrl.errors import RunFailed, UsageError, import_extra
 from asyncrl.files import create_file, replace_file, unused_name
 from asyncrl.stats.metrics import EVAL, Row
+from asyncrl.storage.folder import is_live
 from asyncrl.storage.layout import FAULTS, metric_lines
 from asyncrl.sweeps.plan import Plan, make_plan
 from asyncrl.sweeps.processes import CpuShare
@@ -280,17 +281,21 @@ class _Search:
         if self._is_finished(folder):
             return
         layers = self._plan.layers(values, seed)
+        # A run that was stopped during its last evaluations has nothing left to train, and so would
+        # never be scored. Usually its status shows that, and otherwise resuming it does.
+        if self._has_met_rule(folder) and not is_live(folder):
+            shutil.rmtree(folder)
         has_ended = await self._runner.train(layers, folder, share, should_stop)
         if has_ended and not self._is_finished(folder):
-            # It had nothing left to train, as it was stopped during its last evaluation.
             shutil.rmtree(folder)
             await self._runner.train(layers, folder, share, should_stop)
 
+    def _has_met_rule(self, folder: Path) -> bool:
+        return read_status(folder).get("reason") in self._plan.spec.settings.limits
+
     def _is_finished(self, folder: Path) -> bool:
         """Say whether a run has met its stop rule, and its last weights have been evaluated."""
-        status = read_status(folder)
-        has_met_rule = status.get("reason") in self._plan.spec.settings.limits
-        return has_met_rule and bool(status.get("last_evaluation"))
+        return self._has_met_rule(folder) and bool(read_status(folder).get("last_evaluation"))
 
     def _position(self, row: Mapping[str, Any]) -> int:
         """Return the env steps that a row's score belongs to."""
