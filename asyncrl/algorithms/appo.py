@@ -36,7 +36,7 @@ class APPO(PPO):
             is_terminal=batch.is_terminal[1:],
             stepped=batch.stepped,
             log_ratio=log_importance,
-            gamma=self.settings.gamma,
+            gamma=self.fitted_gamma,
             lam=self.settings.gae_lambda,
             max_rho=self.settings.max_rho,
             max_c=self.settings.max_c,

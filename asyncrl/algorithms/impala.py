@@ -52,7 +52,7 @@ class IMPALA(OnPolicyLearner):
             is_terminal=batch.is_terminal[1:, columns],
             stepped=batch.stepped[:, columns],
             log_ratio=estimates["log_prob"] - batch.extras["log_prob"][:, columns],
-            gamma=settings.gamma,
+            gamma=self.fitted_gamma,
             lam=settings.gae_lambda,
             max_rho=settings.max_rho,
             max_c=settings.max_c,

@@ -11,6 +11,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from asyncrl.algorithms.returns import fit_gamma
 from asyncrl.algorithms.settings import (
     BatchSize,
     Fraction,
@@ -42,7 +43,6 @@ _EPSILON = 1e-8  # Adam's.
 # Replay gives each row many times over, so later only some batches join the observation statistics.
 _MEASURED_AT_FIRST = 16
 _MEASURE_EVERY = 8
-_LEAST_FITTED_GAMMA = 0.95
 
 
 class ValueSettings(SteadyingSettings, TransitionSettings):
@@ -234,16 +234,12 @@ class OffPolicyLearner(TorchLearner):
         return Transitions(**tree_get(columns, self.data_parallel.shard(len(batch.keys))))
 
     def _fitted_discount(self, batch: Transitions) -> Array:
-        """Return the discounts, lowered so that values look no further ahead than a time limit.
-
-        An episode's last observation is bootstrapped from, but never trained on. If much of each
-        value comes from there, the network's own extrapolation feeds on itself, and diverges.
-        """
+        """Return the discounts, lowered to suit a short time limit."""
         gamma = self.settings.gamma
         if not (self.settings.fit_gamma and batch.steps_per_truncation):
             return batch.discount
-        fitted = max(1 - 1 / batch.steps_per_truncation, _LEAST_FITTED_GAMMA)
-        if not fitted < gamma < 1:
+        fitted = fit_gamma(gamma, batch.steps_per_truncation)
+        if fitted == gamma:
             return batch.discount
         return np.asarray(batch.discount ** (math.log(fitted) / math.log(gamma)))
 

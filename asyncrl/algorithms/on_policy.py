@@ -35,6 +35,9 @@ class GradientSettings(SteadyingSettings):
     """Adam's step size. It may be a schedule."""
     gamma: Fraction = 0.99
     """The discount."""
+    fit_gamma: bool = True
+    """Lower the discount to suit [short time limits](algorithms.md#short-time-limits). Giving
+    `gamma` turns this off."""
     gae_lambda: Fraction = 0.95
     """How far advantages look ahead: 0 is one step, and 1 the whole unroll."""
     entropy: Schedule = 0.0
@@ -78,6 +81,8 @@ class OnPolicyLearner(TorchLearner):
         )
         self.optimizer = self.make_optimizer(self.network.parameters(), _EPSILON)
         self.scale_rewards = ReturnScaler()
+        self._steps_seen = 0
+        self._truncations = 0
         self.has_memory = spec.model["memory"] != "none"
 
     def built_in_modules(self) -> nn.Module:
@@ -127,18 +132,29 @@ class OnPolicyLearner(TorchLearner):
         is_first = torch.tensor(unrolls.is_first) if self.has_memory else None
         return Observed(features, encoded, mask, state, is_first, privileged=privileged), sample
 
+    @property
+    def fitted_gamma(self) -> float:
+        """The discount to learn with, given the unrolls that `rewards` has seen."""
+        gamma: float = self.settings.gamma
+        if not (self.settings.fit_gamma and self._truncations):
+            return gamma
+        return returns.fit_gamma(gamma, self._steps_seen // self._truncations)
+
     def shape_rewards(self, unrolls: Unrolls) -> Array:
         """Return the reward for each action, [T, B], in the env's units. Override it to shape."""
         return unrolls.reward[1:]
 
     def rewards(self, unrolls: Unrolls) -> Array:
-        """Return the reward to learn from for each action, [T, B]."""
+        """Return the reward to learn from for each action, [T, B], and update its statistics."""
         settings = self.settings
+        is_truncated = unrolls.is_last[1:] & ~unrolls.is_terminal[1:] & unrolls.stepped
+        self._truncations += int(np.count_nonzero(is_truncated))
+        self._steps_seen += int(np.count_nonzero(unrolls.stepped))
         reward = self.shape_rewards(unrolls)
         if settings.clip_rewards:
             reward = np.clip(reward, -1, 1)
         if settings.normalize_rewards:
-            reward = self.scale_rewards(unrolls.streams, reward, unrolls.stepped, settings.gamma)
+            reward = self.scale_rewards(unrolls.streams, reward, unrolls.stepped, self.fitted_gamma)
         return reward
 
     def generalized_advantages(self, unrolls: Unrolls, value: Array) -> Array:
@@ -148,7 +164,7 @@ class OnPolicyLearner(TorchLearner):
             value=value,
             is_terminal=unrolls.is_terminal[1:],
             stepped=unrolls.stepped,
-            gamma=self.settings.gamma,
+            gamma=self.fitted_gamma,
             lam=self.settings.gae_lambda,
         )
 
@@ -230,6 +246,8 @@ class OnPolicyLearner(TorchLearner):
             "optimizer": self.optimizer.save(),
             **self.save_statistics(),
             "rewards": self.scale_rewards.moments.save(),
+            "steps_seen": self._steps_seen,
+            "truncations": self._truncations,
             "rng": self.rng.bit_generator.state,
         }
 
@@ -239,4 +257,6 @@ class OnPolicyLearner(TorchLearner):
         self.optimizer.load(state["optimizer"])
         self.load_statistics(state)
         self.scale_rewards.moments.load(state["rewards"])
+        self._steps_seen = state.get("steps_seen", 0)  # Format 1 has neither.
+        self._truncations = state.get("truncations", 0)
         self.rng.bit_generator.state = state["rng"]

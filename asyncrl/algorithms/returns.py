@@ -4,6 +4,18 @@ import numpy as np
 
 from asyncrl.data.trees import Array
 
+_LEAST_FITTED_GAMMA = 0.95
+
+
+def fit_gamma(gamma: float, steps_per_truncation: int) -> float:
+    """Return `gamma`, lowered so that values look no further ahead than a time limit.
+
+    An episode's last observation is bootstrapped from, but never trained on. If much of each value
+    comes from there, the network's own extrapolation feeds on itself.
+    """
+    fitted = max(1 - 1 / steps_per_truncation, _LEAST_FITTED_GAMMA)
+    return fitted if fitted < gamma < 1 else gamma
+
 
 def generalized_advantages(
     reward: Array, value: Array, is_terminal: Array, stepped: Array, gamma: float, lam: float

@@ -1,10 +1,13 @@
-"""Off-policy, the discount suits a short time limit, unless it was chosen."""
+"""The discount suits a short time limit, unless it was chosen."""
 
 import gymnasium
 import pytest
 from gymnasium import spaces
 
 import asyncrl
+from asyncrl.algorithms.appo import APPO
+from asyncrl.algorithms.impala import IMPALA
+from asyncrl.algorithms.ppo import PPO
 from asyncrl.config.layers import Layer
 from asyncrl.config.sources import read_config, write_config
 from asyncrl.sweeps.runner import resolve_shared
@@ -48,6 +51,37 @@ async def test_values_look_as_far_ahead_as_the_time_limit(tmp_path, limit, setti
         **env, **QUICK, learn=LEARN, **settings, dir=tmp_path, stop={"updates": 1200}
     )
     assert result.metrics["value"] == pytest.approx(value, rel=0.08)
+
+
+def noting_gamma(algorithm):
+    class Noting(algorithm):
+        metrics = None
+
+        def learn(self, batch):
+            for metrics in super().learn(batch):
+                yield {**metrics, "gamma": self.fitted_gamma}
+
+    return Noting
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize(
+    ("algorithm", "limit", "learn", "gamma"),
+    [
+        (PPO, 25, {}, 0.96),
+        (APPO, 5, {}, 0.95),
+        (IMPALA, 25, {}, 0.96),
+        (PPO, 100, {}, 0.99),
+        (PPO, 25, {"gamma": 0.98}, 0.98),
+    ],
+)
+async def test_so_does_the_on_policy_discount(tmp_path, algorithm, limit, learn, gamma):
+    settings = QUICK | {"algo": noting_gamma(algorithm), "env_config": {"limit": limit}}
+    result = await asyncrl.train(
+        env=Steady, **settings, learn=learn | {"unroll": 128}, dir=tmp_path, stop={"iterations": 30}
+    )
+    assert result.metrics["gamma"] == pytest.approx(gamma, abs=0.002)
 
 
 async def test_it_is_kept_on_resuming_but_not_begun_in_a_run_that_has_its_gamma(tmp_path):
