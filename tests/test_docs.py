@@ -103,6 +103,7 @@ def test_every_setting_that_the_reference_lacks_is_in_the_docs():
 def test_every_setting_that_the_docs_name_exists():
     """The page on moving from other libraries names their settings too, so it is left out."""
     known = {f"learn.{name}" for name in SequenceSettings.model_fields}
+    known.add("learn.penalty")  # The example of a subclass adds it.
     for algo in BUILT_IN:
         known |= {entry.name for entry in list_settings(find_algorithm(algo, stored=False))}
     sections = "|".join({name.partition(".")[0] for name in known if "." in name})
