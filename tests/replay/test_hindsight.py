@@ -129,7 +129,8 @@ JUDGED = {
     "seed": 0,
     "every.log": 0.02,
     "model.hidden": [4],
-    "learn": {"gamma": GAMMA, "warmup": 500, "train_ratio": 16, "batch": 64, "epsilon": 1},
+    # That a goal ends an episode is learned from a sampled success, so the first batch needs one.
+    "learn": {"gamma": GAMMA, "warmup": 500, "train_ratio": 48, "batch": 192, "epsilon": 1},
 }
 
 
