@@ -132,6 +132,7 @@ JUDGED = {
     # That a goal ends an episode is learned from a sampled success, so the first batch needs one.
     "learn": {"gamma": GAMMA, "warmup": 500, "train_ratio": 48, "batch": 192, "epsilon": 1},
 }
+SMALL_BUFFER = {"replay.capacity": 400, "learn.batch": 64, "learn.train_ratio": 16}
 
 
 def assert_all_were_right(rows):
@@ -146,7 +147,7 @@ def assert_all_were_right(rows):
     ("anyio_backend", "env", "ends_at_goal", "settings"),
     [
         ("asyncio", Timed, True, {"workers": 0, "learn.n_step": 3}),
-        ("trio", Timed, False, {"workers": 0, "learn.n_step": 2, "replay.capacity": 400}),
+        ("trio", Timed, False, SMALL_BUFFER | {"workers": 0, "learn.n_step": 2}),
         ("asyncio", Told, True, {"workers": 1, "replay.place": "process", "learn.n_step": 1}),
     ],
 )
